@@ -1,0 +1,60 @@
+"""Writes adapter directories, and keeps the exception behind a failed load."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from ...strategies.cases.adapter_files import adapter_config, adapter_tensors
+from ...strategies.cases.types import Flaw, ServingCase
+from .models import as_tensor
+
+# The manager turns any exception into a message. Telling a refusal from a crash takes the exception.
+load_errors: list[BaseException] = []
+
+
+def keep_load_errors() -> None:
+    from sglang.srt.lora.lora_manager import LoRAManager
+
+    stock = LoRAManager.create_lora_update_result
+
+    def create_result(*args: Any, **kwargs: Any) -> Any:
+        if error := sys.exception():
+            load_errors.append(error)
+        return stock(*args, **kwargs)
+
+    LoRAManager.create_lora_update_result = create_result
+
+
+def tensors_of(case: ServingCase, index: int) -> dict[str, torch.Tensor]:
+    dtype = "float32" if case.adapters[index].stored_as_float32 else case.server.dtype
+    return {key: as_tensor(values, dtype) for key, values in adapter_tensors(case, index).items()}
+
+
+def config_of(case: ServingCase, index: int, flaw: Flaw | None) -> dict[str, Any]:
+    config = adapter_config(case.model, case.adapters[index])
+    if flaw == "rank-too-large":
+        config["r"] = case.server.max_rank + 1
+    if flaw == "dora":
+        config["use_dora"] = True
+    return config
+
+
+def added_tokens_of(case: ServingCase, flaw: Flaw | None) -> dict[str, int] | None:
+    return {"<new>": case.model.vocab} if flaw == "added-tokens" else None
+
+
+def write(case: ServingCase, index: int, folder: Path, flaw: Flaw | None = None) -> None:
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps(config_of(case, index, flaw)))
+    if added := added_tokens_of(case, flaw):
+        (folder / "added_tokens.json").write_text(json.dumps(added))
+    if flaw == "missing-file":
+        return
+    if case.adapters[index].source == "bin":
+        torch.save(tensors_of(case, index), folder / "adapter_model.bin")
+    else:
+        save_file(tensors_of(case, index), folder / "adapter_model.safetensors")

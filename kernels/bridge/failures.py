@@ -1,0 +1,79 @@
+"""Decides whose fault an exception is, and whether it is a refusal or a crash."""
+
+import linecache
+import re
+import traceback
+from pathlib import Path
+
+from ...strategies.cases.observations import Stop
+from ..interpreter.bounds import OutOfBounds
+from ..interpreter.launches import KernelError
+from ..stand_ins.usage import StandInError
+from .probes import Absent, SetUpError
+
+_SUITE = str(Path(__file__).parents[2])
+_OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
+# These only pass a call along.
+_TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py")
+_SHAPE_COMPLAINT = re.compile(r"does not match|mismatch|not divisible|shape", re.IGNORECASE)
+_NO_HARDWARE = re.compile(r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory")
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Read|Write) error", re.IGNORECASE)
+
+
+def _headline(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+
+
+def frames(error: BaseException) -> list[traceback.FrameSummary]:
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.endswith(_TRANSPARENT)]
+
+
+def _is_refusal(error: BaseException, raised_at: traceback.FrameSummary) -> bool:
+    """SGLang raised it on purpose, in words, and not about a tensor's shape."""
+    statement = linecache.getline(raised_at.filename, raised_at.lineno or 0).strip()
+    # Python points into the condition of an assertion that spans lines.
+    deliberate = statement.startswith("raise ") or isinstance(error, AssertionError)
+    return deliberate and len(str(error).split()) >= 3 and not _SHAPE_COMPLAINT.search(str(error))
+
+
+def _kernel_stop(error: KernelError) -> tuple[str, str, str]:
+    cause = error.__cause__ or error
+    if isinstance(cause, OutOfBounds):
+        return "out-of-bounds", f"{error.kernel} {cause}", f"{error.kernel}: {cause.argument}"
+    origin = traceback.extract_tb(cause.__traceback__)[-1]
+    interpreter_failed = "triton/runtime/" in origin.filename or origin.filename.startswith(_OUR_CODE)
+    if interpreter_failed and origin.name != "_new_static_assert":
+        return "error", f"Triton's interpreter failed in {error.kernel}: {_headline(cause)}", error.kernel
+    return "does-not-compile", f"{error.kernel}: {_headline(cause)}", error.kernel
+
+
+def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple[str, str, str]:
+    stack = frames(error)
+    ours = [position for position, frame in enumerate(stack) if frame.filename.startswith(_OUR_CODE)]
+    below_us = stack[ours[-1] + 1 :] if ours else stack
+    theirs = [frame for frame in below_us if frame.filename.startswith(f"{root}/sglang/")]
+    where = theirs[-1] if theirs else stack[-1]
+    message = f"{_headline(error)} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
+    signature = f"{type(error).__name__} in {where.name}"
+    if isinstance(error, StandInError | SetUpError | ImportError | MemoryError) or _NO_HARDWARE.search(str(error)):
+        return "error", message, signature
+    if _LOST_PEER.search(str(error)):
+        return "error", message, "lost a peer"
+    # Only code that is about LoRA is on trial. The rest runs on our stand-ins, and may well trip over them.
+    if not any("lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs):
+        return "error", message, signature
+    if may_refuse and stack[-1] is where and _is_refusal(error, where):
+        return "refused", _headline(error), signature
+    return "crash", message, signature
+
+
+def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool) -> Stop:
+    if isinstance(error, Absent):
+        return Stop("absent", str(error))
+    if isinstance(error, KernelError):
+        kind, message, signature = _kernel_stop(error)
+    else:
+        kind, message, signature = _exception_stop(error, root, may_refuse)
+    trace = "".join(traceback.format_exception(error))
+    return Stop(kind, message, signature, rank, step, trace)  # type: ignore[arg-type]

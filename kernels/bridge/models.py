@@ -1,0 +1,100 @@
+"""Builds SGLang's own model class for a case, and loads the case's weights into it."""
+
+import contextlib
+import functools
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...strategies.cases.model_files import checkpoint, hf_config
+from ...strategies.cases.noise import Floats
+from ...strategies.cases.sites import Site
+from ...strategies.cases.types import Dtype, Model, ServingCase
+from .probes import Absent, SetUpError, find, find_module
+
+MODULES = {
+    "llama": "sglang.srt.models.llama",
+    "qwen3_moe": "sglang.srt.models.qwen3_moe",
+    "qwen3_5": "sglang.srt.models.qwen3_5",
+    "deepseek_v3": "sglang.srt.models.deepseek_v2",
+    "nemotron_h": "sglang.srt.models.nemotron_h",
+    "gpt_oss": "sglang.srt.models.gpt_oss",
+}
+
+
+def torch_dtype(name: Dtype) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def as_tensor(values: Floats, dtype: Dtype, device: Any = "cpu") -> torch.Tensor:
+    return torch.from_numpy(values).to(device, torch_dtype(dtype), memory_format=torch.contiguous_format)
+
+
+@functools.lru_cache(maxsize=4)
+def load_config(model: Model, dtype: Dtype) -> Any:
+    """Reads config.json as the server does, since SGLang has its own class for some families."""
+    get_config = find("get_config", "sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(hf_config(model, dtype)))
+        return get_config(folder, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def _defaults(dtype: Dtype, device: str) -> Iterator[None]:
+    torch.set_default_dtype(torch_dtype(dtype))
+    # Parameters are either loaded or never read, and the largest would take a while to poison.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
+
+
+def construct(case: ServingCase, config: Any, device: str, quant_config: Any = None) -> Any:
+    architecture = config.architectures[0]
+    model_class = getattr(find_module(MODULES[case.model.family]), architecture, None)
+    if model_class is None:
+        raise Absent(f"this release has no {architecture}")
+    with _defaults(case.server.dtype, device):
+        return model_class(config=config, quant_config=quant_config)
+
+
+def load_weights(case: ServingCase, model: Any) -> None:
+    for name, parameter in model.named_parameters():
+        if "visual" not in name:
+            parameter.zero_()
+    model.load_weights([(name, as_tensor(values, case.server.dtype)) for name, values in checkpoint(case).items()])
+
+
+class Modules:
+    """Looks a model's modules up by site. Build it after LoRA has wrapped them."""
+
+    def __init__(self, model: Any) -> None:
+        self._by_name = dict(model.named_modules())
+
+    def _named(self, layer: int | None, last: str) -> Any:
+        inside = "" if layer is None else f"layers.{layer}."
+        names = [name for name in self._by_name if name.rpartition(".")[2] == last and inside in name]
+        if len(names) != 1:
+            raise SetUpError(f"expected one {last} in layer {layer}, found {names}")
+        return self._by_name[names[0]]
+
+    def at(self, site: Site) -> Any:
+        return self._named(site.layer, "experts" if site.experts else site.module)
+
+    def router_at(self, site: Site) -> Any:
+        return self._named(site.layer, "topk")
+
+    def layer(self, index: int) -> Any:
+        return self._by_name[f"model.layers.{index}"]
+
+
+def unwrapped(module: Any) -> Any:
+    return getattr(module, "base_layer", module)

@@ -1,0 +1,73 @@
+"""Finds SGLang's features by looking for them. Version strings say nothing about a fork or a commit."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+
+class Absent(Exception):
+    """This release lacks what the case needs."""
+
+
+class SetUpError(Exception):
+    """What is in force is not what the case asked for."""
+
+
+@functools.cache
+def _imported(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise
+
+
+def find_module(*names: str) -> Any:
+    """The first of these modules that exists, or None."""
+    return next((module for name in names if (module := _imported(name))), None)
+
+
+def find(name: str, *modules: str) -> Any:
+    """`name` from the first of these modules that has it, or None."""
+    return next((getattr(module, name) for path in modules if hasattr(module := _imported(path), name)), None)
+
+
+def first_attribute(owner: Any, *names: str) -> Any:
+    return next((getattr(owner, name) for name in names if hasattr(owner, name)), None)
+
+
+def sglang_modules() -> list[Any]:
+    return [module for name, module in list(sys.modules.items()) if name.startswith("sglang.") and module]
+
+
+def modules_named(last: str) -> list[Any]:
+    return [module for module in sglang_modules() if module.__name__.endswith(f".{last}")]
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return _parameters(getattr(function, "__func__", function))
+
+
+def call(function: Callable[..., Any], /, *args: Any, **offered: Any) -> Any:
+    """Calls with those of the offered keywords that this release's signature takes."""
+    taken = parameters(function)
+    return function(*args, **{name: value for name, value in offered.items() if name in taken})
+
+
+def replace_everywhere(replacements: dict[Any, Any]) -> None:
+    """Rebinds functions in every SGLang module that has imported them by name."""
+    by_identity = {id(old): new for old, new in replacements.items()}
+    for module in sglang_modules():
+        for name, value in list(vars(module).items()):
+            if id(value) in by_identity:
+                setattr(module, name, by_identity[id(value)])

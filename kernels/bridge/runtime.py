@@ -1,0 +1,162 @@
+"""Puts a case's server arguments and process groups in force, as SGLang's scheduler does at start-up."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...strategies.cases.types import Layout, ServingCase
+from ..stand_ins.peers import absent_peers
+from .models import torch_dtype
+from .probes import Absent, SetUpError, call, find, find_module
+
+_CONTEXT = "sglang.srt.runtime_context"
+_DP_ATTENTION = "sglang.srt.layers.dp_attention"
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """One rank of a layout. Without a rendezvous, the other ranks do not exist."""
+
+    layout: Layout
+    rank: int
+    device: str
+    rendezvous: str | None = None
+
+    @property
+    def dp_rank(self) -> int:
+        return self.rank // self.layout.attention_tp
+
+
+_taken: Seat | None = None
+
+
+@functools.cache
+def server_fields() -> frozenset[str]:
+    from sglang.srt.server_args import ServerArgs
+
+    return frozenset(getattr(ServerArgs, "__struct_fields__", None) or ServerArgs.__dataclass_fields__)
+
+
+def _server_args(case: ServingCase, device: str) -> Any:
+    from sglang.srt.server_args import ServerArgs
+
+    server, layout, fields = case.server, case.layout, server_fields()
+    needed: dict[str, Any] = {"tp_size": layout.tp, "ep_size": layout.ep, "lora_backend": server.backend}
+    if layout.dp > 1:
+        legacy = {"dp_size": layout.dp, "enable_dp_attention": True}
+        needed |= legacy if "enable_dp_attention" in fields else {"attn_dp_size": layout.dp}
+    if server.virtual_experts:
+        needed["lora_use_virtual_experts"] = True
+    if server.strict_loading:
+        needed["lora_strict_loading"] = True
+    if server.declare_shared_outer:
+        needed["experts_shared_outer_loras"] = True
+    if lacking := sorted(needed.keys() - fields):
+        raise Absent(f"this release has no --{lacking[0].replace('_', '-')}")
+    graph_config = find("default_cuda_graph_config", "sglang.srt.model_executor.cuda_graph_config")
+    either_spelling = {
+        "enable_lora": True,
+        "max_loras_per_batch": server.slots,
+        "max_device_loras": server.slots,
+        "lora_eviction_policy": server.eviction,
+        "device_lora_eviction_policy": server.eviction,
+        "max_lora_chunk_size": server.chunk,
+        "enable_lora_overlap_loading": False,
+        "moe_runner_backend": "lora_triton" if server.backend == "triton_v2" else "triton",
+        "disable_shared_experts_fusion": True,
+        "attention_backend": "torch_native",
+        "disable_custom_all_reduce": True,
+        "cuda_graph_config": graph_config and graph_config(),
+        "chunked_prefill_size": 8192,
+        "page_size": 1,
+        "dtype": server.dtype,
+        "device": device,
+    }
+    offered = {name: value for name, value in either_spelling.items() if name in fields}
+    # The path "dummy" skips the resolution that would need a GPU and a real checkpoint.
+    return ServerArgs(model_path="dummy", **offered, **needed)
+
+
+def _publish(arguments: Any, seat: Seat) -> None:
+    if publish := find("publish", _CONTEXT):
+        spawn_ranks = find("SpawnRanks", _CONTEXT)
+        ranks = spawn_ranks and call(spawn_ranks, world_rank=seat.rank, gpu_id=0)
+        call(publish, arguments, role="scheduler", ranks=ranks)
+    else:
+        find("set_global_server_args_for_scheduler", "sglang.srt.server_args")(arguments)
+
+
+def _leave() -> None:
+    global _taken
+    state = find_module("sglang.srt.distributed.parallel_state")
+    _taken = None
+    if torch.distributed.is_initialized():
+        state.destroy_model_parallel()
+        state.destroy_distributed_environment()
+    for name, value in list(vars(state).items()):
+        # Some releases forget a few of their groups in the teardown.
+        if isinstance(value, state.GroupCoordinator):
+            setattr(state, name, None)
+    if reset := find("reset_context", _CONTEXT):
+        reset()
+
+
+def _join(seat: Seat) -> None:
+    state = find_module("sglang.srt.distributed.parallel_state")
+    layout = seat.layout
+    with absent_peers(seat.rank, layout.tp, wanted=seat.rendezvous is None):
+        state.init_distributed_environment(
+            world_size=layout.tp, rank=seat.rank, local_rank=0, distributed_init_method=seat.rendezvous, backend="gloo"
+        )
+        call(
+            state.initialize_model_parallel,
+            tensor_model_parallel_size=layout.tp,
+            expert_model_parallel_size=layout.ep,
+            attention_data_parallel_size=layout.dp,
+        )
+
+
+def group(name: str) -> Any:
+    """SGLang's coordinator of "tp", "attn_tp", "moe_ep" or "moe_tp"."""
+    getter = find(f"get_{name}_group", "sglang.srt.distributed.parallel_state")
+    return getter() if getter else getattr(find("get_parallel", _CONTEXT)(), f"{name}_group")
+
+
+def _verify(seat: Seat) -> None:
+    layout, rank = seat.layout, seat.rank
+    wanted = {
+        "tp": (layout.tp, rank),
+        "attn_tp": (layout.attention_tp, rank % layout.attention_tp),
+        "moe_ep": (layout.ep, rank // layout.moe_tp),
+        "moe_tp": (layout.moe_tp, rank % layout.moe_tp),
+    }
+    found = {name: (group(name).world_size, group(name).rank_in_group) for name in wanted}
+    if found != wanted:
+        raise SetUpError(f"asked for groups (size, rank) {wanted}, got {found}")
+
+
+def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
+    """Returns the server arguments. Process groups last for as long as the seat stays the same."""
+    global _taken
+    arguments = _server_args(case, seat.device)
+    if seat != _taken:
+        _leave()
+    _publish(arguments, seat)
+    if seat != _taken:
+        _join(seat)
+        _taken = seat
+    text = config.get_text_config()
+    model_config = SimpleNamespace(hf_config=config, hidden_size=text.hidden_size, dtype=torch_dtype(case.server.dtype))
+    initializers: list[Callable[..., None] | None] = [
+        find("initialize_dp_attention", _DP_ATTENTION),
+        find("init_dp_gathered_buffer", _DP_ATTENTION),
+        find("initialize_moe_config", "sglang.srt.layers.moe.utils"),
+    ]
+    for initialize in filter(None, initializers):
+        call(initialize, server_args=arguments, model_config=model_config)
+    _verify(seat)
+    return arguments

@@ -1,0 +1,77 @@
+"""Imports the SGLang under test, with the stand-ins that the device needs."""
+
+import contextlib
+import importlib
+import logging
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..stand_ins import aligners, attention, cpu, hopper, packages
+from . import adapters, models
+from .probes import SetUpError, find_module
+
+_MOE_KERNEL_HOMES = ("sglang.kernels.ops.lora.moe", "sglang.kernels.ops.moe", "sglang.srt.lora.triton_ops")
+# SGLang imports these on first use. Done once here, every forked rank inherits them.
+_IMPORTED_LATE = (
+    "sglang.srt.lora.lora_moe_runners",
+    "sglang.srt.lora.backend.triton_backend",
+    "sglang.srt.lora.backend.chunked_backend",
+    "sglang.srt.lora.backend.torch_backend",
+    "sglang.srt.managers.schedule_batch",
+    "sglang.srt.model_executor.model_runner",
+    "sglang.srt.models.inkling_common.dense_mlp",
+    "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
+    "sglang.srt.layers.moe.fused_moe_triton.moe_align_block_size",
+    "torch.testing._internal.distributed.fake_pg",
+    *(f"{home}.{name}" for home in _MOE_KERNEL_HOMES for name in ("virtual_experts", "fused_moe_lora_kernel")),
+)
+
+
+def _allow_config_names_twice() -> None:
+    """Older releases register config names that transformers has since taken."""
+    from transformers import AutoConfig
+
+    register = AutoConfig.register
+
+    def lenient(name: str, config: Any, exist_ok: bool = False) -> None:
+        register(name, config, exist_ok=True)
+
+    AutoConfig.register = staticmethod(lenient)
+
+
+def import_sglang(root: Path, device: str) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    # Masked-off lanes may hold anything.
+    np.seterr(all="ignore")
+    torch.set_num_threads(1)
+    sys.path.insert(0, str(root))
+    packages.install()
+    _allow_config_names_twice()
+    if device == "cpu":
+        from ..interpreter import launches
+
+        launches.install()
+        cpu.prepare_torch()
+    importlib.import_module("sglang.srt.lora.lora_manager")
+    origin = Path(sys.modules["sglang"].__file__ or "").resolve()
+    if origin.parent != (root / "sglang").resolve():
+        raise SetUpError(f"Python imported SGLang from {origin.parent}, not from the target")
+    for name in (*_IMPORTED_LATE, *models.MODULES.values()):
+        # A case that needs a module which fails here meets the failure again, and reports it.
+        with contextlib.suppress(Exception):
+            find_module(name)
+    attention.install()
+    adapters.keep_load_errors()
+    if device == "cpu":
+        cpu.adapt_sglang()
+        aligners.install_for_cpu()
+        hopper.install()
+    # This fills every `torch.empty` with NaN or the largest integer, so reading it cannot go unseen.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_grad_enabled(False)

@@ -1,0 +1,22 @@
+"""Looks at the pool: the shapes of its buffers, and what a loaded slot holds."""
+
+from ...strategies.cases.observations import Observation, Spot
+from ...strategies.cases.sites import targeted_sites
+from ..bridge import pool
+from ..bridge.server import Server
+from .taps import as_array
+
+
+def read_shapes(server: Server, seen: Observation) -> None:
+    for site in targeted_sites(server.case):
+        for side, tensor in pool.buffers(server.manager.memory_pool, site).items():
+            seen.shapes[Spot(server.seat.rank, 0, site.layer, site.name, side)] = tuple(tensor.shape)
+
+
+def read_slots(server: Server, seen: Observation) -> None:
+    for index, adapter in enumerate(server.case.adapters):
+        server.manager.fetch_new_loras({server.lora_id(index)})
+        for site in targeted_sites(server.case):
+            held = pool.held_weights(server.manager.memory_pool, site, server.slot_of(index), adapter.rank)
+            for side, tensor in held.items():
+                seen.tensors[Spot(server.seat.rank, 0, site.layer, site.name, side, index)] = as_array(tensor)

@@ -1,0 +1,71 @@
+"""Runs a batch through the wrapped layers."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...strategies.cases import activations
+from ...strategies.cases.observations import Observation
+from ...strategies.cases.sites import Site, observed_sites
+from ...strategies.cases.types import Batch
+from ..bridge import batches
+from ..bridge.graphs import Graphs
+from ..bridge.server import Server
+from .taps import Rows, Tap
+
+
+def _forward_of(server: Server, site: Site) -> Any:
+    module = server.modules.at(site)
+    if site.name == "lm_head" and not hasattr(module, "base_layer"):
+        # Without a wrapper, the logits processor reads the head's weight itself.
+        return functools.partial(torch.nn.functional.linear, weight=module.weight)
+    return module.forward
+
+
+def call_each_layer(server: Server, graphs: Graphs, step: int, batch: Batch, seen: Observation) -> None:
+    tap = Tap(server, step, seen)
+    for site in observed_sites(server.case):
+        live = list(range(len(activations.row_requests(batch, site))))
+        # A prefill graph ends before the LM head.
+        eager = site.name == "lm_head" and batch.mode == "prefill"
+        with contextlib.nullcontext(len(live)) if eager else graphs.running(batch) as count:
+            tap.feed(site, Rows.leading(live, count), _forward_of(server, site))
+
+
+@contextlib.contextmanager
+def _tapped(server: Server, tap: Tap, site: Site, local: Rows, gathered: Rows) -> Iterator[None]:
+    module = server.modules.at(site)
+    stock = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        replaced = ("hidden_states", "topk_output")
+        rest, keywords = args[2 if site.experts else 1 :], {k: v for k, v in kwargs.items() if k not in replaced}
+        rows = local if site.group == "attention" else gathered
+        return tap.feed(site, rows, lambda *planted: stock(*planted, *rest, **keywords))
+
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+def run_decoder(server: Server, forward_batch: Any, step: int, batch: Batch, seen: Observation) -> None:
+    """Under DP attention the model's own forward pass says which tokens a layer sees, and how they are padded."""
+    counts = list(forward_batch.global_num_tokens_cpu)
+    starts = [0, *itertools.accumulate(counts)]
+    lengths = [sum(request.tokens for request in batch.on_rank(rank)) for rank in range(len(counts))]
+    placed = [start + offset for start, length in zip(starts, lengths, strict=False) for offset in range(length)]
+    gathered = Rows(starts[-1], list(range(batch.tokens)), placed)
+    local = Rows.leading(server.own_rows(batch), counts[server.seat.dp_rank])
+    tap = Tap(server, step, seen)
+    with contextlib.ExitStack() as stack:
+        for site in observed_sites(server.case):
+            stack.enter_context(_tapped(server, tap, site, local, gathered))
+        request_lengths = [request.tokens for request in batch.on_rank(server.seat.dp_rank)]
+        stack.enter_context(batches.forward_pass(server.runner, forward_batch, request_lengths))
+        server.model.model(forward_batch.input_ids, forward_batch.positions, forward_batch)

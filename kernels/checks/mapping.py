@@ -1,0 +1,64 @@
+"""Calls the wrapper that maps tokens to adapter slots."""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...strategies.cases.observations import Observation, Spot
+from ...strategies.cases.types import MappingCase, MappingStep
+from ..bridge.probes import Absent, SetUpError, call, find
+from ..stand_ins import cpu
+
+
+def _integers(values: Any, device: str) -> torch.Tensor:
+    return torch.tensor(list(values), dtype=torch.int32, device=device)
+
+
+def _longest(step: MappingStep) -> int:
+    """The wrapper wants a length that, times the segment count, covers every token."""
+    share = -(-step.tokens // len(step.segments)) if step.segments else 0
+    return max([share, *(segment.tokens for segment in step.segments)])
+
+
+def _call_early_wrapper(case: MappingCase, step: MappingStep, starts: Any, slots: Any) -> dict[str, torch.Tensor]:
+    """Before the backend took the mapping over, the MoE runner computed it, with torch alone."""
+    wrapper = find("_compute_token_lora_mapping", "sglang.srt.lora.lora_moe_runners")
+    if wrapper is None or case.path == "kernel" or case.buffer:
+        raise Absent("this release has no such token mapping")
+    hidden = torch.zeros(step.tokens, 1, device=starts.device)
+    return {"tokens": wrapper(hidden, SimpleNamespace(seg_indptr=starts, req_to_lora=slots))}
+
+
+def run(case: MappingCase, device: str, seen: Observation) -> None:
+    wrapper = find("_compute_moe_lora_info", "sglang.srt.lora.backend.base_backend")
+    # SGLang picks the path by where the tensors are.
+    device = "cpu" if case.path == "fallback" else device
+    disguised = case.path == "kernel" and device == "cpu"
+
+    def placed(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.as_subclass(cpu.ClaimsCuda) if disguised else tensor
+
+    ranks = placed(_integers(case.slot_ranks, device))
+    buffer = placed(_integers([-1] * case.buffer, device)) if case.buffer else None
+    enabled_buffer = placed(_integers([0] * len(case.slot_ranks), device)) if case.buffer else None
+    for index, step in enumerate(case.steps):
+        starts = placed(_integers([0, *itertools.accumulate(segment.tokens for segment in step.segments)], device))
+        slots = placed(_integers((segment.slot for segment in step.segments), device))
+        launches = seen.launches
+        if wrapper is None:
+            results = _call_early_wrapper(case, step, starts, slots)
+        else:
+            with cpu.pretend_cuda() if disguised else contextlib.nullcontext():
+                arguments = (step.tokens, starts, ranks, slots, enabled_buffer, buffer)
+                bucket = case.buffer if index % 2 else None
+                enabled, mapping = call(wrapper, *arguments, max_len=_longest(step), bucket_len=bucket or None)
+            results = {"tokens": mapping, "enabled": enabled}
+            if buffer is not None:
+                results["tail"] = buffer[step.tokens :]
+        if case.path == "kernel" and step.tokens and step.segments and seen.launches == launches:
+            raise SetUpError("the mapping wrapper did not launch its kernel")
+        for name, tensor in results.items():
+            seen.tensors[Spot(0, index, None, "mapping", name)] = tensor.as_subclass(torch.Tensor).cpu().numpy().copy()

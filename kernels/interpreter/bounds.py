@@ -1,0 +1,134 @@
+"""Checks every interpreted load, store and atomic against the tensor that its pointer came from.
+
+A pointer carries its tensor's number in its top 16 bits, which no address uses. Arithmetic keeps the
+number, so running from one tensor into its neighbour is caught too. An overrun that stays inside the
+tensor is not: the comparison of values has to see that.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from triton.runtime import interpreter
+
+TAG_SHIFT = 48
+ADDRESS_MASK = np.uint64((1 << TAG_SHIFT) - 1)
+
+
+class OutOfBounds(Exception):
+    def __init__(self, message: str, argument: str) -> None:
+        super().__init__(message)
+        self.argument = argument
+
+
+class Region(NamedTuple):
+    start: int
+    end: int
+    name: str
+    shape: tuple[int, ...]
+
+
+_regions: list[Region] = []
+_names: dict[int, str] = {}
+# Tensors whose address was taken since the last launch. A kernel may get them through a pointer table.
+_addressed: dict[int, torch.Tensor] = {}
+_table_tags: dict[int, int] = {}
+_address_of = torch.Tensor.data_ptr
+
+
+def begin_launch(arguments: dict[str, Any]) -> None:
+    _regions.clear()
+    _table_tags.clear()
+    _names.clear()
+    _names.update({_address_of(value): name for name, value in arguments.items() if isinstance(value, torch.Tensor)})
+
+
+def end_launch() -> None:
+    _addressed.clear()
+
+
+def _tagged(tensor: torch.Tensor, name: str) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = (len(_regions) + 1 << TAG_SHIFT) + _address_of(tensor)
+    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    _regions.append(Region(start, start + length, name, tuple(tensor.shape)))
+    return start
+
+
+def _checked(pointers: NDArray[np.uint64], mask: Any, width: int, verb: str) -> NDArray[np.uint64]:
+    if pointers.size == 1:
+        if not mask.item():
+            return pointers
+        low = high = pointers.item()
+    else:
+        active = pointers[mask if mask.dtype == np.bool_ else mask.astype(np.bool_)]
+        if not active.size:
+            return pointers
+        low, high = int(active.min()), int(active.max())
+    number = (high >> TAG_SHIFT) - 1
+    if not 0 <= number < len(_regions):
+        raise OutOfBounds(f"{verb} through a pointer that belongs to no tensor", "a wild pointer")
+    region = _regions[number]
+    if low < region.start or high + width > region.end:
+        element = ((low if low < region.start else high) - region.start) // width
+        size = (region.end - region.start) // width
+        message = f"{verb} element {element} of {region.name}, which spans {size} (shape {list(region.shape)})"
+        raise OutOfBounds(message, region.name)
+    return pointers & ADDRESS_MASK
+
+
+class _CheckedMemory:
+    """Stands where the interpreter looks for its native memory operations."""
+
+    def __init__(self, native: Any) -> None:
+        self._native = native
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._native, name)
+
+    def load(self, pointers: Any, mask: Any, other: Any, dtype: Any) -> Any:
+        return self._native.load(_checked(pointers, mask, dtype.itemsize, "reads"), mask, other, dtype)
+
+    def store(self, pointers: Any, values: Any, mask: Any) -> Any:
+        return self._native.store(_checked(pointers, mask, values.itemsize, "writes"), values, mask)
+
+    def atomic_rmw(self, operation: Any, pointers: Any, values: Any, mask: Any, order: Any) -> Any:
+        addresses = _checked(pointers, mask, values.itemsize, "updates")
+        return self._native.atomic_rmw(operation, addresses, values, mask, order)
+
+    def atomic_cas(self, pointers: Any, compared: Any, values: Any, order: Any) -> Any:
+        addresses = _checked(pointers, np.ones(pointers.shape, np.bool_), values.itemsize, "updates")
+        return self._native.atomic_cas(addresses, compared, values, order)
+
+
+def _table_pointer(address: int) -> int:
+    if address not in _table_tags and address in _addressed:
+        _table_tags[address] = _tagged(_addressed[address], "a tensor from the pointer table")
+    return _table_tags.get(address, address)
+
+
+def install() -> None:
+    stock_convert, stock_to_pointer = interpreter._implicit_cvt, interpreter.InterpreterBuilder.create_int_to_ptr
+
+    def convert(argument: Any) -> Any:
+        converted = stock_convert(argument)
+        if isinstance(argument, torch.Tensor):
+            converted.handle.data[0] = _tagged(argument, _names.get(_address_of(argument), "an argument"))
+        return converted
+
+    def to_pointer(builder: Any, source: Any, target: Any) -> Any:
+        result = stock_to_pointer(builder, source, target)
+        pointers = [_table_pointer(address) for address in result.data.ravel().tolist()]
+        result.data = np.array(pointers, dtype=np.uint64).reshape(result.data.shape)
+        return result
+
+    def data_ptr(tensor: torch.Tensor) -> int:
+        address = _address_of(tensor)
+        _addressed[address] = tensor
+        return address
+
+    interpreter._implicit_cvt = convert
+    interpreter.InterpreterBuilder.create_int_to_ptr = to_pointer
+    interpreter._interpreter = _CheckedMemory(interpreter._interpreter)
+    torch.Tensor.data_ptr = data_ptr  # type: ignore[method-assign, assignment]

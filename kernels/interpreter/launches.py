@@ -1,0 +1,42 @@
+"""Watches kernel launches, so that a case can say which it made and an error can name its kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from triton.runtime import interpreter
+
+from . import bfloat16, bounds
+
+Listener = Callable[[Any, dict[str, Any]], None]
+listeners: list[Listener] = []
+
+
+class KernelError(Exception):
+    """A kernel did not run to its end. The cause says why."""
+
+    def __init__(self, kernel: str) -> None:
+        super().__init__(kernel)
+        self.kernel = kernel
+
+
+def install() -> None:
+    bfloat16.install()
+    bounds.install()
+    stock_run = interpreter.InterpretedFunction.run
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        for listener in listeners:
+            listener(kernel, arguments)
+        bounds.begin_launch(arguments)
+        try:
+            return stock_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        except interpreter.InterpreterError as error:
+            cause: BaseException = error
+            while isinstance(cause, interpreter.InterpreterError) and cause.__cause__:
+                cause = cause.__cause__
+            raise KernelError(kernel.fn.__name__) from cause
+        finally:
+            bounds.end_launch()
+
+    interpreter.InterpretedFunction.run = run

@@ -1,0 +1,44 @@
+"""Plain causal attention, in place of an attention backend and its KV cache."""
+
+from typing import Any
+
+import torch
+
+from .usage import note
+
+# The lengths of this rank's requests. Each starts at position 0; rows past them are padding.
+request_lengths: list[int] = []
+
+
+def _attend(layer: Any, query: Any, key: Any, value: Any, *_: Any, q_rope: Any = None, k_rope: Any = None, **__: Any) -> Any:
+    note("attention")
+    rows, heads, kv_heads = query.shape[0], layer.tp_q_head_num, layer.tp_k_head_num
+    queries, keys = query.reshape(rows, heads, -1), key.reshape(rows, kv_heads, -1)
+    if q_rope is not None:
+        queries = torch.cat([queries, q_rope.reshape(rows, heads, -1)], dim=-1)
+    if k_rope is not None:
+        keys = torch.cat([keys, k_rope.reshape(rows, kv_heads, -1)], dim=-1)
+    values = value.reshape(rows, kv_heads, -1)
+    output = query.new_zeros(rows, heads, values.shape[-1])
+    start = 0
+    for length in request_lengths:
+        span = slice(start, start + length)
+        by_head = (tensor[span].transpose(0, 1).double() for tensor in (queries, keys, values))
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            *by_head, is_causal=True, scale=layer.scaling, enable_gqa=True
+        )
+        output[span] = attended.transpose(0, 1)
+        start += length
+    return output.reshape(rows, -1)
+
+
+def install() -> None:
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    def forward(layer: Any, query: Any, key: Any, *args: Any, positions: Any = None, **kwargs: Any) -> Any:
+        # Newer releases leave the rotary embedding to the attention layer.
+        if positions is not None:
+            query, key = layer.rotary_emb(positions, query, key)
+        return _attend(layer, query, key, *args, **kwargs)
+
+    RadixAttention.forward = forward

@@ -1,0 +1,107 @@
+"""Lets code written for a GPU allocate and dispatch on a CPU."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+
+from ..bridge.probes import modules_named, replace_everywhere
+from .usage import note
+
+device_name = "cpu"
+
+
+def _without_pinning(factory: Any) -> Any:
+    @functools.wraps(factory)
+    def allocate(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
+        if pin_memory:
+            note("pinned-memory")
+        return factory(*args, **kwargs)
+
+    return allocate
+
+
+def _left_unpinned(tensor: torch.Tensor) -> torch.Tensor:
+    note("pinned-memory")
+    return tensor
+
+
+def prepare_torch() -> None:
+    """Call before SGLang is imported."""
+    # torch lists its factories once, by identity, to honour `with torch.device(...)`.
+    _device_constructors()
+    for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like"):
+        setattr(torch, name, _without_pinning(getattr(torch, name)))
+    torch.Tensor.pin_memory = _left_unpinned  # type: ignore[method-assign, assignment]
+    register = torch.library.Library.impl
+
+    def register_for_cpu_too(library: Any, name: Any, function: Any, key: str = "", **kwargs: Any) -> None:
+        register(library, name, function, key, **kwargs)
+        if library.ns == "sglang" and key == "CUDA":
+
+            def on_cpu(*args: Any, **keywords: Any) -> Any:
+                note("custom-op-dispatch")
+                return function(*args, **keywords)
+
+            register(library, name, on_cpu, "CPU", **kwargs)
+
+    torch.library.Library.impl = register_for_cpu_too  # type: ignore[method-assign, assignment]
+
+
+def _answer(value: Any) -> Any:
+    def query(*_: Any, **__: Any) -> Any:
+        note("device-queries")
+        return device_name if value is None else value
+
+    return query
+
+
+def use_tiles_of(name: str) -> None:
+    """SGLang picks tuned tile sizes by the device's name, and remembers what it picked."""
+    global device_name
+    if name != device_name:
+        device_name = name
+        for module in (*modules_named("fused_moe_triton_config"), *modules_named("lora_tuning_config")):
+            for value in vars(module).values():
+                if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "cache_clear"):
+                    value.cache_clear()
+
+
+def adapt_sglang() -> None:
+    """Call after SGLang is imported."""
+    from sglang.srt import utils
+
+    answers = {"get_device_name": None, "get_device": "cpu", "get_available_gpu_memory": 0.0}
+    replace_everywhere({getattr(utils, name): _answer(value) for name, value in answers.items()})
+
+
+class ClaimsCuda(torch.Tensor):
+    """A CPU tensor that says it is on a GPU, to take a wrapper past its test of the device."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda")
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return True
+
+
+class _AllocateOnCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and "device" in kwargs:
+            kwargs = kwargs | {"device": "cpu"}
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def pretend_cuda() -> Iterator[None]:
+    note("device-test")
+    with _AllocateOnCpu():
+        yield

@@ -1,0 +1,44 @@
+"""Graph capture and replay on a CPU.
+
+A replayed graph reads the tensors that it captured, with whatever they hold by now. Every Python value is
+as it was at capture. Here the layers run eagerly, with the backend's Python state put back to just that.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .usage import note
+
+Snapshot = list[tuple[Any, dict[str, Any]]]
+
+
+def snapshot(backend: Any) -> Snapshot:
+    found: dict[int, tuple[Any, dict[str, Any]]] = {}
+    waiting = [backend]
+    while waiting:
+        owner = waiting.pop()
+        belongs = type(owner).__module__.startswith("sglang.srt.lora") and not isinstance(owner, torch.nn.Module)
+        if belongs and hasattr(owner, "__dict__") and id(owner) not in found:
+            found[id(owner)] = (owner, dict(vars(owner)))
+            waiting += vars(owner).values()
+    return list(found.values())
+
+
+def _restore(state: Snapshot) -> None:
+    for owner, attributes in state:
+        vars(owner).clear()
+        vars(owner).update(attributes)
+
+
+@contextlib.contextmanager
+def replaying(captured: Snapshot) -> Iterator[None]:
+    note("graph-replay")
+    live = [(owner, dict(vars(owner))) for owner, _ in captured]
+    _restore(captured)
+    try:
+        yield
+    finally:
+        _restore(live)

@@ -1,0 +1,39 @@
+"""Takes the triton_v2 backend past its tests for a Hopper or Blackwell GPU."""
+
+from typing import Any
+
+import torch
+
+from ..bridge.probes import find
+from . import cpu
+
+
+def _capability(*_: Any) -> tuple[int, int]:
+    return (10, 0) if "B200" in cpu.device_name else (9, 0)
+
+
+def install() -> None:
+    moe_runner = find("MoeLoraRunner", "sglang.srt.lora.moe.runner")
+    dense_runner = find("DenseLoraRunner", "sglang.srt.lora.dense.runner")
+    if moe_runner is None or dense_runner is None:
+        return
+    from_layer, initialize = moe_runner.from_layer, dense_runner.__init__
+    architecture_of = find("architecture_for_capability", "sglang.srt.lora.utils")
+
+    def from_disguised_layer(layer: Any, **kwargs: Any) -> Any:
+        weight, stock = layer.w2_weight, torch.cuda.get_device_capability
+        kind, weight.__class__ = type(weight), cpu.ClaimsCuda
+        torch.cuda.get_device_capability = _capability  # type: ignore[assignment]
+        try:
+            with cpu.pretend_cuda():
+                return from_layer(layer, **kwargs)
+        finally:
+            weight.__class__, torch.cuda.get_device_capability = kind, stock
+
+    def initialize_for_tiles(runner: Any, *args: Any, **kwargs: Any) -> None:
+        if cpu.device_name != "cpu":
+            kwargs["architecture"] = architecture_of(_capability()[0])
+        initialize(runner, *args, **kwargs)
+
+    moe_runner.from_layer = staticmethod(from_disguised_layer)
+    dense_runner.__init__ = initialize_for_tiles

@@ -1,0 +1,91 @@
+"""What a batch feeds to each site, and where its tokens are routed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import noise
+from .families import FAMILIES
+from .noise import Floats, Ints
+from .sites import Site
+from .types import Batch, Request, ServingCase
+
+BASE = -1
+
+
+def batch_at(case: ServingCase, step: int) -> Batch:
+    batch = case.steps[step]
+    assert isinstance(batch, Batch)
+    return batch
+
+
+def _scored_rows(batch: Batch, request: Request) -> int:
+    if batch.mode_on(request.dp_rank) != "prefill":
+        return request.tokens
+    return max(1, request.tokens) if batch.scores_prompt else 1
+
+
+def row_requests(batch: Batch, site: Site | None = None) -> list[Request]:
+    """The request behind each row that a site sees, DP rank by DP rank. The LM head sees scored rows only."""
+    pruned = site is not None and site.name == "lm_head"
+    ordered = sorted(batch.requests, key=lambda request: request.dp_rank)
+    return [r for r in ordered for _ in range(_scored_rows(batch, r) if pruned else r.tokens)]
+
+
+def row_adapters(batch: Batch, site: Site | None = None) -> Ints:
+    return np.array([BASE if r.adapter is None else r.adapter for r in row_requests(batch, site)], dtype=np.int64)
+
+
+def token_ids(case: ServingCase, step: int) -> Ints:
+    ids = noise.bits(case.seed, f"{step}/ids", (batch_at(case, step).tokens,)) % (case.model.vocab + 8)
+    # The surplus lands on the table's last row.
+    return np.minimum(ids, case.model.vocab - 1)
+
+
+def site_input(case: ServingCase, step: int, site: Site) -> Floats:
+    """One row a token. Only the down hook, called on its own, takes a row for each route."""
+    rows = len(row_requests(batch_at(case, step), site))
+    per_route = case.check == "moe-kernels" and site.split == "inputs"
+    shape = (rows * routes_per_token(case) if per_route else rows, site.inputs)
+    return noise.dense(case.seed, f"{step}/{site.layer}/{site.name}/x", shape, case.tier, case.server.dtype)
+
+
+def hook_output(case: ServingCase, step: int, site: Site) -> Floats:
+    """What the base layer is taken to have written before a MoE hook adds to it: [tokens, routes, rows]."""
+    shape = (batch_at(case, step).tokens, routes_per_token(case), site.rows)
+    return noise.dense(case.seed, f"{step}/{site.layer}/{site.name}/y", shape, case.tier, case.server.dtype)
+
+
+def routes_per_token(case: ServingCase) -> int:
+    return case.model.top_k + case.model.fused_shared_expert
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: Ints
+    weights: Floats
+    # In the real tier, router logits that select these experts with these weights.
+    logits: Floats
+
+
+def routing(case: ServingCase, step: int, layer: int | None) -> Routing:
+    batch, model = batch_at(case, step), case.model
+    label = f"{step}/{layer}/routes"
+    busy = np.array(batch.busy_experts or range(model.experts))
+    order = np.argsort(noise.bits(case.seed, label, (batch.tokens, len(busy))), axis=1, kind="stable")
+    experts = busy[order[:, : model.top_k]]
+    draws = noise.bits(case.seed, label + "/weights", experts.shape)
+    chosen = (draws % 32) / 16.0
+    logits = np.full((batch.tokens, model.experts), -4.0)
+    np.put_along_axis(logits, experts, chosen, axis=1)
+    if case.tier == "exact":
+        weights = 1.0 / (1 + (draws & 1))
+    else:
+        scores = np.exp(chosen) if FAMILIES[model.family].router == "softmax" else 1 / (1 + np.exp(-chosen))
+        weights = scores / scores.sum(axis=1, keepdims=True)
+    if batch.remote_routes:
+        experts = np.where((draws >> 8) % 3 == 0, -1, experts)
+    if model.fused_shared_expert:
+        experts = np.column_stack([experts, np.full(batch.tokens, model.experts)])
+        weights = np.column_stack([weights, np.ones(batch.tokens)])
+    return Routing(experts, weights, logits)

@@ -1,0 +1,122 @@
+"""A case's adapters as a trainer would save them: adapter_config.json and the tensors by key."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from . import noise
+from .families import FAMILIES
+from .noise import Floats
+from .sites import Part, Site, adapts, sites
+from .types import Adapter, Model, ServingCase
+from .weights import low_rank, shares_one_a
+
+PEFT_PREFIX = "base_model.model."
+
+
+def adapter_name(index: int) -> str:
+    return chr(ord("a") + index) if index < 26 else f"z{index}"
+
+
+def _stored_name(adapter: Adapter, site: Site, part: Part) -> str:
+    if shares_one_a(adapter, site):
+        return site.module
+    # SGLang takes the first matrix of a non-gated expert under the gate's name.
+    if site.experts and site.module == "gate_up_proj" and len(site.parts) == 1:
+        return "gate_proj"
+    return part.name
+
+
+def _modules(model: Model, adapter: Adapter) -> list[tuple[Site, str, tuple[Part, ...]]]:
+    """Each module that has a tensor pair in the file, with the parts that the pair covers."""
+    found: dict[tuple[Site, str], tuple[Part, ...]] = {}
+    for site in sites(model):
+        for part in site.parts:
+            if adapts(adapter, site, part):
+                key = (site, _stored_name(adapter, site, part))
+                found[key] = (*found.get(key, ()), part)
+    return [(site, name, parts) for (site, name), parts in found.items()]
+
+
+def _peft_expert_tensors(case: ServingCase, site: Site, a: Floats, b: Floats) -> dict[str, Floats]:
+    """PEFT wraps the experts module once for each parameter, and folds the expert axis into the rank."""
+    path = site.parent + (".base_layer" if site.module == "gate_up_proj" else "")
+    if FAMILIES[case.model.family].interleaved and site.module == "gate_up_proj":
+        b = b.reshape(site.experts, 2, -1, b.shape[-1]).transpose(0, 2, 1, 3).reshape(b.shape)
+    return {
+        f"{path}.lora_A.weight": a.reshape(-1, site.inputs),
+        f"{path}.lora_B.weight": b.transpose(1, 2, 0).reshape(site.rows, -1),
+    }
+
+
+def _module_tensors(case: ServingCase, index: int, site: Site, name: str, parts: tuple[Part, ...]) -> dict[str, Floats]:
+    adapter = case.adapters[index]
+    updates = [update for part in parts if (update := low_rank(case, index, site, part))]
+    a, b = updates[0].a, np.concatenate([update.b for update in updates], axis=-2)
+    path = f"{site.parent}.{name}".lstrip(".")
+    if site.name == "embed_tokens":
+        return {f"{path}.lora_embedding_A": a, f"{path}.lora_embedding_B": b}
+    if site.experts and adapter.expert_format == "peft":
+        return _peft_expert_tensors(case, site, a, b)
+    shared_side = ("A" if site.split == "outputs" else "B") if adapter.shared_outer else None
+    tensors = {}
+    for side, matrix in (("A", a), ("B", b)):
+        if not site.experts or adapter.expert_format == "packed" or side == shared_side:
+            tensors[f"{path}.lora_{side}.weight"] = matrix
+        else:
+            for expert in adapter.experts or range(site.experts):
+                tensors[f"{site.parent}.{expert}.{name}.lora_{side}.weight"] = matrix[expert]
+    return tensors
+
+
+def _renamed(adapter: Adapter, text: str) -> str:
+    for old, new in adapter.renames:
+        text = text.replace(old, new)
+    return text
+
+
+def adapter_tensors(case: ServingCase, index: int) -> dict[str, Floats]:
+    adapter = case.adapters[index]
+    items = [
+        (_renamed(adapter, PEFT_PREFIX + key), tensor)
+        for site, name, parts in _modules(case.model, adapter)
+        for key, tensor in _module_tensors(case, index, site, name, parts).items()
+    ]
+    if adapter.key_order == 1:
+        items.reverse()
+    elif adapter.key_order:
+        order = np.argsort(noise.bits(adapter.key_order, "keys", (len(items),)), kind="stable")
+        items = [items[position] for position in order]
+    return dict(items)
+
+
+def module_names(model: Model, adapter: Adapter) -> list[str]:
+    """The names that --lora-target-modules needs for this adapter."""
+    return sorted({site.module for site, _, _ in _modules(model, adapter)})
+
+
+def adapter_config(model: Model, adapter: Adapter) -> dict[str, Any]:
+    modules = _modules(model, adapter)
+    as_parameters = [entry for entry in modules if entry[0].experts and adapter.expert_format == "peft"]
+    wrapped = [entry for entry in modules if entry not in as_parameters]
+    # SGLang knows the split inputs of a recurrent layer only by the fused layer's name.
+    names = sorted({site.module if site.module.startswith("in_proj") else name for site, name, _ in wrapped})
+    paths = sorted({f"{site.parent}.{name}".lstrip(".") for site, name, _ in wrapped})
+    spellings = {
+        "names": names,
+        "paths": paths,
+        "all-linear": "all-linear",
+        "regex": rf".*\b({'|'.join(re.escape(name) for name in names)})",
+    }
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": adapter.rank,
+        "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
+        "target_modules": spellings[adapter.target_spelling],
+        "target_parameters": sorted({name for _, name, _ in as_parameters}) or None,
+        "use_rslora": adapter.rslora,
+        "rank_pattern": {entry.target: entry.value for entry in adapter.rank_pattern},
+        "alpha_pattern": {entry.target: entry.value for entry in adapter.alpha_pattern},
+    }

@@ -1,0 +1,69 @@
+"""What a worker saw while it ran a case."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+
+class Spot(NamedTuple):
+    """Names one observed tensor."""
+
+    rank: int
+    step: int
+    layer: int | None
+    site: str
+    # "output", or a side of the adapter ("A", "B").
+    what: str = "output"
+    adapter: int | None = None
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a case ended early."""
+
+    kind: Literal["crash", "hang", "out-of-bounds", "does-not-compile", "refused", "absent", "error"]
+    message: str
+    # Stays the same while a case shrinks: an exception's type and function, or a kernel and its argument.
+    signature: str = ""
+    rank: int = 0
+    step: int | None = None
+    trace: str = ""
+
+
+@dataclass(frozen=True)
+class PoolState:
+    """The manager's books after a step, with adapters given by their index in the case."""
+
+    # Adapters that any of the manager's tables still mention, and those that all of them do.
+    mentioned: frozenset[int]
+    loaded: frozenset[int]
+    slots: dict[int, int]
+    # Slots whose two tables disagree about who holds them.
+    disputed_slots: tuple[int, ...] = ()
+    # An idle DP rank kept the routing of the batch before.
+    stale_routing: bool = False
+    # Why SGLang turned the step's load down.
+    refusal: str | None = None
+
+
+@dataclass
+class Observation:
+    tensors: dict[Spot, NDArray[Any]] = field(default_factory=dict)
+    shapes: dict[Spot, tuple[int, ...]] = field(default_factory=dict)
+    # By rank and step.
+    states: dict[tuple[int, int], PoolState] = field(default_factory=dict)
+    # Inputs that the code under test wrote to.
+    overwritten: list[Spot] = field(default_factory=list)
+    stop: Stop | None = None
+    stand_ins: set[str] = field(default_factory=set)
+    launches: int = 0
+
+    def absorb(self, other: "Observation") -> None:
+        self.tensors |= other.tensors
+        self.shapes |= other.shapes
+        self.states |= other.states
+        self.overwritten += other.overwritten
+        self.stop = self.stop or other.stop
+        self.stand_ins |= other.stand_ins
+        self.launches += other.launches

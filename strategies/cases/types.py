@@ -1,0 +1,241 @@
+"""A case: small, frozen, plain data that says everything about one run.
+
+Saved cases must mean the same thing for ever. Add fields only with a default that keeps the old meaning.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1, le=1 << 20)]
+Index = Annotated[int, Meta(ge=0, le=1 << 20)]
+Seed = Annotated[int, Meta(ge=0, le=(1 << 32) - 1)]
+
+Dtype = Literal["float16", "bfloat16", "float32"]
+Backend = Literal["triton", "csgmv", "torch_native", "triton_v2"]
+Check = Literal["sizing", "slicing", "moe-kernels", "layers", "logprobs"]
+Mode = Literal["prefill", "decode", "verify"]
+Tier = Literal["exact", "real"]
+
+
+class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
+    """Base of every piece of a case."""
+
+
+class Layer(Frozen, frozen=True):
+    mixer: Literal["attention", "linear", "mamba", "none"] = "attention"
+    ffn: Literal["dense", "moe", "none"] = "dense"
+
+
+class Model(Frozen, frozen=True):
+    family: str = "llama"
+    layers: tuple[Layer, ...] = (Layer(),)
+    hidden: Count = 16
+    heads: Count = 1
+    kv_heads: Count = 1
+    head_size: Count = 8
+    output_gate: bool = False
+    # Width of the dense MLP.
+    inner: Count = 16
+    experts: Index = 0
+    top_k: Index = 0
+    expert_inner: Count = 16
+    # Width of the shared expert beside the routed ones; 0 for none.
+    shared_inner: Index = 0
+    # The shared expert runs inside the MoE kernel, as one more expert.
+    fused_shared_expert: bool = False
+    vocab: Count = 64
+    # Latent attention only.
+    q_latent: Count = 16
+    kv_latent: Count = 16
+    rope_size: Count = 8
+    # Linear-attention and Mamba layers only.
+    state_heads: Count = 1
+    state_key_heads: Count = 1
+    state_size: Count = 8
+
+
+class Layout(Frozen, frozen=True):
+    tp: Count = 1
+    ep: Count = 1
+    dp: Count = 1
+    # Sizing and slicing build one rank at a time. Empty means every rank.
+    sampled_ranks: tuple[Index, ...] = ()
+
+    @property
+    def attention_tp(self) -> int:
+        return self.tp // self.dp
+
+    @property
+    def moe_tp(self) -> int:
+        return self.tp // self.ep
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self.sampled_ranks or tuple(range(self.tp))
+
+
+class Server(Frozen, frozen=True):
+    dtype: Dtype = "float16"
+    backend: Backend = "triton"
+    chunk: Count = 16
+    virtual_experts: bool = False
+    max_rank: Count = 1
+    slots: Count = 2
+    eviction: Literal["lru", "fifo"] = "lru"
+    # How --lora-target-modules is given. "inferred" also leaves --max-lora-rank out.
+    targets: Literal["listed", "all", "inferred"] = "listed"
+    # --experts-shared-outer-loras, as opposed to detection from the start-up adapters.
+    declare_shared_outer: bool = False
+    strict_loading: bool = False
+    # Largest batch of the decode graph; 0 for no graph.
+    graph_batch: Index = 0
+    # Largest token count of the prefill graph; 0 for no graph.
+    graph_tokens: Index = 0
+    # On a CPU, the device name that SGLang's tile tables are looked up by.
+    tiles_of: str = "cpu"
+
+
+class Override(Frozen, frozen=True):
+    """One entry of PEFT's rank_pattern or alpha_pattern."""
+
+    target: str
+    value: Count
+
+
+class Adapter(Frozen, frozen=True):
+    rank: Count = 1
+    alpha: Annotated[float, Meta(gt=0, le=1 << 20)] = 1.0
+    targets: tuple[str, ...] = ()
+    # Layers that carry weights. Empty means all.
+    layers: tuple[Index, ...] = ()
+    # numbered: a tensor for each expert. packed: one 3-D tensor. peft: PEFT's target_parameters form.
+    expert_format: Literal["numbered", "packed", "peft"] = "numbered"
+    # All experts share gate and up's A, and down's B.
+    shared_outer: bool = False
+    # Experts that carry weights, in the numbered format. Empty means all.
+    experts: tuple[Index, ...] = ()
+    # One qkv_proj or gate_up_proj tensor pair with a single A, in place of one pair for each part.
+    fused: bool = False
+    # 0 is model order, 1 its reverse, anything else a shuffle. A safetensors file sorts its keys.
+    key_order: Index = 0
+    # Replacements made in each key, in turn.
+    renames: tuple[tuple[str, str], ...] = ()
+    # How adapter_config.json names the targets.
+    target_spelling: Literal["names", "paths", "all-linear", "regex"] = "names"
+    source: Literal["safetensors", "bin", "tensors", "bucket"] = "safetensors"
+    stored_as_float32: bool = False
+    rslora: bool = False
+    rank_pattern: tuple[Override, ...] = ()
+    alpha_pattern: tuple[Override, ...] = ()
+    at_startup: bool = True
+    pinned: bool = False
+
+
+class Request(Frozen, frozen=True):
+    # An index into the case's adapters; None asks for the base model.
+    adapter: Index | None = 0
+    tokens: Index = 1
+    dp_rank: Index = 0
+
+
+class Batch(Frozen, frozen=True, tag="batch", tag_field="step"):
+    requests: tuple[Request, ...] = (Request(),)
+    mode: Mode = "prefill"
+    # DP ranks that decode while the others prefill.
+    decoding_ranks: tuple[Index, ...] = ()
+    # Experts that receive tokens. Empty means all.
+    busy_experts: tuple[Index, ...] = ()
+    # Some routes are -1, as for an expert on another rank.
+    remote_routes: bool = False
+    # If the batch fits a graph: how many requests (decode) or tokens (prefill) larger that graph is.
+    graph_padding: Index = 0
+    # Prefill scores every token, not just each request's last.
+    scores_prompt: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return sum(request.tokens for request in self.requests)
+
+    def on_rank(self, dp_rank: int) -> tuple[Request, ...]:
+        return tuple(request for request in self.requests if request.dp_rank == dp_rank)
+
+    def mode_on(self, dp_rank: int) -> Mode:
+        return "decode" if dp_rank in self.decoding_ranks else self.mode
+
+
+Flaw = Literal["missing-file", "rank-too-large", "dora", "added-tokens", "payload-count", "replicas"]
+
+
+class Load(Frozen, frozen=True, tag="load", tag_field="step"):
+    adapter: Index = 0
+    # Load under the name of an earlier adapter, which has been unloaded.
+    name_of: Index | None = None
+    # What is wrong with the request. SGLang must refuse it and keep nothing of it.
+    flaw: Flaw | None = None
+
+
+class Unload(Frozen, frozen=True, tag="unload", tag_field="step"):
+    adapter: Index = 0
+
+
+Step = Batch | Load | Unload
+
+
+class ServingCase(Frozen, frozen=True, tag="serving", tag_field="type"):
+    """A model behind a LoRAManager, and what happens to it."""
+
+    check: Check
+    model: Model = Model()
+    layout: Layout = Layout()
+    server: Server = Server()
+    adapters: tuple[Adapter, ...] = ()
+    steps: tuple[Step, ...] = ()
+    tier: Tier = "exact"
+    seed: Seed = 0
+
+    @property
+    def batches(self) -> tuple[Batch, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Batch))
+
+    @property
+    def live(self) -> bool:
+        """Whether all ranks run at once and talk to each other."""
+        return self.check in ("layers", "logprobs")
+
+    def graph_size(self, batch: Batch) -> int | None:
+        """The size of the captured graph that runs this batch, in tokens for a prefill and else in requests."""
+        if batch.mode == "prefill":
+            size, limit = batch.tokens, self.server.graph_tokens
+        else:
+            size, limit = len(batch.requests), self.server.graph_batch
+        return min(size + batch.graph_padding, limit) if size <= limit else None
+
+
+class Segment(Frozen, frozen=True):
+    slot: Index = 0
+    tokens: Index = 1
+
+
+class MappingStep(Frozen, frozen=True):
+    segments: tuple[Segment, ...] = ()
+    # Positions after the last segment: other ranks' tokens.
+    foreign: Index = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(segment.tokens for segment in self.segments) + self.foreign
+
+
+class MappingCase(Frozen, frozen=True, tag="mapping", tag_field="type"):
+    """Calls of the function that gives each token its adapter's slot."""
+
+    path: Literal["fallback", "kernel"] = "fallback"
+    # The LoRA rank in each slot; 0 for the base model.
+    slot_ranks: tuple[Index, ...] = (1,)
+    steps: tuple[MappingStep, ...] = (MappingStep(),)
+    # Length of the buffer that all steps reuse, as under a graph; 0 lets each step allocate.
+    buffer: Index = 0
+
+
+Case = ServingCase | MappingCase
