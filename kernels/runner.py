@@ -1,19 +1,28 @@
 """Runs one case in this process, as one rank or as each sampled rank in turn."""
 
+import contextlib
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+import triton
 from msgspec.structs import replace
 
+from ..strategies.cases.families import FAMILIES
 from ..strategies.cases.observations import Observation
-from ..strategies.cases.types import Case, MappingCase
-from .bridge import failures
+from ..strategies.cases.types import Adapter, AlignmentCase, Case, MappingCase, Model, ServingCase
+from . import compiler, gpu, watchdog
+from .bridge import failures, runtime
 from .bridge.runtime import Seat
-from .checks import mapping, serving
-from .interpreter import launches
+from .checks import alignment, mapping, serving
+from .interpreter import launches, speedup
 from .stand_ins import usage
+
+# Called with each case before it runs.
+case_listeners: list[Callable[[Case], None]] = []
 
 
 @dataclass(frozen=True)
@@ -23,30 +32,67 @@ class Place:
     scratch: Path
     rank: int = 0
     rendezvous: str | None = None
+    gpus: tuple[int, ...] = ()
+
+
+def prepare(device: str, stock: bool) -> dict[str, str]:
+    """Readies a new worker, and says what it runs on."""
+    environment = {"torch": str(torch.__version__), "triton": triton.__version__}
+    if device == "cuda":
+        return environment | gpu.description()
+    fast = device == "cpu" and not stock and speedup.install()
+    return environment | {"interpreter": "accelerated" if fast else "stock"}
 
 
 def _run(case: Case, place: Place, folder: Path, seen: Observation) -> None:
+    if place.gpus:
+        torch.cuda.set_device(place.gpus[place.rank])
     if isinstance(case, MappingCase):
         mapping.run(case, place.device, seen)
-        return
-    layout = replace(case.layout, sampled_ranks=())
-    for rank in (place.rank,) if case.live else case.layout.ranks:
-        serving.Run(case, Seat(layout, rank, place.device, place.rendezvous), place.root, seen)(folder)
-        if seen.stop:
-            return
+    elif isinstance(case, AlignmentCase):
+        alignment.run(case, place.device, seen)
+    else:
+        layout = replace(case.layout, sampled_ranks=())
+        for rank in (place.rank,) if case.live else case.layout.ranks:
+            seat = Seat(layout, rank, place.device, place.rendezvous, place.gpus)
+            serving.Run(case, seat, place.root, seen)(folder)
+            if seen.stop:
+                return
 
 
 def observe(case: Case, place: Place) -> Observation:
     seen = Observation()
 
-    def count(*_: Any) -> None:
+    def note_launch(kernel: Any, arguments: dict[str, Any]) -> None:
         seen.launches += 1
+        seen.specialisations.add(compiler.specialisation(kernel, arguments))
 
-    launches.listeners[:] = [count]
+    def progress() -> object:
+        return seen.launches, launches.current_program(), len(seen.tensors), len(seen.shapes), len(seen.states)
+
+    for listener in case_listeners:
+        listener(case)
+    launches.listeners[:] = [note_launch]
+    usage.begin_case()
+    watch = watchdog.watching(progress) if place.device == "cpu" else contextlib.nullcontext()
     with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
         try:
-            _run(case, place, Path(folder), seen)
-        except Exception as error:
+            with watch:
+                _run(case, place, Path(folder), seen)
+        except (Exception, watchdog.Spinning) as error:
             seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
     seen.stand_ins = set(usage.used)
+    if place.device == "cuda":
+        gpu.finish_case(seen)
+    seen.spoiled |= bool(seen.stop and seen.stop.kind == "hang")
     return seen
+
+
+def warm_up(place: Place) -> None:
+    """Whatever a first case imports and builds is then shared by every worker. No kernel is launched."""
+    for name, family in FAMILIES.items():
+        layer = family.layer_kinds[0]
+        experts = int(layer.ffn == "moe")
+        model = Model(name, (layer,), experts=experts, top_k=experts)
+        observe(ServingCase("slicing", model, adapters=(Adapter(targets=("o_proj",)),)), place)
+    runtime.leave()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ...strategies.cases.adapter_files import adapter_config, adapter_tensors
-from ...strategies.cases.types import Flaw, ServingCase
+from ...strategies.cases.adapter_files import adapter_config, adapter_name, adapter_tensors
+from ...strategies.cases.types import Flaw, Load, ServingCase
 from .models import as_tensor
 
 # The manager turns any exception into a message. Telling a refusal from a crash takes the exception.
@@ -27,6 +27,10 @@ def keep_load_errors() -> None:
         return stock(*args, **kwargs)
 
     LoRAManager.create_lora_update_result = create_result
+
+
+def name_for(load: Load) -> str:
+    return adapter_name(load.adapter if load.name_of is None else load.name_of)
 
 
 def tensors_of(case: ServingCase, index: int) -> dict[str, torch.Tensor]:

@@ -9,6 +9,7 @@ from ...strategies.cases.observations import Stop
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
 from ..stand_ins.usage import StandInError
+from ..watchdog import Spinning
 from .probes import Absent, SetUpError
 
 _SUITE = str(Path(__file__).parents[2])
@@ -71,7 +72,13 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple
 def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool) -> Stop:
     if isinstance(error, Absent):
         return Stop("absent", str(error))
-    if isinstance(error, KernelError):
+    if isinstance(error, Spinning):
+        inside = [frame.name for frame in frames(error) if frame.filename.startswith(f"{root}/sglang/")]
+        if not inside:
+            return Stop("error", "the suite's own code made no progress", "spinning", rank, step)
+        # The innermost function is wherever the loop happened to be.
+        kind, message, signature = "hang", f"no progress in {inside[-1]}", f"no progress under {inside[0]}"
+    elif isinstance(error, KernelError):
         kind, message, signature = _kernel_stop(error)
     else:
         kind, message, signature = _exception_stop(error, root, may_refuse)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...strategies.cases.types import Batch, Request
+from ..stand_ins import cpu
 from ..stand_ins import graphs as emulation
 from .models import torch_dtype
 from .probes import Absent, call, find, first_attribute
@@ -31,6 +32,14 @@ def padded(server: Server, batch: Batch) -> Batch | None:
     return Batch((Request(None, batch.requests[0].tokens),) * size, batch.mode)
 
 
+def allocate(server: Server) -> None:
+    options = server.case.server
+    if options.graph_batch or options.graph_tokens:
+        # Older releases name the device outright.
+        with cpu.pretend_cuda() if server.seat.device == "cpu" else contextlib.nullcontext():
+            _allocate(server)
+
+
 def _allocate(server: Server) -> None:
     from sglang.srt.lora.layers import FusedMoEWithLoRA
 
@@ -39,7 +48,7 @@ def _allocate(server: Server) -> None:
     moe = next((module for module in server.model.modules() if isinstance(module, FusedMoEWithLoRA)), None)
     if options.graph_batch:
         if moe and options.backend != "triton_v2":
-            manager.init_cuda_graph_moe_buffers(options.graph_batch * width, options.slots, torch_dtype(options.dtype), moe)
+            manager.init_cuda_graph_moe_buffers(options.graph_batch * width, options.all_slots, torch_dtype(options.dtype), moe)
         initialize = first_attribute(manager, "init_decode_cuda_graph_batch_info", "init_cuda_graph_batch_info")
         initialize(options.graph_batch, width)
     if options.graph_tokens:
@@ -57,7 +66,7 @@ class Graphs:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._captured: dict[Batch, emulation.Snapshot] = {}
-        _allocate(server)
+        allocate(server)
         shapes = {shape for batch in server.case.batches if (shape := padded(server, batch))}
         for shape in sorted(shapes, key=lambda shape: (shape.mode, -shape.tokens)):
             with capture_mode():

@@ -57,20 +57,24 @@ def _defaults(dtype: Dtype, device: str) -> Iterator[None]:
         torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
 
 
-def construct(case: ServingCase, config: Any, device: str, quant_config: Any = None) -> Any:
+def construct(case: ServingCase, config: Any, device: str) -> Any:
     architecture = config.architectures[0]
     model_class = getattr(find_module(MODULES[case.model.family]), architecture, None)
     if model_class is None:
         raise Absent(f"this release has no {architecture}")
     with _defaults(case.server.dtype, device):
-        return model_class(config=config, quant_config=quant_config)
+        return model_class(config=config, quant_config=None)
+
+
+def checkpoint_tensors(case: ServingCase) -> list[tuple[str, torch.Tensor]]:
+    return [(name, as_tensor(values, case.server.dtype)) for name, values in checkpoint(case).items()]
 
 
 def load_weights(case: ServingCase, model: Any) -> None:
     for name, parameter in model.named_parameters():
         if "visual" not in name:
             parameter.zero_()
-    model.load_weights([(name, as_tensor(values, case.server.dtype)) for name, values in checkpoint(case).items()])
+    model.load_weights(checkpoint_tensors(case))
 
 
 class Modules:
@@ -94,7 +98,3 @@ class Modules:
 
     def layer(self, index: int) -> Any:
         return self._by_name[f"model.layers.{index}"]
-
-
-def unwrapped(module: Any) -> Any:
-    return getattr(module, "base_layer", module)

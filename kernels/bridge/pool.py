@@ -25,14 +25,24 @@ def buffers(pool: Any, site: Site) -> dict[str, torch.Tensor]:
     return found
 
 
+def free_slots(pool: Any) -> list[int]:
+    return sorted(set(range(len(pool.buffer_id_to_uid))) - set(pool.uid_to_buffer_id.values()))
+
+
+def reserve_slots(pool: Any, count: int) -> None:
+    for slot in free_slots(pool)[:count]:
+        uid = f"reserved-{slot}"
+        pool.buffer_id_to_uid[slot], pool.uid_to_buffer_id[uid] = uid, slot
+
+
 def poison_free_slots(pool: Any) -> None:
     """Makes every free slot look as if an adapter of the maximum rank had just been evicted from it."""
-    free = [slot for slot in range(len(pool.buffer_id_to_uid)) if slot not in pool.uid_to_buffer_id.values()]
+    free = free_slots(pool)
     for name, table in vars(pool).items():
         if name.endswith(("A_buffer", "B_buffer")):
             for entry in table.values():
                 for tensor in entry if isinstance(entry, list) else [entry]:
-                    if tensor is not None:
+                    if tensor is not None and not tensor.is_meta:
                         tensor[free] = POISON
 
 

@@ -1,15 +1,18 @@
 """Puts a case's server arguments and process groups in force, as SGLang's scheduler does at start-up."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from ...strategies.cases.types import Layout, ServingCase
-from ..stand_ins.peers import absent_peers
+from ..stand_ins.peers import absent_peers, plain_collectives
+from ..stand_ins.usage import note
 from .models import torch_dtype
 from .probes import Absent, SetUpError, call, find, find_module
 
@@ -25,6 +28,12 @@ class Seat:
     rank: int
     device: str
     rendezvous: str | None = None
+    # The GPU of every live rank.
+    gpus: tuple[int, ...] = ()
+
+    @property
+    def gpu(self) -> int:
+        return self.gpus[self.rank % len(self.gpus)] if self.gpus else 0
 
     @property
     def dp_rank(self) -> int:
@@ -41,7 +50,7 @@ def server_fields() -> frozenset[str]:
     return frozenset(getattr(ServerArgs, "__struct_fields__", None) or ServerArgs.__dataclass_fields__)
 
 
-def _server_args(case: ServingCase, device: str) -> Any:
+def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
     from sglang.srt.server_args import ServerArgs
 
     server, layout, fields = case.server, case.layout, server_fields()
@@ -60,8 +69,8 @@ def _server_args(case: ServingCase, device: str) -> Any:
     graph_config = find("default_cuda_graph_config", "sglang.srt.model_executor.cuda_graph_config")
     either_spelling = {
         "enable_lora": True,
-        "max_loras_per_batch": server.slots,
-        "max_device_loras": server.slots,
+        "max_loras_per_batch": server.all_slots,
+        "max_device_loras": server.all_slots,
         "lora_eviction_policy": server.eviction,
         "device_lora_eviction_policy": server.eviction,
         "max_lora_chunk_size": server.chunk,
@@ -78,19 +87,30 @@ def _server_args(case: ServingCase, device: str) -> Any:
     }
     offered = {name: value for name, value in either_spelling.items() if name in fields}
     # The path "dummy" skips the resolution that would need a GPU and a real checkpoint.
-    return ServerArgs(model_path="dummy", **offered, **needed)
+    return ServerArgs(model_path="dummy", **offered, **needed, **further)
+
+
+@contextlib.contextmanager
+def with_replicas(case: ServingCase, seat: Seat, arguments: Any) -> Iterator[Any]:
+    """Yields the arguments of a server like this one, but with two data-parallel replicas, and puts them in force."""
+    replicated = _server_args(replace(case, layout=replace(case.layout, dp=1)), seat.device, dp_size=2)
+    _publish(replicated, seat)
+    try:
+        yield replicated
+    finally:
+        _publish(arguments, seat)
 
 
 def _publish(arguments: Any, seat: Seat) -> None:
     if publish := find("publish", _CONTEXT):
         spawn_ranks = find("SpawnRanks", _CONTEXT)
-        ranks = spawn_ranks and call(spawn_ranks, world_rank=seat.rank, gpu_id=0)
+        ranks = spawn_ranks and call(spawn_ranks, world_rank=seat.rank, gpu_id=seat.gpu)
         call(publish, arguments, role="scheduler", ranks=ranks)
     else:
         find("set_global_server_args_for_scheduler", "sglang.srt.server_args")(arguments)
 
 
-def _leave() -> None:
+def leave() -> None:
     global _taken
     state = find_module("sglang.srt.distributed.parallel_state")
     _taken = None
@@ -108,9 +128,15 @@ def _leave() -> None:
 def _join(seat: Seat) -> None:
     state = find_module("sglang.srt.distributed.parallel_state")
     layout = seat.layout
-    with absent_peers(seat.rank, layout.tp, wanted=seat.rendezvous is None):
+    # NCCL cannot put two ranks on one GPU.
+    backend = "nccl" if len(set(seat.gpus)) > 1 else "gloo"
+    with absent_peers(seat.rank, layout.tp, wanted=seat.rendezvous is None), plain_collectives(state):
         state.init_distributed_environment(
-            world_size=layout.tp, rank=seat.rank, local_rank=0, distributed_init_method=seat.rendezvous, backend="gloo"
+            world_size=layout.tp,
+            rank=seat.rank,
+            local_rank=seat.gpu,
+            distributed_init_method=seat.rendezvous,
+            backend=backend,
         )
         call(
             state.initialize_model_parallel,
@@ -128,6 +154,8 @@ def group(name: str) -> Any:
 
 def _verify(seat: Seat) -> None:
     layout, rank = seat.layout, seat.rank
+    if seat.rendezvous is None and layout.tp > 1:
+        note("absent-peers")
     wanted = {
         "tp": (layout.tp, rank),
         "attn_tp": (layout.attention_tp, rank % layout.attention_tp),
@@ -144,7 +172,7 @@ def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
     global _taken
     arguments = _server_args(case, seat.device)
     if seat != _taken:
-        _leave()
+        leave()
     _publish(arguments, seat)
     if seat != _taken:
         _join(seat)

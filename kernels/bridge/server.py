@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from ...strategies.cases import activations
 from ...strategies.cases.adapter_files import adapter_name, module_names
 from ...strategies.cases.observations import PoolState
-from ...strategies.cases.types import Batch, Load, ServingCase
-from ..stand_ins import cpu, scheduler
-from . import adapters, batches, models, pool, runtime
+from ...strategies.cases.types import Batch, Load, ServingCase, Update
+from ..stand_ins import cpu, packing, scheduler
+from . import adapters, batches, models, pool, runtime, updates
 from .probes import Absent, SetUpError, call, find
 from .runtime import Seat
 
@@ -29,29 +30,38 @@ class Server:
         cpu.use_tiles_of(case.server.tiles_of)
         self.config = models.load_config(case.model, case.server.dtype)
         self.arguments = runtime.take_seat(case, seat, self.config)
-        self.model = models.construct(case, self.config, seat.device)
+        # Sizing needs shapes alone, so that it can take a model at its true size.
+        device = "meta" if case.check == "sizing" else seat.device
+        with packing.packed_experts(case.model.packing):
+            self.model = models.construct(case, self.config, device)
         if case.live:
-            models.load_weights(case, self.model)
+            outdated = any(isinstance(step, Update) for step in case.steps)
+            models.load_weights(replace(case, seed=case.seed ^ 1) if outdated else case, self.model)
+        elif case.check == "packing":
+            updates.post_process(self.model, seat.device)
         self.references: dict[int, Any] = {}
-        self._folders = 0
-        self.manager = self._start_manager()
+        # The adapter behind every id ever used: a reload gets a new one.
+        self._owners: dict[str, int] = {}
+        with cpu.lazy_memory(wanted=case.server.slots_before > 0):
+            self.manager = self._start_manager()
         self.modules = models.Modules(self.model)
         self.runner = scheduler.model_runner(self.config, self.arguments, self.manager, seat.device)
+        pool.reserve_slots(self.manager.memory_pool, case.server.slots_before)
         pool.poison_free_slots(self.manager.memory_pool)
 
     def _reference(self, load: Load) -> Any:
         from sglang.srt.lora.lora_registry import LoRARef
 
-        self._folders += 1
-        path = self.folder / f"rank{self.seat.rank}-load{self._folders}"
+        serial = f"{adapter_name(load.adapter)}-{len(self._owners)}"
+        path = self.folder / f"rank{self.seat.rank}-{serial}"
         adapters.write(self.case, load.adapter, path, load.flaw)
-        self.references[load.adapter] = LoRARef(
-            lora_id=f"{adapter_name(load.adapter)}-{self._folders}",
-            lora_name=adapter_name(load.adapter if load.name_of is None else load.name_of),
-            lora_path=str(path),
-            pinned=self.case.adapters[load.adapter].pinned,
-        )
-        return self.references[load.adapter]
+        pinned = self.case.adapters[load.adapter].pinned
+        reference = LoRARef(lora_id=serial, lora_name=adapters.name_for(load), lora_path=str(path), pinned=pinned)
+        return self.register(load.adapter, reference)
+
+    def register(self, index: int, reference: Any) -> Any:
+        self.references[index], self._owners[reference.lora_id] = reference, index
+        return reference
 
     def _start_manager(self) -> Any:
         from sglang.srt.configs.load_config import LoadConfig
@@ -63,8 +73,8 @@ class Server:
             LoRAManager,
             base_model=self.model,
             base_hf_config=self.config,
-            max_loras_per_batch=server.slots,
-            max_device_loras=server.slots,
+            max_loras_per_batch=server.all_slots,
+            max_device_loras=server.all_slots,
             load_config=LoadConfig(),
             dtype=models.torch_dtype(server.dtype),
             server_args=self.arguments,
@@ -93,7 +103,7 @@ class Server:
     def slot_of(self, index: int) -> int:
         return int(self.manager.memory_pool.get_buffer_id(self.lora_id(index)))
 
-    def begin(self, batch: Batch, ids: torch.Tensor | None = None) -> Any:
+    def begin(self, batch: Batch, ids: torch.Tensor | None = None, scored: torch.Tensor | None = None) -> Any:
         """Returns this rank's ForwardBatch, with LoRA prepared for it."""
         dp_rank, dp = self.seat.dp_rank, self.case.layout.dp
         requests = batch.on_rank(dp_rank)
@@ -101,6 +111,7 @@ class Server:
             ids = torch.zeros(sum(request.tokens for request in requests), dtype=torch.int64)
         lora_ids = [self.lora_id(request.adapter) for request in requests]
         scheduled = scheduler.schedule_batch(batch, dp_rank, dp, lora_ids, ids.to(self.seat.device))
+        scheduled.extend_input_logprob_token_ids = scored  # type: ignore[attr-defined]
         forward_batch = batches.construct(self.runner, scheduled)
         if dp > 1:
             batches.pad_for_dp(self.runner, forward_batch)
@@ -111,8 +122,7 @@ class Server:
         return [row for row, request in enumerate(requests) if request.dp_rank == self.seat.dp_rank]
 
     def state(self, **notes: Any) -> PoolState:
-        index_of = {reference.lora_id: index for index, reference in self.references.items()}
-        manager, buffers = self.manager, self.manager.memory_pool
+        index_of, manager, buffers = self._owners, self.manager, self.manager.memory_pool
         tables = [set(manager.configs), set(manager.loras), set(manager.lora_refs)]
         holders = {slot: uid for uid, slot in buffers.uid_to_buffer_id.items()}
         listed = {slot: uid for slot, uid in enumerate(buffers.buffer_id_to_uid) if uid is None or isinstance(uid, str)}
@@ -121,5 +131,7 @@ class Server:
             loaded=frozenset(index_of[uid] for uid in set.intersection(*tables) if uid in index_of),
             slots={index_of[uid]: slot for uid, slot in buffers.uid_to_buffer_id.items() if uid in index_of},
             disputed_slots=tuple(sorted({slot for slot, _ in holders.items() ^ listed.items()})),
+            free_slots=len(pool.free_slots(buffers)),
+            pinned=getattr(manager, "num_pinned_loras", None),
             **notes,
         )

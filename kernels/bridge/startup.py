@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import gpu
+from ..interpreter import launches
 from ..stand_ins import aligners, attention, cpu, hopper, packages
-from . import adapters, models
+from . import adapters, bytecode, models
 from .probes import SetUpError, find_module
 
 _MOE_KERNEL_HOMES = ("sglang.kernels.ops.lora.moe", "sglang.kernels.ops.moe", "sglang.srt.lora.triton_ops")
@@ -44,24 +46,29 @@ def _allow_config_names_twice() -> None:
     AutoConfig.register = staticmethod(lenient)
 
 
-def import_sglang(root: Path, device: str) -> None:
+def import_sglang(root: Path, device: str, cache: Path) -> None:
+    """The device "compiler" is a CPU on which nothing is interpreted."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     # Masked-off lanes may hold anything.
     np.seterr(all="ignore")
     torch.set_num_threads(1)
     sys.path.insert(0, str(root))
+    bytecode.install(root, cache)
     packages.install()
     _allow_config_names_twice()
     if device == "cpu":
-        from ..interpreter import launches
-
         launches.install()
+    if device == "cuda":
+        gpu.prepare_torch()
+    else:
         cpu.prepare_torch()
     importlib.import_module("sglang.srt.lora.lora_manager")
     origin = Path(sys.modules["sglang"].__file__ or "").resolve()
     if origin.parent != (root / "sglang").resolve():
         raise SetUpError(f"Python imported SGLang from {origin.parent}, not from the target")
+    if device == "compiler":
+        return
     for name in (*_IMPORTED_LATE, *models.MODULES.values()):
         # A case that needs a module which fails here meets the failure again, and reports it.
         with contextlib.suppress(Exception):
@@ -72,6 +79,8 @@ def import_sglang(root: Path, device: str) -> None:
         cpu.adapt_sglang()
         aligners.install_for_cpu()
         hopper.install()
+    else:
+        gpu.adapt_sglang()
     # This fills every `torch.empty` with NaN or the largest integer, so reading it cannot go unseen.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.set_grad_enabled(False)

@@ -3,6 +3,7 @@
 from ...strategies.cases.observations import Observation, Spot
 from ...strategies.cases.sites import targeted_sites
 from ..bridge import pool
+from ..bridge.probes import Absent
 from ..bridge.server import Server
 from .taps import as_array
 
@@ -20,3 +21,13 @@ def read_slots(server: Server, seen: Observation) -> None:
             held = pool.held_weights(server.manager.memory_pool, site, server.slot_of(index), adapter.rank)
             for side, tensor in held.items():
                 seen.tensors[Spot(server.seat.rank, 0, site.layer, site.name, side, index)] = as_array(tensor)
+
+
+def read_graph_buffers(server: Server, seen: Observation) -> None:
+    buffers = getattr(server.manager.lora_backend, "moe_cg_buffers", None)
+    if not buffers:
+        raise Absent("this release keeps no graph buffers for MoE LoRA")
+    seen.buffers[server.case.model.packing] = {
+        name: f"{value.dtype}{list(value.shape)} on {value.device.type}" if hasattr(value, "shape") else repr(value)
+        for name, value in buffers.items()
+    }

@@ -1,18 +1,20 @@
 """Takes one rank of a server through a case's steps."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from ...strategies.cases import activations
 from ...strategies.cases.observations import Observation, Stop
-from ...strategies.cases.types import Batch, Load, Request, ServingCase
-from ..bridge import adapters, failures
-from ..bridge.graphs import Graphs
+from ...strategies.cases.types import Batch, Load, Request, ServingCase, Update
+from ..bridge import adapters, failures, payloads, updates
+from ..bridge.graphs import Graphs, allocate
 from ..bridge.runtime import Seat
 from ..bridge.server import Server
-from . import buffers, layers, moe_kernels
+from . import buffers, layers, logprobs, moe_kernels
 
 
 class Halt(Exception):
@@ -26,13 +28,25 @@ class Run:
         self.step: int | None = None
 
     def _stop_for(self, error: BaseException, may_refuse: bool) -> Stop:
-        return failures.stop_for(error, self.root, self.seat.rank, self.step, may_refuse)
+        stop = failures.stop_for(error, self.root, self.seat.rank, self.step, may_refuse)
+        step = None if self.step is None else self.case.steps[self.step]
+        return dataclasses.replace(stop, adapter=getattr(step, "adapter", None))
 
     def _change_adapters(self, server: Server, step: Any) -> dict[str, Any]:
         adapters.load_errors.clear()
-        result = server.load(step) if isinstance(step, Load) else server.unload(step.adapter)
+        notes: dict[str, Any] = {}
+        if not isinstance(step, Load):
+            result = server.unload(step.adapter)
+        elif self.case.adapters[step.adapter].source in ("tensors", "bucket"):
+            result, notes["payloads"] = payloads.load(server, step)
+        else:
+            result = server.load(step)
+        if notes.get("payloads") and not notes["payloads"][1]:
+            # Nothing was opened, so the history cannot go on.
+            self.seen.states[self.seat.rank, self.step or 0] = server.state(**notes)
+            raise Halt(Stop("refused", "the request has no payload for each rank", step=self.step))
         if result.success:
-            return {}
+            return notes
         if not getattr(step, "flaw", None):
             if adapters.load_errors:
                 raise Halt(self._stop_for(adapters.load_errors[0], may_refuse=isinstance(step, Load)))
@@ -42,13 +56,17 @@ class Run:
     def _run_batch(self, server: Server, graphs: Graphs, step: int, batch: Batch) -> None:
         backend = server.manager.lora_backend
         routing_before = getattr(backend, "batch_info", None)
-        ids = torch.from_numpy(activations.token_ids(self.case, step)[server.own_rows(batch)])
-        forward_batch = server.begin(batch, ids)
+        rows = server.own_rows(batch)
+        ids = torch.from_numpy(activations.token_ids(self.case, step)[rows])
+        scored = torch.from_numpy(activations.scored_ids(self.case, step)[rows])
+        forward_batch = server.begin(batch, ids, scored if self.case.check == "logprobs" and rows else None)
         idle = not batch.on_rank(self.seat.dp_rank)
         stale = idle and routing_before is not None and backend.batch_info is routing_before
         self.seen.states[self.seat.rank, step] = server.state(stale_routing=stale)
         if self.case.check == "moe-kernels":
             moe_kernels.call_hooks(server, graphs, step, batch, self.seen)
+        elif self.case.check == "logprobs":
+            logprobs.score(server, forward_batch, step, batch, self.seen)
         elif self.case.layout.dp > 1:
             layers.run_decoder(server, forward_batch, step, batch, self.seen)
         else:
@@ -63,6 +81,9 @@ class Run:
         for self.step, step in enumerate(case.steps):
             if isinstance(step, Batch):
                 self._run_batch(server, graphs, self.step, step)
+            elif isinstance(step, Update):
+                visits = updates.update(case, server.model, step, self.seat.device)
+                self.seen.states[self.seat.rank, self.step] = server.state(visits=visits)
             else:
                 self.seen.states[self.seat.rank, self.step] = server.state(**self._change_adapters(server, step))
 
@@ -77,6 +98,13 @@ class Run:
                 buffers.read_slots(server, self.seen)
             else:
                 self._serve(server)
+            if self.case.check == "packing":
+                buffers.read_graph_buffers(server, self.seen)
+                plain = replace(self.case, model=replace(self.case.model, packing="none"))
+                (folder / "plain").mkdir()
+                control = Server(plain, self.seat, folder / "plain")
+                allocate(control)
+                buffers.read_graph_buffers(control, self.seen)
         except Halt as halt:
             self.seen.stop = halt.stop
         except Exception as error:

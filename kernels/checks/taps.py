@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ...strategies.cases import activations
 from ...strategies.cases.noise import Floats
@@ -36,8 +37,9 @@ class Rows:
         return spread
 
 
-def as_array(tensor: torch.Tensor) -> Floats:
-    return tensor.detach().to("cpu", torch.float64).numpy()
+def as_array(tensor: torch.Tensor) -> NDArray[np.float32]:
+    """float32 holds every dtype under test exactly."""
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
 
 
 @contextlib.contextmanager

@@ -19,6 +19,10 @@ class KernelError(Exception):
         self.kernel = kernel
 
 
+def current_program() -> object:
+    return getattr(interpreter.interpreter_builder, "grid_idx", None)
+
+
 def install() -> None:
     bfloat16.install()
     bounds.install()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from ..bridge.probes import modules_named, replace_everywhere
+from ..bridge.probes import find_module, modules_named, replace_everywhere
 from .usage import note
 
 device_name = "cpu"
+_LARGE = 1 << 24
+_MAP_NORESERVE = 0x4000
 
 
 def _without_pinning(factory: Any) -> Any:
@@ -76,7 +79,34 @@ def adapt_sglang() -> None:
     from sglang.srt import utils
 
     answers = {"get_device_name": None, "get_device": "cpu", "get_available_gpu_memory": 0.0}
-    replace_everywhere({getattr(utils, name): _answer(value) for name, value in answers.items()})
+    replacements = {getattr(utils, name): _answer(value) for name, value in answers.items()}
+    rotary = find_module("sglang.srt.layers.rotary_embedding.factory", "sglang.srt.layers.rotary_embedding")
+
+    def rotary_as_on_a_gpu(*args: Any, device: Any = None, **kwargs: Any) -> Any:
+        note("device-queries")
+        return rotary.get_rope(*args, **kwargs)
+
+    replace_everywhere(replacements | {rotary.get_rope_wrapper: rotary_as_on_a_gpu})
+
+
+@contextlib.contextmanager
+def lazy_memory(wanted: bool) -> Iterator[None]:
+    """Makes large buffers take memory only where they are written to."""
+    stock = {name: getattr(torch, name) for name in ("empty", "zeros") if wanted}
+
+    def allocate(factory: Any, *args: Any, **kwargs: Any) -> Any:
+        outline = factory(*args, **kwargs | {"device": "meta"})
+        if outline.nbytes < _LARGE or torch.device(kwargs.get("device") or "cpu").type != "cpu":
+            return factory(*args, **kwargs)
+        note("lazy-memory")
+        memory = mmap.mmap(-1, outline.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        return torch.frombuffer(memory, dtype=outline.dtype).view(outline.shape)
+
+    vars(torch).update({name: functools.partial(allocate, factory) for name, factory in stock.items()})
+    try:
+        yield
+    finally:
+        vars(torch).update(stock)
 
 
 class ClaimsCuda(torch.Tensor):
@@ -95,6 +125,7 @@ class ClaimsCuda(torch.Tensor):
 
 class _AllocateOnCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # An inner `with torch.device("cuda")` has added its device by now.
         if kwargs and "device" in kwargs:
             kwargs = kwargs | {"device": "cpu"}
         return func(*args, **(kwargs or {}))

@@ -1,12 +1,10 @@
-"""Lets one rank of a wide layout be built alone, on torch's fake process group."""
+"""What stands in for the other ranks of a layout, and for the way to them."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
-
-from .usage import note
 
 
 @contextlib.contextmanager
@@ -16,8 +14,6 @@ def absent_peers(rank: int, size: int, wanted: bool) -> Iterator[None]:
         return
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    if size > 1:
-        note("absent-peers")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     stock = dist.new_group
 
@@ -29,3 +25,18 @@ def absent_peers(rank: int, size: int, wanted: bool) -> Iterator[None]:
         yield
     finally:
         dist.new_group = stock
+
+
+@contextlib.contextmanager
+def plain_collectives(state: Any) -> Iterator[None]:
+    """Groups built inside use torch.distributed alone, and none of SGLang's own communicators."""
+    stock = state.GroupCoordinator.__init__
+
+    def initialize(group: Any, *args: Any, **kwargs: Any) -> None:
+        stock(group, *args, **kwargs | {name: False for name in kwargs if name.startswith("use_")})
+
+    state.GroupCoordinator.__init__ = initialize
+    try:
+        yield
+    finally:
+        state.GroupCoordinator.__init__ = stock

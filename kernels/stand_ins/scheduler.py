@@ -26,6 +26,13 @@ class Blank:
         return None
 
 
+def hollow(kind: Any, **attributes: Any) -> Any:
+    """An instance with SGLang's methods, but without the processes and sockets that its constructor starts."""
+    instance = kind.__new__(kind)
+    vars(instance).update(attributes)
+    return instance
+
+
 def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blank:
     note("scheduler")
     attention = Blank(

@@ -1,6 +1,8 @@
-"""Which stand-ins a case has used. docs/stand-ins.md explains each name."""
+"""Which stand-ins a case has used. docs/coverage.md explains each name."""
 
 used: set[str] = set()
+# The import is done once, and every case runs on it.
+_LASTING = {"missing-packages"}
 
 
 class StandInError(Exception):
@@ -9,3 +11,7 @@ class StandInError(Exception):
 
 def note(name: str) -> None:
     used.add(name)
+
+
+def begin_case() -> None:
+    used.intersection_update(_LASTING)

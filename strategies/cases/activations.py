@@ -8,7 +8,7 @@ from . import noise
 from .families import FAMILIES
 from .noise import Floats, Ints
 from .sites import Site
-from .types import Batch, Request, ServingCase
+from .types import AlignmentCase, Batch, Request, ServingCase
 
 BASE = -1
 
@@ -40,6 +40,11 @@ def token_ids(case: ServingCase, step: int) -> Ints:
     ids = noise.bits(case.seed, f"{step}/ids", (batch_at(case, step).tokens,)) % (case.model.vocab + 8)
     # The surplus lands on the table's last row.
     return np.minimum(ids, case.model.vocab - 1)
+
+
+def scored_ids(case: ServingCase, step: int) -> Ints:
+    """The token whose logprob is taken at each position."""
+    return noise.bits(case.seed, f"{step}/scored", (batch_at(case, step).tokens,)) % case.model.vocab
 
 
 def site_input(case: ServingCase, step: int, site: Site) -> Floats:
@@ -89,3 +94,12 @@ def routing(case: ServingCase, step: int, layer: int | None) -> Routing:
         experts = np.column_stack([experts, np.full(batch.tokens, model.experts)])
         weights = np.column_stack([weights, np.ones(batch.tokens)])
     return Routing(experts, weights, logits)
+
+
+def alignment_routes(case: AlignmentCase) -> Ints:
+    tokens = sum(segment.tokens for segment in case.segments)
+    experts = np.argsort(noise.bits(case.seed, "routes", (tokens, case.experts)), axis=1, kind="stable")
+    experts = experts[:, : case.top_k]
+    draws = noise.bits(case.seed, "strays", experts.shape) % 4
+    experts = np.where(case.remote_routes & (draws == 0), -1, experts)
+    return np.where(case.routes_past_end & (draws == 1), case.experts, experts)

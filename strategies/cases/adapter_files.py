@@ -23,7 +23,7 @@ def _stored_name(adapter: Adapter, site: Site, part: Part) -> str:
     if shares_one_a(adapter, site):
         return site.module
     # SGLang takes the first matrix of a non-gated expert under the gate's name.
-    if site.experts and site.module == "gate_up_proj" and len(site.parts) == 1:
+    if site.experts and site.module == "gate_up_proj" and len(site.parts) == 1 and not adapter.plain_up_name:
         return "gate_proj"
     return part.name
 
@@ -83,12 +83,7 @@ def adapter_tensors(case: ServingCase, index: int) -> dict[str, Floats]:
         for site, name, parts in _modules(case.model, adapter)
         for key, tensor in _module_tensors(case, index, site, name, parts).items()
     ]
-    if adapter.key_order == 1:
-        items.reverse()
-    elif adapter.key_order:
-        order = np.argsort(noise.bits(adapter.key_order, "keys", (len(items),)), kind="stable")
-        items = [items[position] for position in order]
-    return dict(items)
+    return dict(noise.reordered(items, adapter.key_order))
 
 
 def module_names(model: Model, adapter: Adapter) -> list[str]:

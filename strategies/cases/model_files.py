@@ -30,9 +30,9 @@ def _qwen3_5(model: Model, common: dict[str, Any]) -> dict[str, Any]:
     }
     if model.experts:
         text |= {"num_experts": model.experts, "shared_expert_intermediate_size": model.shared_inner}
-    # The vision tower has no blocks and is never run. Its widths only have to divide among any ranks.
+    # The vision tower is never run. Its widths only have to divide among any ranks.
     width = 2 * 960
-    vision = {"depth": 0, "hidden_size": width, "num_heads": 240, "intermediate_size": width, "patch_size": 1}
+    vision = {"depth": 1, "hidden_size": width, "num_heads": 240, "intermediate_size": width, "patch_size": 1}
     vision |= {"spatial_merge_size": 1, "temporal_patch_size": 1, "num_position_embeddings": 1}
     vision |= {"out_hidden_size": model.hidden, "deepstack_visual_indexes": []}
     return {
@@ -40,6 +40,7 @@ def _qwen3_5(model: Model, common: dict[str, Any]) -> dict[str, Any]:
         "model_type": f"qwen3_5{suffix}",
         "dtype": common["dtype"],
         "tie_word_embeddings": False,
+        "language_model_only": True,
         "text_config": text,
         "vision_config": vision,
     }

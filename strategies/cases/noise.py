@@ -6,12 +6,14 @@ tensors for ever. This is SplitMix64 used as a counter hash.
 
 import hashlib
 import math
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .types import Dtype, Tier
 
+T = TypeVar("T")
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
@@ -27,6 +29,13 @@ def bits(seed: int, name: str, shape: tuple[int, ...]) -> Ints:
         state *= np.uint64(factor)
     state ^= state >> np.uint64(31)
     return (state >> np.uint64(11)).view(np.int64).reshape(shape)
+
+
+def reordered(items: list[T], order: int) -> list[T]:
+    """Order 0 changes nothing, 1 reverses, and any other shuffles."""
+    if order < 2:
+        return items[::-1] if order else items
+    return [items[position] for position in np.argsort(bits(order, "keys", (len(items),)), kind="stable")]
 
 
 def _signed(noise: Ints, tier: Tier, dtype: Dtype) -> Floats:

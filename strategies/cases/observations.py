@@ -29,6 +29,8 @@ class Stop:
     rank: int = 0
     step: int | None = None
     trace: str = ""
+    # The adapter that was being loaded.
+    adapter: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,17 @@ class PoolState:
     slots: dict[int, int]
     # Slots whose two tables disagree about who holds them.
     disputed_slots: tuple[int, ...] = ()
+    free_slots: int = 0
+    # The manager's count of pinned adapters, if it keeps one.
+    pinned: int | None = None
     # An idle DP rank kept the routing of the batch before.
     stale_routing: bool = False
     # Why SGLang turned the step's load down.
     refusal: str | None = None
+    # After a load from tensors: how many payloads were sent, and which of them this rank opened.
+    payloads: tuple[int, tuple[int, ...]] | None = None
+    # After a weight update: (stage, module, is a LoRA wrapper, times the stage reached it).
+    visits: tuple[tuple[str, str, bool, int], ...] = ()
 
 
 @dataclass
@@ -56,8 +65,14 @@ class Observation:
     # Inputs that the code under test wrote to.
     overwritten: list[Spot] = field(default_factory=list)
     stop: Stop | None = None
+    # The worker must not be used again, as after an illegal access on a GPU.
+    spoiled: bool = False
     stand_ins: set[str] = field(default_factory=set)
     launches: int = 0
+    # The distinct specialisations of those launches, as JSON.
+    specialisations: set[str] = field(default_factory=set)
+    # For the packing check: a description of each graph buffer, by packing.
+    buffers: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def absorb(self, other: "Observation") -> None:
         self.tensors |= other.tensors
@@ -67,3 +82,5 @@ class Observation:
         self.stop = self.stop or other.stop
         self.stand_ins |= other.stand_ins
         self.launches += other.launches
+        self.specialisations |= other.specialisations
+        self.buffers |= other.buffers

@@ -13,7 +13,7 @@ Seed = Annotated[int, Meta(ge=0, le=(1 << 32) - 1)]
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 Backend = Literal["triton", "csgmv", "torch_native", "triton_v2"]
-Check = Literal["sizing", "slicing", "moe-kernels", "layers", "logprobs"]
+Check = Literal["sizing", "slicing", "moe-kernels", "layers", "logprobs", "packing"]
 Mode = Literal["prefill", "decode", "verify"]
 Tier = Literal["exact", "real"]
 
@@ -53,6 +53,8 @@ class Model(Frozen, frozen=True):
     state_heads: Count = 1
     state_key_heads: Count = 1
     state_size: Count = 8
+    # The experts' base weights are 4-bit integers, laid out for this kernel.
+    packing: Literal["none", "wna16", "marlin"] = "none"
 
 
 class Layout(Frozen, frozen=True):
@@ -94,6 +96,13 @@ class Server(Frozen, frozen=True):
     graph_tokens: Index = 0
     # On a CPU, the device name that SGLang's tile tables are looked up by.
     tiles_of: str = "cpu"
+    # Further slots that come before the case's own, held by adapters that it never uses. Enough of them put
+    # its weights past element 2**31 of the pool.
+    slots_before: Index = 0
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots_before + self.slots
 
 
 class Override(Frozen, frozen=True):
@@ -128,6 +137,8 @@ class Adapter(Frozen, frozen=True):
     rslora: bool = False
     rank_pattern: tuple[Override, ...] = ()
     alpha_pattern: tuple[Override, ...] = ()
+    # Non-gated experts keep their first matrix under the checkpoint's name, up_proj, and not as gate_proj.
+    plain_up_name: bool = False
     at_startup: bool = True
     pinned: bool = False
 
@@ -179,7 +190,22 @@ class Unload(Frozen, frozen=True, tag="unload", tag_field="step"):
     adapter: Index = 0
 
 
-Step = Batch | Load | Unload
+class Update(Frozen, frozen=True, tag="update", tag_field="step"):
+    """Sends the case's base weights to a server that started with others."""
+
+    chunks: Count = 1
+    # 0 is model order, 1 its reverse, anything else a shuffle.
+    order: Index = 0
+
+
+Step = Batch | Load | Unload | Update
+
+
+class Compilation(Frozen, frozen=True):
+    """Also compile what the case launches of one kernel, for a GPU that need not be there."""
+
+    kernel: str
+    architecture: Annotated[str, Meta(pattern=r"^(sm[0-9]{2,3}|gfx[0-9a-f]{3,4})$")] = "sm90"
 
 
 class ServingCase(Frozen, frozen=True, tag="serving", tag_field="type"):
@@ -193,6 +219,7 @@ class ServingCase(Frozen, frozen=True, tag="serving", tag_field="type"):
     steps: tuple[Step, ...] = ()
     tier: Tier = "exact"
     seed: Seed = 0
+    compilation: Compilation | None = None
 
     @property
     def batches(self) -> tuple[Batch, ...]:
@@ -236,6 +263,23 @@ class MappingCase(Frozen, frozen=True, tag="mapping", tag_field="type"):
     steps: tuple[MappingStep, ...] = (MappingStep(),)
     # Length of the buffer that all steps reuse, as under a graph; 0 lets each step allocate.
     buffer: Index = 0
+    compilation: Compilation | None = None
 
 
-Case = ServingCase | MappingCase
+class AlignmentCase(Frozen, frozen=True, tag="alignment", tag_field="type"):
+    """One call of a CUDA kernel that sorts routes into blocks of one expert each."""
+
+    # classic: sorts by adapter, then by expert. virtual: sorts by virtual expert.
+    path: Literal["classic", "virtual"] = "classic"
+    experts: Count = 1
+    top_k: Count = 1
+    block: Count = 16
+    slots: Count = 1
+    segments: tuple[Segment, ...] = (Segment(),)
+    # Some routes are -1, and some are the first id past the last expert.
+    remote_routes: bool = False
+    routes_past_end: bool = False
+    seed: Seed = 0
+
+
+Case = ServingCase | MappingCase | AlignmentCase

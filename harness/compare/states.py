@@ -1,0 +1,90 @@
+"""Checks the manager's books after each step against what the history implies."""
+
+from collections.abc import Iterator
+
+from ...strategies.cases.history import History
+from ...strategies.cases.observations import Observation, PoolState
+from ...strategies.cases.types import Batch, Load, ServingCase, Step
+from ...strategies.cases.wording import whose
+from ..verdicts import Discrepancy
+
+# A signature, a message and the adapter at issue.
+Complaints = Iterator[tuple[str, str, int | None]]
+
+
+def _books(history: History, state: PoolState) -> Complaints:
+    loaded = set(history.names)
+    for index in sorted(loaded - state.loaded):
+        yield "lost adapter", f"{whose(index)} was loaded, and the manager has lost it", index
+    for index in sorted(state.mentioned - loaded):
+        yield "kept adapter", f"the manager still lists {whose(index)}, which is not loaded", index
+    for index in sorted(state.slots.keys() - loaded):
+        yield "kept slot", f"{whose(index)} is not loaded, and still holds slot {state.slots[index]}", index
+    if state.disputed_slots or len(set(state.slots.values())) < len(state.slots):
+        yield "disputed slot", f"the pool's tables disagree about who holds which slot: {state.slots}", None
+    if state.pinned not in (None, len(history.pinned)):
+        yield "pinned count", f"{len(history.pinned)} adapters are pinned, and the manager counts {state.pinned}", None
+    if state.stale_routing:
+        yield "stale routing", "this DP rank is idle, and keeps the routing of its last batch", None
+
+
+def _load(case: ServingCase, rank: int, load: Load, state: PoolState) -> Complaints:
+    if load.flaw and state.refusal is None:
+        yield f"accepted {load.flaw}", f"a load with the flaw {load.flaw} was accepted", load.adapter
+    elif state.payloads and not load.flaw and state.payloads != (case.layout.tp, (rank,)):
+        sent, opened = state.payloads
+        message = f"{sent} payloads were sent to {case.layout.tp} ranks, and this one opened {list(opened)}"
+        yield "payloads", message, load.adapter
+
+
+def _update(state: PoolState) -> Complaints:
+    for stage, module, is_wrapper, count in state.visits:
+        if count != (not is_wrapper):
+            what = "wrapper" if is_wrapper else "base layer"
+            yield f"{stage} of a {what}", f"{stage} ran {count} times on the LoRA {what} {module}", None
+
+
+def _residency(history: History, before: PoolState | None, state: PoolState) -> Complaints:
+    gone = (before.slots.keys() - state.slots.keys()) & history.names.keys() if before else set()
+    for index in sorted(gone & history.pinned):
+        yield "evicted pinned", f"{whose(index)} is pinned, and was evicted", index
+    if gone and state.free_slots:
+        yield "needless eviction", f"{whose(min(gone))} was evicted while a slot is free", min(gone)
+
+
+def _complaints(case: ServingCase, history: History, rank: int, step: Step, states: list[PoolState]) -> Complaints:
+    *earlier, state = states
+    if isinstance(step, Load):
+        yield from _load(case, rank, step, state)
+        if state.refusal is None and (step.flaw or (state.payloads and not state.payloads[1])):
+            return
+    elif isinstance(step, Batch):
+        yield from _residency(history, earlier[-1] if earlier else None, state)
+    yield from _update(state)
+    yield from _books(history, state)
+
+
+def compare(case: ServingCase, seen: Observation) -> Iterator[Discrepancy]:
+    for rank in case.layout.ranks:
+        history, states = History(case.server.slots, case.adapters), []
+        reported = set()
+        for index, step in enumerate(case.steps):
+            if (rank, index) not in seen.states:
+                break
+            history.apply(step)
+            states.append(seen.states[rank, index])
+            for signature, message, adapter in _complaints(case, history, rank, step, states):
+                if (signature, adapter) not in reported:
+                    reported.add((signature, adapter))
+                    yield Discrepancy("wrong-state", signature, f"rank {rank}, after step {index}: {message}", adapter)
+            if getattr(step, "flaw", None) and states[-1].refusal is None:
+                # The books are no longer what the history says.
+                break
+
+
+def compare_buffers(seen: Observation) -> Iterator[Discrepancy]:
+    plain, packed = seen.buffers.pop("none"), next(iter(seen.buffers.values()))
+    for name in sorted(plain.keys() | packed.keys()):
+        if plain.get(name) != packed.get(name):
+            message = f"{name} is {packed.get(name)} over packed weights, and {plain.get(name)} over plain ones"
+            yield Discrepancy("wrong-shape", "graph buffers", message)

@@ -1,0 +1,125 @@
+"""Compares tensors and shapes with the reference, and says in plain terms where they differ."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...reference.expected import Expected, buffer_shapes
+from ...strategies.cases.observations import Observation, Spot
+from ...strategies.cases.types import ServingCase
+from ...strategies.cases.wording import whose
+from ..verdicts import Discrepancy, Kind
+
+_SHOWN = 6
+_PICTURE = (32, 96)
+
+
+def place(spot: Spot) -> str:
+    return f"rank {spot.rank}" + ("" if spot.layer is None else f", layer {spot.layer}")
+
+
+def numbers(values: NDArray[Any]) -> str:
+    return "[" + ", ".join(f"{value + 0:.6g}" for value in values[:_SHOWN]) + (", ...]" if len(values) > _SHOWN else "]")
+
+
+def picture(wrong: NDArray[np.bool_]) -> tuple[str, ...]:
+    """A large output is pooled, so that any wrong entry marks its cell."""
+    cells = wrong.reshape(len(wrong), -1)
+    for axis, most in enumerate(_PICTURE):
+        starts = np.unique(np.linspace(0, cells.shape[axis], most, endpoint=False).astype(int))
+        cells = np.logical_or.reduceat(cells, starts, axis=axis)
+    return tuple("".join("x" if cell else "." for cell in row) for row in cells)
+
+
+def _by_part(wrong: NDArray[np.bool_], parts: NDArray[np.str_], unit: str) -> str:
+    clauses = []
+    for name in dict.fromkeys(parts.tolist()):
+        count, total = int(wrong[parts == name].sum()), int((parts == name).sum())
+        amount = f"all {total}" if count == total else f"{count} of {total}"
+        clauses.append(f'{amount} "{name}" {unit} differ' if count else f'the "{name}" {unit} agree')
+    return "; ".join(clauses)
+
+
+def _hint(got: NDArray[Any], expected: Expected, wrong: NDArray[np.bool_], unit: str) -> str:
+    parts = np.array(expected.parts)
+    names = " and ".join(f'"{name}"' for name in dict.fromkeys(parts[wrong.reshape(-1, len(parts)).any(axis=0)]))
+    if not np.isfinite(got[wrong]).all():
+        return "not finite, as from memory that was never written"
+    if not got[wrong].any():
+        return f"the wrong {names} {unit} are zero"
+    if (np.abs(got - expected.base) <= expected.bound)[wrong].all():
+        return f"equals the base model in the wrong {names} {unit}"
+    wanted, added = (expected.value - expected.base)[wrong], (got - expected.base)[wrong]
+    ratio = float(added @ wanted / (wanted @ wanted)) if wanted.any() else 0.0
+    if ratio and len(wanted) > 3 and np.abs(added - ratio * wanted).max() < np.abs(added - wanted).max() / 8:
+        return f"the adapter's effect is {ratio:.3g} times what it should be"
+    return ""
+
+
+def _dropped_part(got: NDArray[Any], expected: Expected, own: NDArray[np.bool_], wrong: NDArray[np.bool_]) -> bool:
+    """Whether some part is wrong, and shows no trace of the adapter in any of its rows."""
+    parts = np.array(expected.parts)
+    like_base = np.abs(got - expected.base) <= expected.bound
+    return any(wrong[..., parts == name].any() and like_base[own][..., parts == name].all() for name in set(parts))
+
+
+def _whereabouts(spot: Spot, expected: Expected, index: tuple[int, ...], adapter: int) -> str:
+    if spot.what != "output":
+        expert = f", local expert {index[0]}" if len(index) > 1 else ""
+        return f"{place(spot)}, {spot.what} of {whose(adapter)}{expert}"
+    text = f"{place(spot)}, step {spot.step}, token {index[0]} ({whose(adapter)})"
+    if expected.routes is None:
+        return text
+    routes = expected.routes[index]
+    return f"{text}, expert {routes}" if len(index) > 1 else f"{text}, experts {routes.tolist()}"
+
+
+def _fitted(got: NDArray[Any], spot: Spot, expected: Expected) -> NDArray[Any]:
+    got = got if spot.what == "output" else got.swapaxes(-1, -2)
+    return got[..., : expected.value.shape[-1]] if expected.open_ended else got
+
+
+def compare(case: ServingCase, spot: Spot, expected: Expected, seen: Observation) -> Iterator[Discrepancy]:
+    signature = spot.site if spot.what == "output" else f"{spot.site} {spot.what}"
+    if spot not in seen.tensors:
+        if expected.value.any():
+            message = f"{place(spot)}: the pool has no buffer for {spot.site}"
+            yield Discrepancy("dropped-weights", signature, message, spot.adapter)
+        return
+    got = _fitted(seen.tensors[spot], spot, expected)
+    if got.shape != expected.value.shape:
+        message = f"{place(spot)}: {signature} has shape {list(got.shape)}, expected {list(expected.value.shape)}"
+        yield Discrepancy("wrong-shape", signature, message, spot.adapter)
+        return
+    # Written so that NaN counts as different.
+    differs = ~(np.abs(got - expected.value) <= expected.bound)
+    unit = "columns" if spot.what == "output" else "rows"
+    for adapter in np.unique(expected.adapters[differs.reshape(len(got), -1).any(axis=1)]).tolist():
+        own = expected.adapters == adapter
+        wrong = differs & own.reshape(-1, *[1] * (got.ndim - 1))
+        index = tuple(np.argwhere(wrong)[0][:-1].tolist())
+        start = int(np.argmax(wrong[index]))
+        lines = [
+            f"{_whereabouts(spot, expected, index, adapter)}: {_by_part(wrong[index], np.array(expected.parts), unit)}",
+            f"expected {numbers(expected.value[index][start:])}   got {numbers(got[index][start:])}",
+            _hint(got, expected, wrong, unit),
+        ]
+        # Under DP attention, the same sight is more likely a token that lost its adapter on the way.
+        whole_layer = case.check == "layers" and case.layout.dp == 1 and adapter >= 0
+        kind: Kind = "dropped-weights" if whole_layer and _dropped_part(got, expected, own, wrong) else "wrong-value"
+        yield Discrepancy(kind, signature, "\n".join(filter(None, lines)), adapter, picture(differs))
+
+
+def shows_an_effect(expected: Expected) -> bool:
+    return bool((np.abs(expected.value - expected.base) > 2 * expected.bound).any())
+
+
+def compare_shapes(case: ServingCase, seen: Observation) -> Iterator[Discrepancy]:
+    for spot, wanted in buffer_shapes(case):
+        signature, got = f"{spot.site} {spot.what}", seen.shapes.get(spot)
+        if got != wanted:
+            found = f"has shape {list(got)}" if got else "is missing"
+            message = f"{place(spot)}: the {spot.what} buffer of {spot.site} {found}; the layer needs {list(wanted)}"
+            yield Discrepancy("wrong-shape", signature, message)

@@ -1,0 +1,69 @@
+"""Starts and stops the fork server, from which all workers come."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from . import cache
+
+_EVERYWHERE = {
+    # Left alone, SGLang's address discovery may reach for a public address.
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",
+    "HF_HUB_OFFLINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TQDM_DISABLE": "1",
+    # SGLang iterates over sets of names and ids.
+    "PYTHONHASHSEED": "0",
+    "PYTHONOPTIMIZE": "",
+}
+_BY_DEVICE = {
+    "cpu": {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+    "compiler": {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
+    "cuda": {"TRITON_INTERPRET": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
+}
+# A Unix socket's path has room for 107 bytes.
+_LONGEST_TEMPORARY_PATH = 50
+
+
+@contextlib.contextmanager
+def nursery(root: Path, device: str, launcher: Sequence[str] = ()) -> Iterator[Path]:
+    """Yields at once, with the private folder that holds the server's socket. The import goes on behind it."""
+    bytecode = cache.folder("bytecode")
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
+    home = Path(tempfile.mkdtemp(prefix="lora-conformance-", dir=None if short else "/tmp"))
+    environment = os.environ | _EVERYWHERE | _BY_DEVICE[device]
+    if device != "cuda":
+        environment["TMPDIR"] = str(home)
+    with socket.socket(socket.AF_UNIX) as listener, (home / "server.log").open("wb") as log:
+        listener.bind(str(home / "socket"))
+        listener.listen(256)
+        arguments = map(str, (home, root, device, bytecode, listener.fileno()))
+        server = subprocess.Popen(
+            [*launcher, sys.executable, "-P", "-m", f"{__package__}.forkserver", *arguments],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+    try:
+        yield home
+    finally:
+        assert server.stdin
+        server.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(10)
+        server.kill()
+        shutil.rmtree(home, ignore_errors=True)

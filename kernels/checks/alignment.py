@@ -1,0 +1,62 @@
+"""Calls the CUDA kernels that sort routes into blocks, through the functions that the MoE LoRA code calls."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...strategies.cases.activations import alignment_routes
+from ...strategies.cases.observations import Observation, Spot
+from ...strategies.cases.types import AlignmentCase
+from ..bridge.probes import Absent, find, modules_named
+
+Blocks = Iterator[list[int]]
+
+
+def _integers(values: Any) -> torch.Tensor:
+    return torch.tensor(np.asarray(values), dtype=torch.int32, device="cuda")
+
+
+def _blocks(order: torch.Tensor, experts: torch.Tensor, count: int, size: int) -> Iterator[tuple[int, list[int]]]:
+    return zip(experts[: count // size].tolist(), order[:count].view(-1, size).tolist(), strict=True)
+
+
+def _classic(case: AlignmentCase) -> Blocks:
+    align = find("moe_lora_align_block_size", "sglang.srt.lora.lora_moe_runners")
+    routes = _integers(alignment_routes(case))
+    blocks = -(-(routes.numel() + case.experts * (case.block - 1)) // case.block)
+    starts = _integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)])
+    slots = _integers([segment.slot for segment in case.segments])
+    order, experts, counts = (
+        torch.empty(case.slots * size, dtype=torch.int32, device="cuda") for size in (blocks * case.block, blocks, 1)
+    )
+    sizes = (case.experts, case.block, case.slots, blocks * case.block, blocks)
+    align(routes, starts, slots, *sizes, order, experts, counts, _integers([1] * case.slots), _integers(range(case.slots)))
+    for slot, count in enumerate(counts.tolist()):
+        own = _blocks(order.view(case.slots, -1)[slot], experts.view(case.slots, -1)[slot], count, case.block)
+        yield from ([slot, expert, *members] for expert, members in own)
+
+
+def _virtual(case: AlignmentCase) -> Blocks:
+    module = next((module for module in modules_named("virtual_experts") if "temp" not in module.__name__), None)
+    if module is None:
+        raise Absent("this release has no virtual experts")
+    routes, total = alignment_routes(case), case.experts * case.slots
+    slots = np.repeat([segment.slot for segment in case.segments], [segment.tokens for segment in case.segments])
+    virtual = np.where(routes < 0, -1, np.where(routes < case.experts, routes + slots[:, None] * case.experts, total))
+    if total < 1024:
+        align = next(m for m in modules_named("moe_align_block_size") if ".srt." in m.__name__).moe_align_block_size
+    else:
+        align = getattr(module, "_align_block_size_large", None) or module._align_block_size_torch
+    order, experts, count = align(_integers(virtual), case.block, total)
+    for expert, members in _blocks(order, experts, int(count[0]), case.block):
+        yield [*(divmod(expert, case.experts) if 0 <= expert < total else (0, -1)), *members]
+
+
+def run(case: AlignmentCase, device: str, seen: Observation) -> None:
+    if device != "cuda":
+        raise Absent("the CUDA aligners need a GPU")
+    blocks = list((_classic if case.path == "classic" else _virtual)(case))
+    seen.tensors[Spot(0, 0, None, "alignment", "blocks")] = np.array(blocks).reshape(-1, 2 + case.block)

@@ -1,0 +1,139 @@
+"""What each site gives for a batch: unsharded, with every adapter merged into the weights."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..strategies.cases import activations
+from ..strategies.cases.activations import Routing
+from ..strategies.cases.families import FAMILIES
+from ..strategies.cases.noise import SIGNIFICAND_BITS, Floats, Ints
+from ..strategies.cases.sites import Part, Site, site_named
+from ..strategies.cases.types import ServingCase
+from ..strategies.cases.weights import base_weight, low_rank
+from .arithmetic import Bounded, activate
+
+# No kernel cuts a sum into pieces shorter than this.
+_SHORTEST_PIECE = 32
+
+
+@dataclass(frozen=True)
+class Result:
+    value: Floats
+    bound: Floats
+    # What the base model gives.
+    base: Floats
+
+
+def _of_expert(matrix: Floats, expert: int | None) -> Floats:
+    picked: Floats = matrix if expert is None else matrix[expert if len(matrix) > 1 else 0]
+    return picked
+
+
+class Reference:
+    def __init__(self, case: ServingCase, tensor_cores: bool = False) -> None:
+        self.case = case
+        # A GPU multiplies float32 as TF32, cutting each operand off after 11 bits.
+        truncates = tensor_cores and case.server.dtype == "float32"
+        self.precision = 10 if truncates else SIGNIFICAND_BITS[case.server.dtype]
+
+    def bits(self, site: Site) -> int:
+        # SGLang's base MoE kernel and the virtual-experts one compute a float32 model in float16.
+        return min(self.precision, SIGNIFICAND_BITS["float16"]) if site.experts else self.precision
+
+    def _ranks(self, site: Site) -> int:
+        return self.case.layout.tp if site.split == "inputs" else 1
+
+    def _update(self, site: Site, part: Part, adapter: int, expert: int | None, x: Bounded) -> Bounded | None:
+        update = None if adapter == activations.BASE else low_rank(self.case, adapter, site, part)
+        if update is None:
+            return None
+        a, b, bits = _of_expert(update.a, expert), _of_expert(update.b, expert), self.bits(site)
+        terms = int(np.count_nonzero(a, axis=1).max())
+        pieces = min(terms, max(self._ranks(site), -(-site.inputs // _SHORTEST_PIECE)))
+        # Each piece is rounded as it is added, and the operands may be on their way in.
+        narrow = x.through(a).rounded(bits, pieces + 2, terms)
+        # Rounded as an operand, before and after scaling, with the routing weight, and in pieces by rank.
+        wide = narrow.through(b * update.scale).rounded(bits, 4 + len(a) // _SHORTEST_PIECE, len(a))
+        return replace(wide, value=x.value @ (update.scale * b @ a).T)
+
+    def _part(self, site: Site, part: Part, adapter: int, expert: int | None, x: Bounded) -> Bounded:
+        weight = _of_expert(base_weight(self.case, site, part), expert)
+        bits = self.bits(site)
+        total = x.through(weight).rounded(bits, 3, int(np.count_nonzero(weight, axis=1).max()))
+        if update := self._update(site, part, adapter, expert, x):
+            total += update
+        return total.rounded(bits, self._ranks(site) + 1)
+
+    def linear(self, site: Site, inputs: Floats, adapters: Ints) -> tuple[Floats, Floats]:
+        value, bound = np.zeros((2, len(inputs), site.rows))
+        for adapter in np.unique(adapters):
+            rows = adapters == adapter
+            parts = [self._part(site, part, int(adapter), None, Bounded.given(inputs[rows])) for part in site.parts]
+            value[rows], bound[rows] = np.hstack([p.value for p in parts]), np.hstack([p.error for p in parts])
+        return value, bound
+
+    def dense(self, step: int, site: Site) -> Result:
+        if site.name == "embed_tokens":
+            inputs = (activations.token_ids(self.case, step)[:, None] == np.arange(site.inputs)).astype(np.float64)
+        else:
+            inputs = activations.site_input(self.case, step, site)
+        adapters = activations.row_adapters(activations.batch_at(self.case, step), site)
+        base, _ = self.linear(site, inputs, np.full_like(adapters, activations.BASE))
+        return Result(*self.linear(site, inputs, adapters), base)
+
+    def _groups(self, experts: Ints, adapters: Ints) -> list[tuple[int, int, Ints, Ints]]:
+        """(adapter, expert, tokens, routes) for each pair that occurs. Other ids than the experts' get no update."""
+        pairs = {(int(a), int(e)) for a, row in zip(adapters, experts, strict=True) for e in row}
+        return [
+            (adapter, expert, *np.nonzero((experts == expert) & (adapters == adapter)[:, None]))  # type: ignore[misc]
+            for adapter, expert in sorted(pairs)
+            if 0 <= expert < self.case.model.experts
+        ]
+
+    def mixture(self, first: Site, inputs: Floats, adapters: Ints, routing: Routing) -> tuple[Floats, Floats]:
+        case, bits = self.case, self.bits(first)
+        down = site_named(case.model, first.layer, "experts.down_proj")
+        value, error, magnitude = np.zeros((3, len(inputs), down.rows))
+        grain = np.inf
+        for adapter, expert, tokens, routes in self._groups(routing.experts, adapters):
+            x = Bounded.given(inputs[tokens])
+            halves = [self._part(first, part, adapter, expert, x).settled() for part in first.parts]
+            inner = activate(FAMILIES[case.model.family].activation, halves, bits)
+            output = self._part(down, down.parts[0], adapter, expert, inner)
+            # The router's float32 softmax takes a few operations for each expert.
+            output = output.scaled(routing.weights[tokens, routes, None]).rounded(bits, 2, case.model.experts + 16)
+            value[tokens] += output.value
+            error[tokens] += output.error
+            magnitude[tokens] += output.magnitude
+            grain = min(grain, output.grain)
+        # Base and adapter terms may each be added on their own, route by route and then rank by rank.
+        total = Bounded(value, error, magnitude, grain).rounded(bits, 2 * case.model.top_k + case.layout.tp)
+        return total.value, total.error
+
+    def experts(self, step: int, first: Site) -> Result:
+        """The whole MoE layer, given the site of its first matrices."""
+        adapters = activations.row_adapters(activations.batch_at(self.case, step))
+        inputs, routing = activations.site_input(self.case, step, first), activations.routing(self.case, step, first.layer)
+        base, _ = self.mixture(first, inputs, np.full_like(adapters, activations.BASE), routing)
+        return Result(*self.mixture(first, inputs, adapters, routing), base)
+
+    def hook(self, step: int, site: Site) -> Result:
+        """What a MoE hook leaves in the base layer's output: [tokens, routes, rows]."""
+        case = self.case
+        routing, before = activations.routing(case, step, site.layer), activations.hook_output(case, step, site)
+        inputs = activations.site_input(case, step, site).reshape(len(before), -1, site.inputs)
+        value, bound = before.copy(), np.zeros_like(before)
+        adapters = activations.row_adapters(activations.batch_at(case, step))
+        for adapter, expert, tokens, routes in self._groups(routing.experts, adapters):
+            x = Bounded.given(inputs[tokens, routes if site.split == "inputs" else 0])
+            for position, part in enumerate(site.parts):
+                if update := self._update(site, part, adapter, expert, x):
+                    if site.split == "inputs":
+                        update = update.scaled(routing.weights[tokens, routes, None])
+                    columns = slice(position * part.rows, (position + 1) * part.rows)
+                    if FAMILIES[case.model.family].interleaved:
+                        columns = slice(position, None, len(site.parts))
+                    total = (Bounded.given(before[tokens, routes, columns]) + update).rounded(self.bits(site), 2)
+                    value[tokens, routes, columns], bound[tokens, routes, columns] = total.value, total.error
+        return Result(value, bound, before)

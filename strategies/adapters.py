@@ -1,0 +1,106 @@
+"""Draws adapters for a model: ordinary ones, and every odd form that trainers save."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from .cases.families import FAMILIES
+from .cases.sites import Site, sites
+from .cases.types import Adapter, Model, Override
+from .space import Draw, one_in, pick, some
+
+Scope = Callable[[Site], bool]
+
+
+def target_groups(model: Model, scope: Scope) -> list[tuple[str, ...]]:
+    """The targets of each site in the scope. The experts' two sites count as one."""
+    groups: dict[str, dict[str, None]] = {}
+    for site in filter(scope, sites(model)):
+        groups.setdefault("experts" if site.experts else site.name, {}).update({p.target: None for p in site.parts})
+    return [tuple(group) for group in groups.values()]
+
+
+def on_experts(adapter: Adapter) -> bool:
+    return any(target.startswith("experts.") for target in adapter.targets)
+
+
+def ordinary(draw: Draw, groups: Sequence[tuple[str, ...]], max_rank: int, outer: bool, exact: bool) -> Adapter:
+    """Adapts whole sites, in every layer."""
+    rank = pick(draw, (max_rank, max_rank, 1, (max_rank + 1) // 2, max(1, max_rank - 1)))
+    scale = pick(draw, (1.0, 2.0, 0.5) if exact else (1.0, 2.0, 0.75, 1.375))
+    chosen = some(draw, groups) if len(groups) > 1 and one_in(draw, 3) else groups
+    adapter = Adapter(rank, rank * scale, tuple(target for group in chosen for target in group))
+    if not on_experts(adapter):
+        return adapter
+    return replace(adapter, shared_outer=outer, expert_format="packed" if outer or one_in(draw, 3) else "numbered")
+
+
+def _fewer_targets(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+    # The inputs of a recurrent layer come as one.
+    whole = [target for target in adapter.targets if target.startswith(("in_proj", "mamba."))]
+    rest = [target for target in adapter.targets if target not in whole]
+    fewer = replace(adapter, targets=(*whole, *some(draw, rest, int(not whole))))
+    return fewer if on_experts(fewer) else replace(fewer, shared_outer=False, expert_format="numbered")
+
+
+def _fewer_layers(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+    needed = {
+        pick(draw, [site.layer for site in sites(model) if any(part.target == target for part in site.parts)])
+        for target in adapter.targets
+    }
+    return replace(adapter, layers=tuple(sorted(layer for layer in needed if layer is not None)))
+
+
+def _fewer_experts(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+    if not on_experts(adapter):
+        return adapter
+    return replace(adapter, expert_format="numbered", experts=some(draw, range(min(model.experts, 8))))
+
+
+def _other_order(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+    layout = pick(draw, ("numbered", "packed")) if on_experts(adapter) else "numbered"
+    return replace(adapter, source="bin", key_order=pick(draw, range(8)), expert_format=layout)
+
+
+def _pattern(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
+    if any(target.startswith(("in_proj", "mamba.")) for target in adapter.targets):
+        return adapter
+    name = pick(draw, adapter.targets).rpartition(".")[2]
+    if one_in(draw, 2):
+        return replace(adapter, rank_pattern=(Override(name, pick(draw, (1, max_rank))),))
+    return replace(adapter, alpha_pattern=(Override(name, adapter.rank * 4),))
+
+
+def _as_peft_saves_it(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+    if not on_experts(adapter) or adapter.shared_outer:
+        return adapter
+    if FAMILIES[model.family].gated:
+        return replace(adapter, expert_format="peft")
+    return replace(adapter, plain_up_name=True)
+
+
+_ODDITIES: tuple[Callable[[Draw, Model, Adapter, int], Adapter], ...] = (
+    _other_order,
+    _other_order,
+    _fewer_targets,
+    _fewer_targets,
+    _fewer_targets,
+    _fewer_layers,
+    _fewer_experts,
+    _pattern,
+    _as_peft_saves_it,
+    lambda draw, model, adapter, _: replace(adapter, rslora=True),
+    lambda draw, model, adapter, _: replace(adapter, fused=True),
+    lambda draw, model, adapter, _: replace(adapter, stored_as_float32=True),
+    lambda draw, model, adapter, _: replace(adapter, target_spelling=pick(draw, ("paths", "all-linear", "regex"))),
+)
+
+
+def odd(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
+    """One oddity at a time, so that a known fault of one form cannot hide a new fault of another."""
+    return pick(draw, _ODDITIES)(draw, model, adapter, max_rank)
+
+
+def partial(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
+    """Leaves something out, or fuses it: the forms that leave parts of a slot to be cleared."""
+    return pick(draw, (_fewer_targets, _fewer_layers, _fewer_experts, _ODDITIES[-3]))(draw, model, adapter, max_rank)

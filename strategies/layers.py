@@ -1,0 +1,103 @@
+"""Cases that run batches through wrapped layers and whole models, on one rank or on several."""
+
+from collections.abc import Sequence
+
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from . import batches, models, pool, serving, shapes, space
+from .adapters import Scope, on_experts
+from .cases.families import DENSE, FAMILIES, MOE
+from .cases.sites import sites
+from .cases.types import Adapter, Backend, Batch, Layout, Mode, Model, Request, ServingCase
+from .space import Draw, one_in, pick
+
+DP_FAMILIES = ("qwen3_moe", "deepseek_v3")
+
+
+def live_layout(draw: Draw, moe: bool) -> Layout:
+    tp = pick(draw, space.current().live_tp)
+    return Layout(tp, pick(draw, models.divisors(tp)) if moe else 1)
+
+
+def _families(scope: Scope, backends: Sequence[Backend]) -> Sequence[str]:
+    if scope is serving.experts:
+        # triton_v2 declines GPT-OSS's biased experts.
+        return models.MOE_FAMILIES[:-1] if "triton_v2" in backends else models.MOE_FAMILIES
+    return ("llama", "llama", *FAMILIES) if "triton_v2" not in backends else ("llama", "llama", "deepseek_v3", "qwen3_5")
+
+
+@st.composite
+def layer_cases(
+    draw: Draw, scope: Scope, backends: Sequence[Backend] = serving.BACKENDS, ranks: bool = False, graphs: bool = False
+) -> ServingCase:
+    moe = scope is serving.experts
+    layout = live_layout(draw, moe) if ranks else Layout()
+    large = set() if ranks or (graphs and not one_in(draw, 4)) else serving.large_sizes(draw)
+    model = serving.model_for(draw, _families(scope, backends), layout, moe or one_in(draw, 2), large)
+    server = serving.server_for(draw, backends, large)
+    case = serving.with_adapters(draw, "layers", model, layout, server, scope, most_sites=2)
+    return serving.with_batches(draw, case, large, graphs)
+
+
+@st.composite
+def published_twin_cases(draw: Draw) -> ServingCase:
+    shape = pick(draw, list(space.current().models.values()))
+    layout = pool.published_layout(draw, shape, (2,))
+    model, server = shapes.twin(shape, layout), serving.server_for(draw, serving.BACKENDS)
+    case = serving.with_adapters(draw, "layers", model, layout, server, serving.anywhere, most_sites=2)
+    # A numbered adapter for hundreds of experts takes seconds to load.
+    packed = tuple(replace(a, expert_format="packed") if on_experts(a) else a for a in case.adapters)
+    requests = (Request(0, 1), Request(len(packed) - 1, 1))
+    return replace(case, adapters=packed, steps=(Batch(requests),))
+
+
+def dp_layout(draw: Draw) -> Layout:
+    tp = pick(draw, [tp for tp in space.current().live_tp if tp <= 4])
+    return Layout(tp, pick(draw, models.divisors(tp)), tp if tp == 2 or not one_in(draw, 4) else 2)
+
+
+@st.composite
+def dp_cases(draw: Draw) -> ServingCase:
+    layout = dp_layout(draw)
+    model = serving.model_for(draw, DP_FAMILIES, layout, True)
+    server = serving.server_for(draw, ("triton",) * 7 + ("csgmv",))
+    scope = pick(draw, (serving.experts, serving.in_decoder))
+    case = serving.all_pinned(serving.with_adapters(draw, "layers", model, layout, server, scope))
+    history = serving.history_of(case)
+    modes: tuple[Mode, ...] = ("prefill", "decode")
+    steps = [batches.dp_batch(draw, history, layout.dp, pick(draw, modes)) for _ in range(pick(draw, (1, 2, 2)))]
+    return replace(case, steps=tuple(steps))
+
+
+@st.composite
+def logprob_cases(draw: Draw, family: str) -> ServingCase:
+    moe = family != "llama"
+    layout = dp_layout(draw) if moe and one_in(draw, 3) else Layout() if one_in(draw, 2) else live_layout(draw, moe)
+    layout = layout if layout.tp <= 4 else Layout()
+    model = serving.model_for(draw, (family,), layout, moe)
+    server = serving.server_for(draw, ("triton",) if layout.dp > 1 else ("triton", "csgmv"))
+    # In half precision, the worst case of a whole model's rounding is as large as an adapter's effect.
+    server = replace(server, dtype="float32" if "float32" in space.current().dtypes else "float16")
+    scope = serving.in_decoder if layout.dp > 1 else serving.anywhere
+    case = serving.with_adapters(draw, "logprobs", model, layout, server, scope, most_sites=pick(draw, (2, 12)))
+    case = serving.all_pinned(case) if layout.dp > 1 else case
+    batch = batches.dp_batch(draw, serving.history_of(case), layout.dp, "prefill", mixed=False)
+    return replace(case, steps=(replace(batch, scores_prompt=True),))
+
+
+@st.composite
+def far_slot_cases(draw: Draw) -> ServingCase:
+    """A pool so large that the adapter's slot starts past element 2**31 of a buffer."""
+    moe = one_in(draw, 2)
+    hidden, inner = pick(draw, ((512, 16), (16, 512)))
+    model = Model("qwen3_moe", (MOE,), hidden, experts=256, top_k=1, expert_inner=inner) if moe else Model()
+    model = model if moe else Model("llama", (DENSE,), hidden * 4, head_size=inner * 4, inner=inner * 4, vocab=inner * 4)
+    site = pick(draw, [site for site in sites(model) if bool(site.experts) == moe])
+    server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=64 if moe else 256)
+    slot = max(len(site.parts) * site.inputs, site.rows) * server.max_rank * (site.experts or 1)
+    server = replace(server, slots_before=min((1 << 31) // slot + 1, 1 << 13), virtual_experts=moe and one_in(draw, 2))
+    adapted = [other for other in sites(model) if other.experts] if moe else [site]
+    adapter = Adapter(targets=tuple(p.target for s in adapted for p in s.parts), expert_format="packed" if moe else "numbered")
+    case = ServingCase("moe-kernels" if moe else "layers", model, Layout(), server, (adapter,), (Batch(),))
+    return serving.loaded_late(replace(case, seed=space.seed(draw)), {0})

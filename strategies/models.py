@@ -1,0 +1,79 @@
+"""Draws parallel layouts, and models that fit them."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from . import space
+from .cases.families import DENSE, FAMILIES, MOE
+from .cases.types import Layer, Layout, Model
+from .space import Draw, one_in, pick, some
+
+WIDE_TP = (1, 2, 4, 8, 16, 32, 64, 2, 4, 8, 3, 6, 12)
+MOE_FAMILIES = ("qwen3_moe", "deepseek_v3", "qwen3_5", "nemotron_h", "gpt_oss")
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def sampled(draw: Draw, layout: Layout) -> Layout:
+    """Building a rank takes a while, so a wide layout is checked at both ends and somewhere between."""
+    if layout.tp <= 3:
+        return layout
+    return replace(layout, sampled_ranks=(0, pick(draw, range(1, layout.tp - 1)), layout.tp - 1))
+
+
+def layers(draw: Draw, family: str, moe: bool, most: int = 2) -> tuple[Layer, ...]:
+    """With experts if and only if `moe`, where the family has the choice."""
+    deep = most > 1 and one_in(draw, 3)
+    if family == "qwen3_5":
+        ffn = MOE.ffn if moe else DENSE.ffn
+        return (Layer("linear", ffn),) * deep + (Layer("attention", ffn),)
+    if family == "deepseek_v3":
+        return (DENSE,) * deep + (MOE if moe else DENSE,)
+    if family == "nemotron_h":
+        attention, experts, *others = FAMILIES[family].layer_kinds
+        return (*some(draw, others, 0), attention, *[experts] * moe)
+    return FAMILIES[family].layer_kinds[:1] * (1 + deep)
+
+
+def _heads(draw: Draw, ranks: int) -> tuple[int, int]:
+    """Query and KV heads, with the KV heads below, at and above the ranks."""
+    kv_heads = pick(draw, (ranks, *divisors(ranks)[:-1], *divisors(ranks)[:-1], 2 * ranks))
+    return math.lcm(kv_heads, ranks) * pick(draw, (1, 2, 3)), kv_heads
+
+
+def model(draw: Draw, family: str, kinds: tuple[Layer, ...], layout: Layout, large: Collection[str] = ()) -> Model:
+    """`large` names the sizes that go beyond a tile. The interpreter's time grows with their product."""
+    values = space.current()
+
+    def width(name: str) -> int:
+        return pick(draw, values.large_widths if name in large else values.widths)
+
+    heads, kv_heads = _heads(draw, layout.attention_tp)
+    hidden, padded = width("hidden"), math.lcm(64, layout.tp) * (5 if "inner" in large else 1)
+    drawn = Model(
+        family=family,
+        layers=kinds,
+        hidden=math.lcm(hidden, heads) if family == "llama" else hidden,
+        heads=heads,
+        kv_heads=1 if FAMILIES[family].latent_attention else kv_heads,
+        head_size=pick(draw, values.head_sizes),
+        output_gate=family == "qwen3_5" and not one_in(draw, 4),
+        inner=width("inner") * layout.tp if any(layer.ffn == "dense" for layer in kinds) else 16,
+        vocab=padded - min(pick(draw, (0, 3)), padded // layout.tp - 1),
+    )
+    if FAMILIES[family].latent_attention:
+        drawn = replace(drawn, q_latent=width("hidden"), kv_latent=width("inner"), rope_size=values.head_sizes[0])
+    if any(layer.mixer in ("linear", "mamba") for layer in kinds):
+        groups = layout.attention_tp * pick(draw, (1, 2))
+        drawn = replace(drawn, state_key_heads=groups, state_heads=groups * pick(draw, (1, 2)))
+    if any(layer.ffn == "moe" for layer in kinds):
+        each: Sequence[int] = (8, 16, 33) if "experts" in large else (2, 1, 3, 4)
+        experts, expert_inner = layout.ep * pick(draw, each), width("inner") * layout.moe_tp
+        top_k = pick(draw, [k for k in values.top_ks if k <= experts] or [1])
+        shared = math.lcm(expert_inner, 8 * layout.tp) if FAMILIES[family].shared_expert and one_in(draw, 2) else 0
+        drawn = replace(drawn, experts=experts, top_k=top_k, expert_inner=expert_inner, shared_inner=shared)
+    return drawn

@@ -1,0 +1,54 @@
+"""Cases about the pool's buffers, one rank at a time."""
+
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from . import adapters, models, serving, space
+from .adapters import Scope
+from .cases.families import FAMILIES
+from .cases.types import Check, Layout, Model, ServingCase
+from .cases.validity import DP_ATTENTION, layout_problem
+from .space import Draw, one_in, pick
+
+
+def _wide_layout(draw: Draw, family: str, moe: bool) -> Layout:
+    tp = pick(draw, models.WIDE_TP)
+    ep = pick(draw, models.divisors(tp)) if moe and one_in(draw, 2) else 1
+    dp = pick(draw, (tp, *models.divisors(tp))) if family in DP_ATTENTION and moe and one_in(draw, 5) else 1
+    return models.sampled(draw, Layout(tp, ep, dp))
+
+
+def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Scope) -> ServingCase:
+    server = serving.server_for(draw, ("triton",) if layout.dp > 1 else serving.BACKENDS)
+    case = serving.with_adapters(draw, check, model, layout, server, scope, most_sites=8 if check == "sizing" else 3)
+    if check == "sizing":
+        outer = any(adapter.shared_outer for adapter in case.adapters)
+        late = tuple(replace(adapter, at_startup=False) for adapter in case.adapters)
+        return replace(case, adapters=late, server=replace(case.server, declare_shared_outer=outer))
+    if layout.dp > 1:
+        return serving.all_pinned(case)
+    if one_in(draw, 4):
+        last = adapters.partial(draw, model, case.adapters[-1], server.max_rank)
+        case = serving.with_last_adapter(case, last)
+    return case
+
+
+@st.composite
+def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
+    family = pick(draw, models.MOE_FAMILIES if scope is serving.experts else tuple(FAMILIES))
+    moe = scope is serving.experts or family in ("qwen3_moe", "gpt_oss") or (family != "llama" and one_in(draw, 2))
+    layout = _wide_layout(draw, family, moe)
+    model = serving.model_for(draw, (family,), layout, moe)
+    return _pool_case(draw, check, model, layout, scope)
+
+
+def published_layout(draw: Draw, model: Model, sizes: tuple[int, ...]) -> Layout:
+    layouts = [Layout(tp, ep) for tp in (1, *sizes) for ep in models.divisors(tp)]
+    return pick(draw, [layout for layout in layouts if not layout_problem(model, layout)])
+
+
+@st.composite
+def published_sizing_cases(draw: Draw) -> ServingCase:
+    model = pick(draw, list(space.current().models.values()))
+    layout = models.sampled(draw, published_layout(draw, model, (2, 4, 8, 16, 32, 64)))
+    return _pool_case(draw, "sizing", model, layout, serving.anywhere)
