@@ -67,3 +67,4 @@ class Compiler:
 
     def close(self) -> None:
         self._stack.close()
+        self._crew = None

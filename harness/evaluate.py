@@ -102,6 +102,10 @@ class Evaluator:
     def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
         return judge(case, self.observe(case, fresh), tensor_cores=self.device == "cuda")
 
+    def rest(self) -> None:
+        """Gives back the memory of the compiler, which only one property needs."""
+        self._compiler.close()
+
     def close(self) -> None:
         self._crew.dismiss()
         self._compiler.close()

@@ -37,9 +37,12 @@ class Reference:
         truncates = tensor_cores and case.server.dtype == "float32"
         self.precision = 10 if truncates else SIGNIFICAND_BITS[case.server.dtype]
 
-    def bits(self, site: Site) -> int:
-        # SGLang's base MoE kernel and the virtual-experts one compute a float32 model in float16.
-        return min(self.precision, SIGNIFICAND_BITS["float16"]) if site.experts else self.precision
+    def _stored(self, site: Site, result: Bounded) -> Bounded:
+        """SGLang's base MoE kernel and the virtual-experts one round a float32 model's results to float16."""
+        if not site.experts or self.case.server.dtype != "float32":
+            return result
+        whole = result.settled() if self._ranks(site) == 1 else result
+        return replace(result, error=whole.rounded(SIGNIFICAND_BITS["float16"], 2).error)
 
     def _ranks(self, site: Site) -> int:
         return self.case.layout.tp if site.split == "inputs" else 1
@@ -48,22 +51,22 @@ class Reference:
         update = None if adapter == activations.BASE else low_rank(self.case, adapter, site, part)
         if update is None:
             return None
-        a, b, bits = _of_expert(update.a, expert), _of_expert(update.b, expert), self.bits(site)
+        a, b, bits = _of_expert(update.a, expert), _of_expert(update.b, expert), self.precision
         terms = int(np.count_nonzero(a, axis=1).max())
         pieces = min(terms, max(self._ranks(site), -(-site.inputs // _SHORTEST_PIECE)))
         # Each piece is rounded as it is added, and the operands may be on their way in.
         narrow = x.through(a).rounded(bits, pieces + 2, terms)
         # Rounded as an operand, before and after scaling, with the routing weight, and in pieces by rank.
         wide = narrow.through(b * update.scale).rounded(bits, 4 + len(a) // _SHORTEST_PIECE, len(a))
-        return replace(wide, value=x.value @ (update.scale * b @ a).T)
+        return self._stored(site, replace(wide, value=x.value @ (update.scale * b @ a).T))
 
     def _part(self, site: Site, part: Part, adapter: int, expert: int | None, x: Bounded) -> Bounded:
         weight = _of_expert(base_weight(self.case, site, part), expert)
-        bits = self.bits(site)
-        total = x.through(weight).rounded(bits, 3, int(np.count_nonzero(weight, axis=1).max()))
+        bits = self.precision
+        total = self._stored(site, x.through(weight).rounded(bits, 3, int(np.count_nonzero(weight, axis=1).max())))
         if update := self._update(site, part, adapter, expert, x):
             total += update
-        return total.rounded(bits, self._ranks(site) + 1)
+        return self._stored(site, total.rounded(bits, self._ranks(site) + 1))
 
     def linear(self, site: Site, inputs: Floats, adapters: Ints) -> tuple[Floats, Floats]:
         value, bound = np.zeros((2, len(inputs), site.rows))
@@ -92,7 +95,7 @@ class Reference:
         ]
 
     def mixture(self, first: Site, inputs: Floats, adapters: Ints, routing: Routing) -> tuple[Floats, Floats]:
-        case, bits = self.case, self.bits(first)
+        case, bits = self.case, self.precision
         down = site_named(case.model, first.layer, "experts.down_proj")
         value, error, magnitude = np.zeros((3, len(inputs), down.rows))
         grain = np.inf
@@ -134,6 +137,7 @@ class Reference:
                     columns = slice(position * part.rows, (position + 1) * part.rows)
                     if FAMILIES[case.model.family].interleaved:
                         columns = slice(position, None, len(site.parts))
-                    total = (Bounded.given(before[tokens, routes, columns]) + update).rounded(self.bits(site), 2)
+                    total = Bounded.given(before[tokens, routes, columns]) + update
+                    total = self._stored(site, total.rounded(self.precision, 2))
                     value[tokens, routes, columns], bound[tokens, routes, columns] = total.value, total.error
         return Result(value, bound, before)

@@ -14,7 +14,6 @@ import transformers
 
 from ..strategies.cases import activations
 from ..strategies.cases.activations import BASE, Routing
-from ..strategies.cases.families import FAMILIES
 from ..strategies.cases.model_files import checkpoint, hf_config
 from ..strategies.cases.noise import Floats, Ints
 from ..strategies.cases.sites import Part, Site, sites
@@ -30,8 +29,6 @@ def build(model: Model) -> Any:
     settings = hf_config(model, "float32")
     config = getattr(transformers, settings["architectures"][0].replace("ForCausalLM", "Config"))(**settings)
     config._attn_implementation = config._experts_implementation = "eager"
-    if FAMILIES[model.family].latent_attention:
-        config.n_shared_experts = config.n_shared_experts or 0
     with torch.no_grad():
         return getattr(transformers, settings["architectures"][0])(config).double().eval()
 

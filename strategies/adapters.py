@@ -24,7 +24,9 @@ def on_experts(adapter: Adapter) -> bool:
     return any(target.startswith("experts.") for target in adapter.targets)
 
 
-def ordinary(draw: Draw, groups: Sequence[tuple[str, ...]], max_rank: int, outer: bool, exact: bool) -> Adapter:
+def ordinary(
+    draw: Draw, model: Model, groups: Sequence[tuple[str, ...]], max_rank: int, outer: bool, exact: bool
+) -> Adapter:
     """Adapts whole sites, in every layer."""
     rank = pick(draw, (max_rank, max_rank, 1, (max_rank + 1) // 2, max(1, max_rank - 1)))
     scale = pick(draw, (1.0, 2.0, 0.5) if exact else (1.0, 2.0, 0.75, 1.375))
@@ -32,14 +34,17 @@ def ordinary(draw: Draw, groups: Sequence[tuple[str, ...]], max_rank: int, outer
     adapter = Adapter(rank, rank * scale, tuple(target for group in chosen for target in group))
     if not on_experts(adapter):
         return adapter
-    return replace(adapter, shared_outer=outer, expert_format="packed" if outer or one_in(draw, 3) else "numbered")
+    # Interleaved gate and up rows are one parameter, which most trainers adapt with one A.
+    fused = FAMILIES[model.family].interleaved and not one_in(draw, 6)
+    packed = outer or one_in(draw, 3)
+    return replace(adapter, fused=fused, shared_outer=outer, expert_format="packed" if packed else "numbered")
 
 
 def _fewer_targets(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
     # The inputs of a recurrent layer come as one.
     whole = [target for target in adapter.targets if target.startswith(("in_proj", "mamba."))]
     rest = [target for target in adapter.targets if target not in whole]
-    fewer = replace(adapter, targets=(*whole, *some(draw, rest, int(not whole))))
+    fewer = replace(adapter, fused=False, targets=(*whole, *some(draw, rest, int(not whole))))
     return fewer if on_experts(fewer) else replace(fewer, shared_outer=False, expert_format="numbered")
 
 
@@ -65,7 +70,7 @@ def _other_order(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
 def _pattern(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
     if any(target.startswith(("in_proj", "mamba.")) for target in adapter.targets):
         return adapter
-    name = pick(draw, adapter.targets).rpartition(".")[2]
+    adapter, name = replace(adapter, fused=False), pick(draw, adapter.targets).rpartition(".")[2]
     if one_in(draw, 2):
         return replace(adapter, rank_pattern=(Override(name, pick(draw, (1, max_rank))),))
     return replace(adapter, alpha_pattern=(Override(name, adapter.rank * 4),))

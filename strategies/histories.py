@@ -32,7 +32,7 @@ def _servers(draw: Draw) -> ServingCase:
     slots, preloaded = pick(draw, (2, 1, 3)), pick(draw, (0, 2, 4))
     drawn = list(case.adapters)
     while len(drawn) < 4:
-        adapter = adapters.ordinary(draw, groups, server.max_rank, outer, case.tier == "exact")
+        adapter = adapters.ordinary(draw, model, groups, server.max_rank, outer, case.tier == "exact")
         drawn.append(adapters.partial(draw, model, adapter, server.max_rank) if one_in(draw, 4) else adapter)
     pinned = pick(draw, range(len(drawn))) if slots > 1 and one_in(draw, 2) else None
     final = tuple(replace(a, at_startup=index < preloaded, pinned=index == pinned) for index, a in enumerate(drawn))

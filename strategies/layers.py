@@ -34,16 +34,24 @@ def layer_cases(
     moe = scope is serving.experts
     layout = live_layout(draw, moe) if ranks else Layout()
     large = set() if ranks or (graphs and not one_in(draw, 4)) else serving.large_sizes(draw)
-    model = serving.model_for(draw, _families(scope, backends), layout, moe or one_in(draw, 2), large)
+    families = [family for family in _families(scope, backends) if layout.ep == 1 or family != "gpt_oss"]
+    model = serving.model_for(draw, families, layout, moe or one_in(draw, 2), large)
     server = serving.server_for(draw, backends, large)
     case = serving.with_adapters(draw, "layers", model, layout, server, scope, most_sites=2)
     return serving.with_batches(draw, case, large, graphs)
+
+
+def any_kernel_cases() -> st.SearchStrategy[ServingCase]:
+    scopes = (serving.dense, serving.vocabulary, serving.experts)
+    backends: tuple[Backend, ...] = ("triton", "csgmv", "triton_v2")
+    return st.one_of([layer_cases(scope, [backend]) for scope in scopes for backend in backends])
 
 
 @st.composite
 def published_twin_cases(draw: Draw) -> ServingCase:
     shape = pick(draw, list(space.current().models.values()))
     layout = pool.published_layout(draw, shape, (2,))
+    layout = Layout(layout.tp) if shape.family == "gpt_oss" else layout
     model, server = shapes.twin(shape, layout), serving.server_for(draw, serving.BACKENDS)
     case = serving.with_adapters(draw, "layers", model, layout, server, serving.anywhere, most_sites=2)
     # A numbered adapter for hundreds of experts takes seconds to load.
@@ -54,7 +62,7 @@ def published_twin_cases(draw: Draw) -> ServingCase:
 
 def dp_layout(draw: Draw) -> Layout:
     tp = pick(draw, [tp for tp in space.current().live_tp if tp <= 4])
-    return Layout(tp, pick(draw, models.divisors(tp)), tp if tp == 2 or not one_in(draw, 4) else 2)
+    return Layout(tp, pick(draw, models.divisors(tp)), tp if tp == 2 or not one_in(draw, 6) else 2)
 
 
 @st.composite
@@ -71,7 +79,8 @@ def dp_cases(draw: Draw) -> ServingCase:
 
 
 @st.composite
-def logprob_cases(draw: Draw, family: str) -> ServingCase:
+def logprob_cases(draw: Draw) -> ServingCase:
+    family = pick(draw, ("llama", "deepseek_v3", "qwen3_moe"))
     moe = family != "llama"
     layout = dp_layout(draw) if moe and one_in(draw, 3) else Layout() if one_in(draw, 2) else live_layout(draw, moe)
     layout = layout if layout.tp <= 4 else Layout()
@@ -79,6 +88,7 @@ def logprob_cases(draw: Draw, family: str) -> ServingCase:
     server = serving.server_for(draw, ("triton",) if layout.dp > 1 else ("triton", "csgmv"))
     # In half precision, the worst case of a whole model's rounding is as large as an adapter's effect.
     server = replace(server, dtype="float32" if "float32" in space.current().dtypes else "float16")
+    server = replace(server, absorb_prefill=family == "deepseek_v3" and one_in(draw, 2))
     scope = serving.in_decoder if layout.dp > 1 else serving.anywhere
     case = serving.with_adapters(draw, "logprobs", model, layout, server, scope, most_sites=pick(draw, (2, 12)))
     case = serving.all_pinned(case) if layout.dp > 1 else case

@@ -46,8 +46,8 @@ def tensor_cases(draw: Draw) -> ServingCase:
     case = replace(case, adapters=sent, server=replace(case.server, declare_shared_outer=outer))
     case = serving.loaded_late(replace(case, steps=_one_request_each(case, 2)), range(len(sent)))
     if one_in(draw, 3):
-        flaws: tuple[Flaw, ...] = ("payload-count", "replicas", "rank-too-large")
-        return replace(case, steps=(Load(0, flaw=pick(draw, flaws)), *case.steps))
+        flaws: tuple[Flaw, ...] = ("payload-count", "rank-too-large", "replicas")
+        return replace(case, steps=(Load(0, flaw=pick(draw, flaws[: 3 if layout.dp == 1 else 2])), *case.steps))
     return case
 
 

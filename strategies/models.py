@@ -72,8 +72,11 @@ def model(draw: Draw, family: str, kinds: tuple[Layer, ...], layout: Layout, lar
         drawn = replace(drawn, state_key_heads=groups, state_heads=groups * pick(draw, (1, 2)))
     if any(layer.ffn == "moe" for layer in kinds):
         each: Sequence[int] = (8, 16, 33) if "experts" in large else (2, 1, 3, 4)
-        experts, expert_inner = layout.ep * pick(draw, each), width("inner") * layout.moe_tp
+        # SGLang wants an expert for every rank.
+        experts = layout.ep * max(pick(draw, each) + layout.moe_tp - 1, 2 // layout.ep)
+        expert_inner = width("inner") * layout.moe_tp
         top_k = pick(draw, [k for k in values.top_ks if k <= experts] or [1])
-        shared = math.lcm(expert_inner, 8 * layout.tp) if FAMILIES[family].shared_expert and one_in(draw, 2) else 0
+        has_shared = family == "deepseek_v3" or (FAMILIES[family].shared_expert and one_in(draw, 2))
+        shared = math.lcm(expert_inner, 8 * layout.tp) if has_shared else 0
         drawn = replace(drawn, experts=experts, top_k=top_k, expert_inner=expert_inner, shared_inner=shared)
     return drawn

@@ -70,12 +70,13 @@ def with_adapters(
     tier: Tier = "real" if inexact or (check in ("layers", "moe-kernels") and one_in(draw, 3)) else "exact"
     outer = bool(model.experts) and one_in(draw, 3)
     count = pick(draw, (1, 2, 2, 3))
-    drawn = tuple(adapters.ordinary(draw, groups, server.max_rank, outer, tier == "exact") for _ in range(count))
+    drawn = tuple(adapters.ordinary(draw, model, groups, server.max_rank, outer, tier == "exact") for _ in range(count))
     on_experts = any(map(adapters.on_experts, drawn))
     server = replace(
         server,
         slots=count + pick(draw, (1, 1, 0, 2)),
-        virtual_experts=on_experts and server.backend != "triton_v2" and one_in(draw, 2),
+        # Nobody serves float32, and the virtual-experts kernels are written for half precision.
+        virtual_experts=on_experts and server.backend != "triton_v2" and one_in(draw, 8 if server.dtype == "float32" else 2),
         declare_shared_outer=on_experts and outer and one_in(draw, 2),
     )
     return ServingCase(check, model, layout, server, drawn, (), tier, space.seed(draw))

@@ -16,7 +16,7 @@ _SUITE = str(Path(__file__).parents[2])
 _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
 # These only pass a call along.
 _TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py")
-_SHAPE_COMPLAINT = re.compile(r"does not match|mismatch|not divisible|shape", re.IGNORECASE)
+_SHAPE_COMPLAINT = re.compile(r"does not match|mismatch|not divisible|\bshape", re.IGNORECASE)
 _NO_HARDWARE = re.compile(r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory")
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Read|Write) error", re.IGNORECASE)
 
@@ -62,7 +62,8 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple
     if _LOST_PEER.search(str(error)):
         return "error", message, "lost a peer"
     # Only code that is about LoRA is on trial. The rest runs on our stand-ins, and may well trip over them.
-    if not any("lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs):
+    in_lora = any("lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs)
+    if not in_lora and not (theirs and "WithLoRA" in str(error)):
         return "error", message, signature
     if may_refuse and stack[-1] is where and _is_refusal(error, where):
         return "refused", _headline(error), signature

@@ -6,6 +6,7 @@ Rank 0 also plays the engine's process. Only the transport to the ranks is ours.
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,7 +49,8 @@ class _Transport:
     @contextlib.contextmanager
     def _noting_opened(self, payloads: list[Any]) -> Iterator[None]:
         serializer, opened = _serializer(), list[int]()
-        stock = serializer.deserialize
+        stock, reducers = serializer.deserialize, ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+        engines_reducers = dict(reducers)
 
         def deserialize(data: Any) -> Any:
             opened.extend(position for position, payload in enumerate(payloads) if payload is data)
@@ -60,6 +62,8 @@ class _Transport:
         finally:
             serializer.deserialize = staticmethod(stock)
             self.opened = (len(payloads), tuple(opened))
+            # A TP worker changes how its process pickles tensors. The engine's process is not touched by that.
+            reducers.update(engines_reducers)
 
     def deliver(self, request: Any) -> list[Any]:
         """Every rank's answer."""

@@ -42,7 +42,7 @@ def poison_free_slots(pool: Any) -> None:
         if name.endswith(("A_buffer", "B_buffer")):
             for entry in table.values():
                 for tensor in entry if isinstance(entry, list) else [entry]:
-                    if tensor is not None and not tensor.is_meta:
+                    if tensor is not None:
                         tensor[free] = POISON
 
 

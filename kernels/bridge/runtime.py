@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from ...strategies.cases.types import Layout, ServingCase
 from ..stand_ins.peers import absent_peers, plain_collectives
@@ -67,6 +66,7 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
     if lacking := sorted(needed.keys() - fields):
         raise Absent(f"this release has no --{lacking[0].replace('_', '-')}")
     graph_config = find("default_cuda_graph_config", "sglang.srt.model_executor.cuda_graph_config")
+    moe_runner = "lora_triton" if server.backend == "triton_v2" else "triton"
     either_spelling = {
         "enable_lora": True,
         "max_loras_per_batch": server.all_slots,
@@ -75,7 +75,7 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
         "device_lora_eviction_policy": server.eviction,
         "max_lora_chunk_size": server.chunk,
         "enable_lora_overlap_loading": False,
-        "moe_runner_backend": "lora_triton" if server.backend == "triton_v2" else "triton",
+        "moe_runner_backend": "marlin" if case.model.packing == "marlin" else moe_runner,
         "disable_shared_experts_fusion": True,
         "attention_backend": "torch_native",
         "disable_custom_all_reduce": True,
@@ -93,7 +93,7 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
 @contextlib.contextmanager
 def with_replicas(case: ServingCase, seat: Seat, arguments: Any) -> Iterator[Any]:
     """Yields the arguments of a server like this one, but with two data-parallel replicas, and puts them in force."""
-    replicated = _server_args(replace(case, layout=replace(case.layout, dp=1)), seat.device, dp_size=2)
+    replicated = _server_args(case, seat.device, dp_size=2)
     _publish(replicated, seat)
     try:
         yield replicated

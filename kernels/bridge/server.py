@@ -10,7 +10,7 @@ from ...strategies.cases import activations
 from ...strategies.cases.adapter_files import adapter_name, module_names
 from ...strategies.cases.observations import PoolState
 from ...strategies.cases.types import Batch, Load, ServingCase, Update
-from ..stand_ins import cpu, packing, scheduler
+from ..stand_ins import attention, cpu, packing, scheduler
 from . import adapters, batches, models, pool, runtime, updates
 from .probes import Absent, SetUpError, call, find
 from .runtime import Seat
@@ -30,24 +30,26 @@ class Server:
         cpu.use_tiles_of(case.server.tiles_of)
         self.config = models.load_config(case.model, case.server.dtype)
         self.arguments = runtime.take_seat(case, seat, self.config)
-        # Sizing needs shapes alone, so that it can take a model at its true size.
-        device = "meta" if case.check == "sizing" else seat.device
-        with packing.packed_experts(case.model.packing):
-            self.model = models.construct(case, self.config, device)
+        # Sizing writes nothing, so it can take a model at its true size.
+        sizing = case.check == "sizing"
+        with cpu.lazy_memory(wanted=sizing), packing.packed_experts(case.model.packing):
+            self.model = models.construct(case, self.config, "cpu" if sizing else seat.device)
         if case.live:
             outdated = any(isinstance(step, Update) for step in case.steps)
             models.load_weights(replace(case, seed=case.seed ^ 1) if outdated else case, self.model)
         elif case.check == "packing":
             updates.post_process(self.model, seat.device)
+        attention.choose_latent_form(self.model, case.server.absorb_prefill)
         self.references: dict[int, Any] = {}
         # The adapter behind every id ever used: a reload gets a new one.
         self._owners: dict[str, int] = {}
-        with cpu.lazy_memory(wanted=case.server.slots_before > 0):
+        with cpu.lazy_memory(wanted=sizing or case.server.slots_before > 0):
             self.manager = self._start_manager()
         self.modules = models.Modules(self.model)
         self.runner = scheduler.model_runner(self.config, self.arguments, self.manager, seat.device)
-        pool.reserve_slots(self.manager.memory_pool, case.server.slots_before)
-        pool.poison_free_slots(self.manager.memory_pool)
+        if not sizing:
+            pool.reserve_slots(self.manager.memory_pool, case.server.slots_before)
+            pool.poison_free_slots(self.manager.memory_pool)
 
     def _reference(self, load: Load) -> Any:
         from sglang.srt.lora.lora_registry import LoRARef

@@ -1,6 +1,8 @@
 """Imports the SGLang under test, with the stand-ins that the device needs."""
 
+import asyncio
 import contextlib
+import functools
 import importlib
 import logging
 import sys
@@ -8,6 +10,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -46,6 +49,16 @@ def _allow_config_names_twice() -> None:
     AutoConfig.register = staticmethod(lenient)
 
 
+def _skip_repeated_work() -> None:
+    """Both would take a sixth of a small case: a log line that nobody reads, and ServerArgs' type hints."""
+    from transformers import PretrainedConfig
+
+    PretrainedConfig.__repr__ = object.__repr__
+    fields = msgspec.structs.fields
+    by_class = functools.cache(fields)
+    msgspec.structs.fields = lambda kind: by_class(kind) if isinstance(kind, type) else fields(kind)  # type: ignore[assignment]
+
+
 def import_sglang(root: Path, device: str, cache: Path) -> None:
     """The device "compiler" is a CPU on which nothing is interpreted."""
     warnings.simplefilter("ignore")
@@ -56,7 +69,9 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     sys.path.insert(0, str(root))
     bytecode.install(root, cache)
     packages.install()
+    packages.supplied["uvloop.EventLoopPolicy"] = asyncio.DefaultEventLoopPolicy
     _allow_config_names_twice()
+    _skip_repeated_work()
     if device == "cpu":
         launches.install()
     if device == "cuda":

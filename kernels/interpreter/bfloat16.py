@@ -53,7 +53,7 @@ def _computed_in_float32(method: Any, result_like: int) -> Any:
 
 def install() -> None:
     builder = interpreter.InterpreterBuilder
-    stock_cast, stock_sum = builder.cast_impl, interpreter.ReduceOps.sum
+    stock_cast, stock_atomic, stock_sum = builder.cast_impl, builder.create_atomic_rmw, interpreter.ReduceOps.sum
 
     def cast(self: Any, source: Any, target: Any) -> Any:
         source = _widened(source)
@@ -67,7 +67,22 @@ def install() -> None:
         summed = np.sum(widen(block.handle.data), axis=self.axis, keepdims=self.keep_dims)
         return self.to_tensor(narrow(summed).reshape(summed.shape)[()], tl.bfloat16)
 
-    builder.cast_impl = cast
+    def atomic(self: Any, operation: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        if not _is_bfloat16(values):
+            return stock_atomic(self, operation, pointers, values, mask, *rest)
+        # Triton has no other bfloat16 atomic than the sum. Lanes that share an address take turns.
+        memory, waiting = interpreter._interpreter, mask.data.astype(np.bool_, order="C")
+        before = np.zeros_like(values.data)
+        while waiting.any():
+            lanes = np.flatnonzero(waiting)
+            turn = np.zeros_like(waiting)
+            turn.ravel()[lanes[np.unique(pointers.data.ravel()[lanes], return_index=True)[1]]] = True
+            before = memory.load(pointers.data, turn, before, before.dtype)
+            memory.store(pointers.data, narrow(widen(before) + widen(values.data)), turn)
+            waiting &= ~turn
+        return interpreter.TensorHandle(before, tl.bfloat16)
+
+    builder.cast_impl, builder.create_atomic_rmw = cast, atomic
     builder.get_bf16 = lambda _, value: interpreter.TensorHandle(narrow(np.array([value])), tl.bfloat16)
     for name, result_like in {"binary_op": 0, "unary_op": 0, "ternary_op": 2, "create_fma": 2, "create_dot": 2}.items():
         setattr(builder, name, _computed_in_float32(getattr(builder, name), result_like))

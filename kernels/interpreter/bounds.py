@@ -49,11 +49,11 @@ def end_launch() -> None:
 
 
 def _tagged(tensor: torch.Tensor, name: str) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = (len(_regions) + 1 << TAG_SHIFT) + _address_of(tensor)
-    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    _regions.append(Region(start, start + length, name, tuple(tensor.shape)))
-    return start
+    """A view may reach all of the memory that it is a view of. SGLang's kernels do so on purpose."""
+    tag, memory = len(_regions) + 1 << TAG_SHIFT, tensor.untyped_storage()
+    start = tag + memory.data_ptr()
+    _regions.append(Region(start, start + memory.nbytes(), name, tuple(tensor.shape)))
+    return tag + _address_of(tensor)
 
 
 def _checked(pointers: NDArray[np.uint64], mask: Any, width: int, verb: str) -> NDArray[np.uint64]:

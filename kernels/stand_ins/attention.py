@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..bridge.probes import find, find_module, replace_everywhere
 from .usage import note
 
 # The lengths of this rank's requests. Each starts at position 0; rows past them are padding.
@@ -32,6 +33,29 @@ def _attend(layer: Any, query: Any, key: Any, value: Any, *_: Any, q_rope: Any =
     return output.reshape(rows, -1)
 
 
+class _Sink:
+    """Takes any call. Attention here reads nothing back from the KV cache."""
+
+    def __getattr__(self, _name: str) -> "_Sink":
+        return self
+
+    def __call__(self, *_: Any, **__: Any) -> "_Sink":
+        return self
+
+
+CACHE = _Sink()
+
+
+def choose_latent_form(model: Any, absorb_prefill: bool) -> None:
+    """An attention backend decides whether latent attention expands its keys, or absorbs kv_b_proj."""
+    for module in model.modules():
+        if hasattr(module, "dispatch_attn_forward_method"):
+            forms = find("AttnForwardMethod", "sglang.srt.models.deepseek_v2")
+            module.dispatch_attn_forward_method = lambda batch, forms=forms: (
+                forms.MHA if batch.forward_mode.is_extend() and not absorb_prefill else forms.MLA
+            )
+
+
 def install() -> None:
     from sglang.srt.layers.radix_attention import RadixAttention
 
@@ -42,3 +66,6 @@ def install() -> None:
         return _attend(layer, query, key, *args, **kwargs)
 
     RadixAttention.forward = forward
+    contexts = find_module("sglang.srt.model_executor.forward_context")
+    getters = [getattr(contexts, name, None) for name in ("get_kv_layers", "get_token_to_kv_pool")]
+    replace_everywhere(dict.fromkeys(filter(None, getters), CACHE))

@@ -1,10 +1,12 @@
 """Takes the triton_v2 backend past its tests for a Hopper or Blackwell GPU."""
 
+import contextlib
 from typing import Any
+from unittest import mock
 
 import torch
 
-from ..bridge.probes import find
+from ..bridge.probes import find, replace_everywhere
 from . import cpu
 
 
@@ -35,5 +37,14 @@ def install() -> None:
             kwargs["architecture"] = architecture_of(_capability()[0])
         initialize(runner, *args, **kwargs)
 
+    geometry = find("slice_geometry", "sglang.kernels.ops.lora.common.lora_b")
+
+    def geometry_on_cpu(offsets: Any, block: int, device: Any, *args: Any, **kwargs: Any) -> Any:
+        idle_gpu = {"device": contextlib.nullcontext, "is_current_stream_capturing": lambda: False}
+        with cpu.pretend_cuda(), mock.patch.multiple(torch.cuda, **idle_gpu):  # type: ignore[call-overload]
+            return geometry(offsets, block, torch.device("cuda", 0), *args, **kwargs)
+
+    if geometry:
+        replace_everywhere({geometry: geometry_on_cpu})
     moe_runner.from_layer = staticmethod(from_disguised_layer)
     dense_runner.__init__ = initialize_for_tiles

@@ -6,6 +6,7 @@ So `try: import` and `find_spec` still see the package as missing.
 
 import ast
 import builtins
+import dis
 import functools
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from .usage import StandInError, note
 
 # What an import that failed for want of a package raised, to save searching for it again.
 _missing: dict[str, ImportError] = {}
+# Parts of SGLang that LoRA does not need, and that can fail to import for want of a package.
+_UNNEEDED = ("sglang.srt.managers.multimodal_processor",)
 # Names that a stand-in supplies inside a missing package.
 supplied: dict[str, Any] = {}
 
@@ -29,6 +32,11 @@ def _during_import() -> bool:
     return False
 
 
+def _is_importing_names() -> bool:
+    caller = sys._getframe(2)
+    return caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]
+
+
 class Placeholder(type):
     """A class, so that it can be subclassed, annotated with and tested against at import time."""
 
@@ -40,7 +48,8 @@ class Placeholder(type):
         return type(name, real, body | _ANY_SCHEMA)
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_"):
+        # Private names can be imported, but Python and pydantic probe a class for theirs.
+        if name.startswith("__") or (name.startswith("_") and not _is_importing_names()):
             raise AttributeError(name)
         path = f"{cls.__name__}.{name}"
         return supplied[path] if path in supplied else placeholder(path)
@@ -89,6 +98,12 @@ def install() -> None:
 
     def importing(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         package = name.partition(".")[0]
+        if name.startswith(_UNNEEDED) and fromlist:
+            try:
+                return stock_import(name, globals, locals, fromlist, level)
+            except (ImportError, StandInError):
+                note("missing-packages")
+                return placeholder(name)
         if level or package == "sglang" or not globals or not globals.get("__name__", "").startswith("sglang"):
             return stock_import(name, globals, locals, fromlist, level)
         if package not in _missing:

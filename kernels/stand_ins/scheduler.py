@@ -9,6 +9,7 @@ import torch
 
 from ...strategies.cases.types import Batch, Mode, Request
 from ..bridge.probes import find
+from .attention import CACHE
 from .usage import note
 
 _FORWARD_BATCH = "sglang.srt.model_executor.forward_batch_info"
@@ -39,15 +40,17 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blan
         get_cuda_graph_seq_len_fill_value=lambda: 1,
         get_cpu_graph_seq_len_fill_value=lambda: 1,
         late_layer_num_tokens=lambda _: None,
+        resolve=lambda _: object(),
     )
     cache_slots = Blank(bind=lambda *_, **__: None)
-    gathered = find("require_gathered_buffer", "sglang.srt.utils", "sglang.srt.utils.common")
+    gathered = find("require_gathered_buffer", "sglang.srt.layers.dp_attention", "sglang.srt.utils", "sglang.srt.utils.common")
     return Blank(
         device=device,
         server_args=arguments,
         lora_manager=manager,
         model_config=Blank(hf_config=config, hf_text_config=config.get_text_config()),
         attn_backend=attention,
+        token_to_kv_pool=CACHE,
         prefill_attention_backend_str="torch_native",
         ngram_embedding_manager=Blank(),
         runner_ids=Blank(own_plan=lambda _: cache_slots),
@@ -73,7 +76,7 @@ def schedule_batch(batch: Batch, dp_rank: int, dp: int, lora_ids: list[str | Non
     hidden_mode = find("CaptureHiddenMode", _FORWARD_BATCH).NULL
     scheduled = Blank(
         forward_mode=forward_mode(mode),
-        reqs=[Blank(lora_id=lora_id, rid=str(row), kv=Blank()) for row, lora_id in enumerate(lora_ids)],
+        reqs=[Blank(lora_id=lora_id, rid=str(row), kv=Blank(), logprob=Blank()) for row, lora_id in enumerate(lora_ids)],
         lora_ids=list(lora_ids),
         input_ids=ids,
         req_pool_indices=torch.arange(len(requests), device=device),

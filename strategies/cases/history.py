@@ -49,6 +49,7 @@ class History:
                 from_disk = self.adapters[step.adapter].source in ("safetensors", "bin")
                 unfit = ("payload-count", "replicas") if from_disk else ("missing-file", "added-tokens")
                 yield step.flaw not in unfit, "that flaw does not fit the adapter's source"
+                yield step.flaw != "replicas" or case.layout.dp == 1, "replicas come without DP attention"
             elif isinstance(step, Unload):
                 yield step.adapter in self.names, "an unload names an adapter that is not loaded"
             else:

@@ -58,7 +58,7 @@ def _deepseek_v3(model: Model) -> dict[str, Any]:
         "v_head_dim": model.head_size,
         "first_k_dense_replace": sum(layer.ffn == "dense" for layer in model.layers),
         "moe_layer_freq": 1,
-        "n_shared_experts": model.shared_inner // model.expert_inner or None,
+        "n_shared_experts": model.shared_inner // model.expert_inner,
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
     }

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import fields, replace
 
 from .families import FAMILIES
-from .sites import sites
+from .sites import sites, targeted_sites
 from .types import Batch, Case, Compilation, Layout, Load, Model, Request, Server, ServingCase, Unload
 from .validity import problem
 
@@ -82,14 +82,17 @@ def _fitted(case: ServingCase) -> ServingCase:
     if not any(layer.ffn == "moe" for layer in model.layers):
         model, layout = replace(model, experts=0, top_k=0, shared_inner=0), replace(layout, ep=1)
     model = replace(model, top_k=min(model.top_k, model.experts), kv_heads=min(model.kv_heads, model.heads))
+    if model.family == "deepseek_v3" and model.experts and model.shared_inner % model.expert_inner:
+        model = replace(model, shared_inner=model.expert_inner)
     ranks = tuple(rank for rank in layout.sampled_ranks if rank < layout.tp)
     layout = Layout(layout.tp, min(layout.ep, layout.tp), min(layout.dp, layout.tp), ranks)
     present = {part.target for site in sites(model) for part in site.parts} if model.family in FAMILIES else set()
-    adapters = []
+    adapters, on_experts = [], False
     for adapter in case.adapters:
         targets = tuple(target for target in adapter.targets if target in present)
         if not any(target.startswith("experts.") for target in targets):
             adapter = replace(adapter, expert_format="numbered", shared_outer=False, experts=())
+        on_experts |= any(target.startswith("experts.") for target in targets)
         adapters.append(replace(adapter, targets=targets, rank=min(adapter.rank, case.server.max_rank)))
 
     def placed(batch: Batch) -> Batch:
@@ -98,7 +101,8 @@ def _fitted(case: ServingCase) -> ServingCase:
         return replace(batch, requests=requests, busy_experts=busy)
 
     steps = tuple(placed(step) if isinstance(step, Batch) else step for step in case.steps)
-    return replace(case, model=model, layout=layout, adapters=tuple(adapters), steps=steps)
+    server = case.server if on_experts else replace(case.server, virtual_experts=False, declare_shared_outer=False)
+    return replace(case, model=model, layout=layout, server=server, adapters=tuple(adapters), steps=steps)
 
 
 def _leaps(case: ServingCase) -> Iterator[ServingCase]:
@@ -117,10 +121,16 @@ def _leaps(case: ServingCase) -> Iterator[ServingCase]:
                     yield _with(case, ("steps", index), single)
     yield replace(case, server=Server(max_rank=server.max_rank, slots=server.slots), seed=0, tier="exact")
     counts = {name: getattr(model, name) for name in ("family", "layers", "experts", "top_k")}
-    yield replace(case, model=Model(**counts))
-    for target in dict.fromkeys(target for adapter in case.adapters for target in adapter.targets):
-        scope = "experts." if target.startswith("experts.") else target
-        alike = [tuple(name for name in adapter.targets if name.startswith(scope)) for adapter in case.adapters]
+    yield replace(case, model=Model(**counts, shared_inner=min(model.shared_inner, 16)))
+    for family in ("llama", "qwen3_moe"):
+        if family == model.family:
+            break
+        plainer = replace(model, family=family, layers=FAMILIES[family].layer_kinds, shared_inner=0, output_gate=False)
+        yield replace(case, model=plainer)
+    groups = dict.fromkeys("experts." if site.experts else site.name for site in targeted_sites(case))
+    for group in groups if len(groups) > 1 else ():
+        kept = {part.target for site in sites(model) if site.name.startswith(group) for part in site.parts}
+        alike = [tuple(name for name in adapter.targets if name in kept) for adapter in case.adapters]
         yield replace(case, adapters=tuple(replace(a, targets=t) for a, t in zip(case.adapters, alike, strict=True)))
 
 

@@ -96,6 +96,8 @@ class Server(Frozen, frozen=True):
     graph_tokens: Index = 0
     # On a CPU, the device name that SGLang's tile tables are looked up by.
     tiles_of: str = "cpu"
+    # Latent attention folds kv_b_proj into its queries and outputs in a prefill too, as it does in a decode.
+    absorb_prefill: bool = False
     # Further slots that come before the case's own, held by adapters that it never uses. Enough of them put
     # its weights past element 2**31 of the pool.
     slots_before: Index = 0

@@ -40,6 +40,7 @@ def _model_rules(model: Model) -> Rules:
         yield model.hidden % model.heads == 0, "Llama's query heads must divide its hidden size"
     if model.family == "deepseek_v3":
         yield kinds == sorted(kinds), "DeepSeek's dense layers come first"
+        yield model.shared_inner or not model.experts, "DeepSeek's MoE layers have a shared expert"
         yield model.shared_inner % model.expert_inner == 0, "DeepSeek's shared experts are as wide as the others"
     if model.family == "qwen3_5":
         yield len(set(kinds)) == 1, "Qwen3.5 is either dense or MoE throughout"
@@ -66,6 +67,7 @@ def _layout_rules(model: Model, layout: Layout) -> Rules:
     if any(layer.ffn == "dense" for layer in model.layers):
         yield model.inner % tp == 0, f"the MLP's width {model.inner} does not divide among tp {tp}"
     if model.experts:
+        yield model.experts >= tp, f"there are fewer experts ({model.experts}) than ranks ({tp})"
         yield model.expert_inner % layout.moe_tp == 0, f"the experts' width does not divide among {layout.moe_tp} ranks"
         yield model.shared_inner % tp == 0, f"the shared expert's width does not divide among tp {tp}"
     padded = padded_vocab(model)
@@ -96,6 +98,7 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
     plain = adapter.expert_format == "numbered"
     yield on_experts or (plain and not adapter.shared_outer and not adapter.experts), "no expert is adapted"
     yield not adapter.experts or (plain and max(adapter.experts) < model.experts), "bad list of experts"
+    yield plain or adapter.shared_outer or model.experts > 1, "one packed expert cannot be told from a shared one"
     yield not (adapter.shared_outer and adapter.expert_format == "peft"), "PEFT has no shared-outer form"
     yield not adapter.plain_up_name or not FAMILIES[model.family].gated, "plain_up_name is for non-gated experts"
     yield all(old for old, _ in adapter.renames), "a rename needs something to replace"
@@ -149,6 +152,9 @@ def _serving_rules(case: ServingCase) -> Rules:
     yield not case.live or (layout.tp <= MOST_LIVE_RANKS and not layout.sampled_ranks), "live ranks: up to 16, all run"
     yield not (case.live and layout.dp > 1 or check == "logprobs") or model.family in WHOLE_FORWARD, (
         f"the suite cannot run {model.family}'s whole forward pass"
+    )
+    yield not (case.live and layout.ep > 1 and model.family == "gpt_oss"), (
+        "SGLang cannot load unquantized GPT-OSS weights under EP"
     )
     graphs = server.graph_batch or server.graph_tokens
     yield not graphs or (layout.dp == 1 and check != "logprobs"), "graphs are run a layer at a time"

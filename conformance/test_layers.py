@@ -1,0 +1,58 @@
+"""On one rank and on every backend, a wrapped layer equals the layer with the adapter merged in."""
+
+import pytest
+from hypothesis import given
+
+from lora_conformance.strategies import serving
+from lora_conformance.strategies.layers import far_slot_cases, layer_cases, published_twin_cases
+
+
+@pytest.mark.cases(400)
+@given(case=layer_cases(serving.dense))
+def test_dense_layers_match_the_reference(conforms, case):
+    """Attention, latent attention, MLPs, shared experts and recurrent projections."""
+    conforms(case)
+
+
+@pytest.mark.cases(160)
+@given(case=layer_cases(serving.vocabulary))
+def test_embeddings_and_the_lm_head_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(140)
+@given(case=layer_cases(serving.experts))
+def test_the_whole_moe_layer_matches_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(160)
+@given(case=layer_cases(serving.anywhere, graphs=True))
+def test_graph_padded_batches_match_the_reference(conforms, case):
+    """Graphs are captured with base-model requests, and replayed with other batches."""
+    conforms(case)
+
+
+@pytest.mark.cases(130)
+@given(case=layer_cases(serving.anywhere, ["triton_v2"]))
+def test_triton_v2_dense_layers_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(100)
+@given(case=layer_cases(serving.experts, ["triton_v2"]))
+def test_triton_v2_experts_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(15)
+@given(case=published_twin_cases())
+def test_small_twins_of_published_models_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(10)
+@pytest.mark.needs("cpu")
+@given(case=far_slot_cases())
+def test_a_slot_past_element_two_to_the_31_is_read_right(conforms, case):
+    conforms(case)

@@ -1,0 +1,32 @@
+"""Every weight that goes in is applied or refused."""
+
+import pytest
+from hypothesis import given
+
+from lora_conformance.strategies.histories import AdapterLife
+from lora_conformance.strategies.loading import adapter_file_cases, tensor_cases
+
+
+@pytest.mark.cases(220)
+@given(case=adapter_file_cases(moe=False))
+def test_every_tensor_of_a_dense_adapter_is_accounted_for(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(220)
+@given(case=adapter_file_cases(moe=True))
+def test_every_tensor_of_an_expert_adapter_is_accounted_for(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(110)
+def test_an_output_depends_on_no_history(conforms):
+    """Not on the slot, on what it held before, on when the adapter came, or on its neighbours."""
+    conforms.in_every_history(AdapterLife)
+
+
+@pytest.mark.cases(30)
+@given(case=tensor_cases())
+def test_adapters_sent_as_tensors_equal_those_from_disk(conforms, case):
+    """One payload goes to each rank, and a wrong count or data-parallel replicas are refused."""
+    conforms(case)

@@ -1,0 +1,26 @@
+"""Real ranks together give what the unsharded model gives."""
+
+import pytest
+from hypothesis import given
+
+from lora_conformance.strategies import serving
+from lora_conformance.strategies.layers import dp_cases, layer_cases
+
+
+@pytest.mark.cases(80)
+@given(case=layer_cases(serving.anywhere, ranks=True))
+def test_sharded_dense_layers_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(50)
+@given(case=layer_cases(serving.experts, ranks=True))
+def test_the_moe_layer_matches_for_any_tp_and_ep(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(45)
+@given(case=dp_cases())
+def test_under_dp_attention_each_token_gets_its_own_adapter(conforms, case):
+    """Whatever the other ranks hold, and with idle ranks too."""
+    conforms(case)

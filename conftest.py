@@ -1,0 +1,1 @@
+pytest_plugins = ["lora_conformance.fixtures.plugin"]

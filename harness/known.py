@@ -1,0 +1,103 @@
+"""Known findings: faults that are on record, and so do not fail a run."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from packaging.version import Version
+
+from ..strategies.cases import files
+from ..strategies.cases.facts import facts, is_fact
+from ..strategies.cases.inputs import BadInput, read_toml
+from ..strategies.cases.types import Case, Frozen
+from .targets import as_release
+from .verdicts import Discrepancy, Kind
+
+FORMAT = 1
+BUILT_IN = Path(__file__).parents[1] / "fixtures" / "known-findings.toml"
+
+
+class Symptom(Frozen, frozen=True):
+    kinds: tuple[Kind, ...]
+    # A regular expression for the whole signature.
+    signature: str
+    # Further conditions, for this symptom alone.
+    when: tuple[str, ...] = ()
+
+
+class Entry(Frozen, frozen=True):
+    id: str
+    summary: str
+    # Facts that must all hold of the case. "!" negates one.
+    when: tuple[str, ...]
+    symptoms: tuple[Symptom, ...]
+    # Case files that show the fault, relative to the known-findings file.
+    pinned: tuple[str, ...]
+    first_seen: str | None = None
+    fixed_in: str | None = None
+    upstream: str | None = None
+    workaround: str | None = None
+
+    def applies_to(self, version: Version | None) -> bool:
+        """A target with no version is newer than every release."""
+        return self.fixed_in is None or (version is not None and version < Version(self.fixed_in))
+
+    def covers(self, case: Case, found: Discrepancy) -> bool:
+        alike = [s for s in self.symptoms if found.kind in s.kinds and re.fullmatch(s.signature, found.signature)]
+        holding = facts(case, found.adapter) if alike else frozenset()
+        return any(
+            all((fact.removeprefix("!") in holding) != fact.startswith("!") for fact in self.when + symptom.when)
+            for symptom in alike
+        )
+
+
+class _File(Frozen, frozen=True):
+    format: int
+    finding: tuple[Entry, ...] = ()
+
+
+@dataclass(frozen=True)
+class KnownFindings:
+    entries: tuple[Entry, ...]
+    # By entry id.
+    pinned: dict[str, list[Case]]
+
+    def explaining(self, case: Case, found: Discrepancy, version: Version | None) -> list[Entry]:
+        return [entry for entry in self.entries if entry.applies_to(version) and entry.covers(case, found)]
+
+
+NONE = KnownFindings((), {})
+
+
+def _problem(entry: Entry) -> str | None:
+    conditions = [*entry.when, *(fact for symptom in entry.symptoms for fact in symptom.when)]
+    if unknown := [fact for fact in conditions if not is_fact(fact.removeprefix("!"))]:
+        return f"{unknown[0]!r} is not a fact about a case"
+    if not (entry.symptoms and entry.pinned):
+        return "it needs a symptom and a pinned case"
+    for release in filter(None, (entry.first_seen, entry.fixed_in)):
+        if as_release(release) is None:
+            return f"{release!r} is not a release"
+    for symptom in entry.symptoms:
+        try:
+            re.compile(symptom.signature)
+        except re.error as error:
+            return f"the signature {symptom.signature!r} is not a regular expression: {error}"
+    return None
+
+
+def load(path: Path = BUILT_IN) -> KnownFindings:
+    document = read_toml(path, "known-findings file")
+    if document.get("format") != FORMAT:
+        raise BadInput(f"the known-findings file {path} must say `format = {FORMAT}`")
+    try:
+        entries = msgspec.convert(document, _File).finding
+    except msgspec.ValidationError as error:
+        raise BadInput(f"the known-findings file {path} is damaged: {error}") from None
+    pinned: dict[str, list[Case]] = {}
+    for entry in entries:
+        if reason := "its id is used twice" if entry.id in pinned else _problem(entry):
+            raise BadInput(f"{path}: finding {entry.id!r}: {reason}")
+        pinned[entry.id] = [files.load(path.parent / name) for name in entry.pinned]
+    return KnownFindings(entries, pinned)

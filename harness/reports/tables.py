@@ -1,0 +1,61 @@
+"""Builds the table of findings by target from reports, and writes it as text and as Markdown."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ..errors import printable
+from .page import LEGEND, MARKS, Cell, Table
+from .text import replay_command
+
+
+def finding_cell(report: dict[str, Any], finding: dict[str, Any], folder: Path) -> Cell:
+    path = folder / finding["case"]
+    return Cell(
+        "known" if finding["known"] else "finding",
+        f"{finding['kind']} at {finding['signature']}",
+        finding["description"],
+        finding["message"],
+        finding["picture"],
+        replay_command(path, report["target"]["spec"], report["device"]),
+        path.read_text(),
+    )
+
+
+def add_report(table: Table, column: str, report: dict[str, Any], folder: Path) -> None:
+    """A row for each fault, with its smallest case, and one for each property that could not be tested."""
+    for finding in sorted(report["findings"], key=lambda finding: -len("".join(finding["description"]))):
+        row = finding["known"] or f"{finding['kind']} at {finding['signature']}"
+        table.rows.setdefault(row, {})[column] = finding_cell(report, finding, folder)
+    for entry in report["properties"]:
+        if entry["verdict"] == "error":
+            table.rows.setdefault(entry["name"], {})[column] = Cell("error", entry["error"])
+
+
+def of_one_run(report: dict[str, Any], folder: Path) -> Table:
+    column = report["target"]["version"] or report["target"]["spec"]
+    table = Table(f"LoRA conformance of SGLang {column}", [column])
+    add_report(table, column, report, folder)
+    for entry in report["properties"]:
+        if entry["verdict"] in ("pass", "absent", "refused"):
+            table.rows[entry["name"]] = {column: Cell(entry["verdict"], f"{entry['cases']} cases")}
+    return table
+
+
+def as_text(table: Table) -> str:
+    """Release names run downwards, to keep twenty of them within a terminal's width."""
+    width, height = max(map(len, table.rows), default=0), max(map(len, table.columns))
+    names = [column.rjust(height) for column in table.columns]
+    lines = [" " * width + "".join(f"  {name[line]}" for name in names) for line in range(height)]
+    lines += [row.ljust(width) + "".join(f"  {MARKS[c.verdict]}" for c in table.cells(row)) for row in table.rows]
+    return printable("\n".join([*lines, "", LEGEND]))
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", printable(text).replace("\n", " "))
+
+
+def as_markdown(table: Table) -> str:
+    lines = [["", *map(_markdown_text, table.columns)], ["---", *[":-:"] * len(table.columns)]]
+    lines += [[_markdown_text(row), *(MARKS[cell.verdict] for cell in table.cells(row))] for row in table.rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{LEGEND}\n"

@@ -1,0 +1,50 @@
+"""Findings and results as the terminal shows them."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...strategies.cases.types import Case
+from ...strategies.cases.wording import describe
+from ..errors import printable
+from ..known import Entry
+from ..results import PropertyResult
+from ..targets import Target
+from ..verdicts import Discrepancy
+
+
+def replay_command(path: Path | str, spec: str, device: str = "cpu") -> str:
+    text = str(path)
+    words = ["lora-conformance", "replay", f"./{text}" if text.startswith("-") else text, "--sglang", spec]
+    return shlex.join(words + ["--device", device] * (device != "cpu"))
+
+
+def title(found: Discrepancy) -> str:
+    return f"{found.kind.replace('-', ' ').upper()}  {found.signature}"
+
+
+def about(entry: Entry, target: Target) -> list[str]:
+    fix = f"fixed in {entry.fixed_in}" if entry.fixed_in else "no release fixes it yet"
+    label = "known as" if entry.applies_to(target.version) else "looks like"
+    lines = [f"{label} {entry.id} ({fix}): {entry.summary}"]
+    lines += [f"workaround: {entry.workaround}"] * bool(entry.workaround)
+    return lines + [f"upstream: {entry.upstream}"] * bool(entry.upstream)
+
+
+def finding(case: Case, found: Discrepancy, target: Target, device: str, notes: Iterable[str] = ()) -> str:
+    lines = [*describe(case), *found.message.splitlines(), *notes]
+    return printable("\n  ".join([f"{title(found)}  {target.name}  {device}", *lines]))
+
+
+def _details(result: PropertyResult) -> str:
+    known = sorted({finding.known for finding in result.findings if finding.known})
+    notes = [f"{count} {verdict}" for verdict in ("refused", "absent") if (count := result.outcomes.get(verdict))]
+    if result.drift:
+        notes.append(f"logprob drift: largest {result.drift.largest:.1e}, mean {result.drift.mean:.1e}")
+    if result.verdict in ("absent", "refused"):
+        notes = [max(result.reasons, key=lambda reason: result.reasons[reason])]
+    return "; ".join(notes + [", ".join(known)] * bool(known))
+
+
+def table(results: Iterable[PropertyResult]) -> list[str]:
+    return [printable(f"{r.verdict:<8}{r.cases:>6}  {r.name}  {_details(r)}".rstrip()) for r in results]

@@ -1,0 +1,46 @@
+"""What came of one property. It travels between pytest's processes as JSON."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from ..strategies.cases.types import Case
+from .verdicts import Discrepancy, Drift
+
+Verdict = Literal["pass", "finding", "known", "refused", "absent", "error", "interrupted"]
+
+
+class Finding(Struct):
+    case: Case
+    discrepancy: Discrepancy
+    known: str | None = None
+    pinned: bool = False
+    # False only if the run was interrupted before the case could be run again in a fresh worker.
+    confirmed: bool = True
+    # How long the property had run, and how many cases, when it first met this fault.
+    seconds: float = 0.0
+    after_cases: int = 0
+
+
+class PropertyResult(Struct):
+    name: str
+    verdict: Verdict = "interrupted"
+    cases: int = 0
+    # Of those: how many launched a Triton kernel, and how many could have failed.
+    kernel_cases: int = 0
+    effective: int = 0
+    outcomes: dict[str, int] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    # Why cases were refused, absent or errors, with how many each.
+    reasons: dict[str, int] = field(default_factory=dict)
+    # Why the verdict is `error`, and a case that shows it.
+    error: str | None = None
+    error_case: Case | None = None
+    # Known findings whose pinned cases no longer fail.
+    fixed: list[str] = field(default_factory=list)
+    stand_ins: set[str] = field(default_factory=set)
+    # A short hash of each distinct kernel specialisation that was compiled.
+    compiled: set[str] = field(default_factory=set)
+    drift: Drift | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0

@@ -1,0 +1,188 @@
+"""Runs one property's cases, and turns what goes wrong into small, confirmed findings."""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..strategies.cases import smaller
+from ..strategies.cases.facts import facts
+from ..strategies.cases.types import Case
+from .evaluate import Evaluator
+from .known import Entry, KnownFindings
+from .results import Finding, PropertyResult
+from .targets import PINNED
+from .verdicts import Discrepancy, Outcome
+
+# A property is vacuous if less than this share of the cases that ran could have failed.
+_LEAST_EFFECTIVE = 0.25
+# Each try at a smaller hang waits for the hang.
+_HANG_REDUCTIONS = 3
+
+
+@dataclass(frozen=True)
+class Effort:
+    # Runs spent on making one finding smaller.
+    reductions: int = 200
+    # New findings that one property reports. Further failing cases are counted.
+    findings: int = 12
+    stop_at_first: bool = False
+
+
+class Excuses:
+    """The known findings that hold on this target. An entry whose pinned cases all pass excuses nothing."""
+
+    def __init__(self, known: KnownFindings, evaluator: Evaluator) -> None:
+        self.known, self._evaluator = known, evaluator
+        self._states: dict[str, str] = {}
+
+    def state(self, entry: Entry) -> str:
+        """ "present", "fixed", or "untested" if no pinned case can run here."""
+        if entry.id not in self._states:
+            state = "untested"
+            for case in self.known.pinned[entry.id]:
+                outcome = self._evaluator.evaluate(case)
+                if any(entry.covers(case, found) for found in outcome.discrepancies):
+                    state = "present"
+                    break
+                state = "fixed" if outcome.verdict in ("pass", "refused") else state
+            self._states[entry.id] = state
+        return self._states[entry.id]
+
+    def ids(self, case: Case, found: Discrepancy) -> list[str]:
+        entries = self.known.explaining(case, found, self._evaluator.target.version)
+        return [entry.id for entry in entries if self.state(entry) == "present"]
+
+    def fixed(self) -> list[str]:
+        return sorted(name for name, state in self._states.items() if state == "fixed")
+
+
+class Search:
+    def __init__(
+        self,
+        name: str,
+        evaluator: Evaluator,
+        excuses: Excuses,
+        effort: Effort,
+        before_run: Callable[[Case], None] = lambda _: None,
+        on_change: Callable[[PropertyResult], None] = lambda _: None,
+    ) -> None:
+        self.result = PropertyResult(name)
+        self._evaluator, self._excuses, self._effort = evaluator, excuses, effort
+        self._before_run, self._on_change = before_run, on_change
+        self._started = time.monotonic()
+
+    @property
+    def finished(self) -> bool:
+        """Whether more cases would only cost time."""
+        new = [finding for finding in self.result.findings if not finding.known]
+        return any(self._effort.stop_at_first or finding.discrepancy.kind == "hang" for finding in new)
+
+    def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
+        self._before_run(case)
+        return self._evaluator.evaluate(case, fresh)
+
+    def _fail(self, reason: str, case: Case | None) -> None:
+        if self.result.error is None:
+            self.result.error, self.result.error_case = reason, case
+
+    def _count(self, case: Case, outcome: Outcome) -> None:
+        result = self.result
+        result.cases += 1
+        result.kernel_cases += bool(outcome.launches)
+        result.effective += outcome.effective or outcome.verdict == "finding"
+        result.outcomes[outcome.verdict] = result.outcomes.get(outcome.verdict, 0) + 1
+        result.stand_ins |= outcome.stand_ins
+        if self._evaluator.device == "cuda":
+            result.compiled |= {hashlib.sha256(text.encode()).hexdigest()[:10] for text in outcome.specialisations}
+        if outcome.drift and outcome.verdict == "pass":
+            result.drift = outcome.drift + result.drift if result.drift else outcome.drift
+        if outcome.reason:
+            # Without names and numbers, like reasons fall together.
+            reason = re.sub(r"(?<![\w.])\d+(?![\w.])|'[a-z]-\d+'|\[.*", "_", outcome.reason)[:200]
+            result.reasons[reason] = result.reasons.get(reason, 0) + 1
+        if outcome.verdict == "error":
+            self._fail(outcome.reason, case)
+
+    def _same(self, case: Case, outcome: Outcome, found: Discrepancy, known: str | None) -> Discrepancy | None:
+        """The same fault in another case. A known one must show alone, and a new one must not become known."""
+        wanted = [known] if known else []
+        alike = (other for other in outcome.discrepancies if other.key == found.key)
+        return next((other for other in alike if self._excuses.ids(case, other) == wanted), None)
+
+    def _is_reported(self, case: Case, found: Discrepancy, known: str | None) -> bool:
+        if known:
+            return any(finding.known == known for finding in self.result.findings)
+        # One signature can have several causes. A case that lacks a trait of the smallest one has another.
+        return any(
+            not finding.known
+            and finding.discrepancy.key == found.key
+            and facts(finding.case, finding.discrepancy.adapter, telling=True) <= facts(case, found.adapter)
+            for finding in self.result.findings
+        )
+
+    def _reduce(self, finding: Finding) -> None:
+        found = finding.discrepancy
+
+        def still_fails(candidate: Case) -> bool:
+            if same := self._same(candidate, self.evaluate(candidate), found, finding.known):
+                finding.case, finding.discrepancy = candidate, same
+            return same is not None
+
+        budget = min(self._effort.reductions, _HANG_REDUCTIONS if found.kind == "hang" else self._effort.reductions)
+        smaller.reduce(finding.case, still_fails, budget)
+
+    def _pursue(self, case: Case, found: Discrepancy, known: str | None, pinned: bool) -> None:
+        findings, elapsed = self.result.findings, round(time.monotonic() - self._started, 2)
+        finding = Finding(case, found, known, pinned, confirmed=False, seconds=elapsed, after_cases=self.result.cases)
+        findings.append(finding)
+        self._on_change(self.result)
+        if not pinned:
+            self._reduce(finding)
+        if any((other.case, other.discrepancy.key) == (finding.case, found.key) for other in findings[:-1]):
+            findings.pop()
+            return
+        for attempt in dict.fromkeys((finding.case, case)):
+            if same := self._same(attempt, self.evaluate(attempt, fresh=True), found, known):
+                finding.case, finding.discrepancy, finding.confirmed = attempt, same, True
+                break
+        else:
+            findings.pop()
+            self._fail(f"a {found.kind} at {found.signature} did not recur in a fresh worker", case)
+        self._on_change(self.result)
+
+    def run(self, case: Case, pinned: bool = False) -> Outcome:
+        outcome = self.evaluate(case)
+        self._count(case, outcome)
+        pursued_new = False
+        for found in outcome.discrepancies:
+            ids = self._excuses.ids(case, found)
+            known = ids[0] if ids else None
+            # A case that two entries explain shows neither alone.
+            if len(ids) > 1 or self._is_reported(case, found, known) or (pursued_new and not known):
+                continue
+            if known or sum(not finding.known for finding in self.result.findings) < self._effort.findings:
+                pursued_new |= not known
+                self._pursue(case, found, known, pinned)
+        return outcome
+
+    def conclude(self, needs_hardware: bool = False) -> PropertyResult:
+        result, counts = self.result, self.result.outcomes
+        result.seconds, result.fixed = round(time.monotonic() - self._started, 2), self._excuses.fixed()
+        ran = counts.get("pass", 0) + counts.get("finding", 0)
+        if not result.cases:
+            self._fail("no case was run", None)
+        elif result.effective < _LEAST_EFFECTIVE * ran:
+            self._fail(f"vacuous: only {result.effective} of {ran} cases have an adapter effect above the bound", None)
+        elif not ran and self._evaluator.target.version == PINNED and not needs_hardware:
+            self._fail(f"no case could run on the pinned release: {next(iter(result.reasons), '')}", None)
+        if any(not finding.known for finding in result.findings):
+            result.verdict = "finding"
+        elif result.error:
+            result.verdict = "error"
+        elif ran:
+            result.verdict = "known" if counts.get("finding") else "pass"
+        else:
+            result.verdict = "refused" if counts.get("refused") else "absent"
+        return result
