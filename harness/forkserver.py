@@ -115,7 +115,9 @@ class Forkserver:
         listener = socket.socket(fileno=int(sys.argv[5]))
         if self.device == "cuda":
             with contextlib.suppress(ImportError):
-                import torch  # noqa: F401
+                # These leave CUDA alone.
+                import torch._dynamo  # noqa: F401
+                import transformers.configuration_utils  # noqa: F401
         else:
             # Nothing that the import builds is garbage.
             gc.disable()

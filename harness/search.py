@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..strategies.cases import smaller
-from ..strategies.cases.facts import facts
+from ..strategies.cases.facts import facts, traits
 from ..strategies.cases.types import Case
 from .evaluate import Evaluator
 from .known import Entry, KnownFindings
@@ -118,7 +118,7 @@ class Search:
         return any(
             not finding.known
             and finding.discrepancy.key == found.key
-            and facts(finding.case, finding.discrepancy.adapter, telling=True) <= facts(case, found.adapter)
+            and traits(finding.case, finding.discrepancy.adapter) <= facts(case, found.adapter)
             for finding in self.result.findings
         )
 

@@ -1,5 +1,72 @@
-def unavailable(): return None
-def description(): return {}
-def finish_case(seen): pass
-def prepare_torch(): pass
-def adapt_sglang(): pass
+"""What a worker needs on a real GPU."""
+
+import importlib.util
+import sys
+from typing import Any
+
+import torch
+import triton
+
+from ..strategies.cases.observations import Observation, Stop
+from . import guard_bands
+from .bridge import failures
+from .bridge.probes import find, modules_named
+from .interpreter import launches
+
+_JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
+
+
+def unavailable() -> str | None:
+    if torch.cuda.is_available():
+        return None
+    return f"--device cuda needs a GPU that torch can use, and torch {torch.__version__} sees none"
+
+
+def _has_sgl_kernel() -> bool:
+    return "sgl_kernel" in sys.modules and importlib.util.find_spec("sgl_kernel") is not None
+
+
+def description() -> dict[str, str]:
+    return {"gpu": torch.cuda.get_device_name(), "aligner": "sgl_kernel" if _has_sgl_kernel() else "SGLang's JIT kernels"}
+
+
+def prepare_torch() -> None:
+    """Call before SGLang is imported."""
+    stock_run = triton.JITFunction.run
+
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        launches.announce(kernel, args, kwargs)
+        try:
+            return stock_run(kernel, *args, **kwargs)
+        except triton.TritonError as error:
+            raise launches.KernelError(kernel.fn.__name__) from error
+
+    triton.JITFunction.run = run
+    guard_bands.install()
+
+
+def adapt_sglang() -> None:
+    """Call after SGLang is imported."""
+    if _has_sgl_kernel():
+        return
+
+    def align(*args: Any) -> None:
+        # The JIT build lacks only the switch for ignoring invalid experts, which LoRA leaves off.
+        find("moe_align_block_size", *_JIT_ALIGNER)(*args[:8])
+
+    for module in modules_named("moe_align_block_size"):
+        module.sgl_moe_align_block_size = align
+
+
+def finish_case(seen: Observation, rank: int) -> None:
+    """A kernel's fault shows only at the next wait, and leaves the process's CUDA context useless."""
+    try:
+        torch.cuda.synchronize()
+        if breach := guard_bands.first_breach():
+            seen.stop = Stop("out-of-bounds", f"a kernel wrote outside {breach}", "guard band", rank)
+    except RuntimeError as error:
+        seen.spoiled = True
+        seen.stop = failures.device_fault(error, rank) or Stop("error", str(error), "cuda", rank)
+    if seen.stop and seen.stop.kind in ("error", "crash"):
+        # A capture that failed half-way leaves its stream capturing.
+        seen.spoiled |= "captur" in seen.stop.trace

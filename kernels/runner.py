@@ -18,9 +18,11 @@ from . import compiler, gpu, watchdog
 from .bridge import failures, runtime
 from .bridge.runtime import Seat
 from .checks import alignment, mapping, serving
-from .interpreter import launches, speedup
+from .interpreter import launches
 from .stand_ins import usage
 
+# The releases of Triton that the speed-up is known to be right for.
+ACCELERATED_TRITON = ("3.7.",)
 # Called with each case before it runs.
 case_listeners: list[Callable[[Case], None]] = []
 
@@ -40,7 +42,12 @@ def prepare(device: str, stock: bool) -> dict[str, str]:
     environment = {"torch": str(torch.__version__), "triton": triton.__version__}
     if device == "cuda":
         return environment | gpu.description()
-    fast = device == "cpu" and not stock and speedup.install()
+    fast = device == "cpu" and not stock and triton.__version__.startswith(ACCELERATED_TRITON)
+    if fast:
+        # Even importing it touches private names.
+        from .interpreter import speedup
+
+        speedup.install()
     return environment | {"interpreter": "accelerated" if fast else "stock"}
 
 
@@ -83,7 +90,7 @@ def observe(case: Case, place: Place) -> Observation:
             seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
     seen.stand_ins = set(usage.used)
     if place.device == "cuda":
-        gpu.finish_case(seen)
+        gpu.finish_case(seen, place.rank)
     seen.spoiled |= bool(seen.stop and seen.stop.kind == "hang")
     return seen
 

@@ -9,6 +9,8 @@ from .cases.types import Case, ServingCase
 
 # Hypothesis remembers every example of a run. Short runs keep memory flat.
 _ROUND = 400
+# Hypothesis opens a run with its simplest examples. A short profile would see nothing else.
+_OPENING = 50
 
 
 class _Enough(BaseException):
@@ -40,6 +42,7 @@ class Drawer:
         self._name, self._seed = name, seed
         self._seen: set[int] = set()
         self._round: list[Case] = []
+        self._opening: list[Case] = []
         self._last: Case | None = None
         self._wanted = 0
         # The seed of the current round.
@@ -47,7 +50,9 @@ class Drawer:
 
     def offer(self, case: Case) -> None:
         near_copy, self._last = _is_near_copy(case, self._last), case
-        if not near_copy and hash(case) not in self._seen:
+        if len(self._opening) < _OPENING:
+            self._opening.append(case)
+        elif not near_copy and hash(case) not in self._seen:
             self._seen.add(hash(case))
             self._round.append(case)
         if len(self._round) >= self._wanted:
@@ -59,12 +64,13 @@ class Drawer:
         while total is None or len(self._seen) < total:
             self.seed = int.from_bytes(hashlib.sha256(f"{self._seed}/{self._name}/{number}".encode()).digest()[:8])
             self._round, self._wanted = [], min(_ROUND, total - len(self._seen)) if total else _ROUND // 8
+            self._opening = []
             try:
                 generate()
             except _Enough:
                 yield self._round
             else:
                 # The strategy has no more to give.
-                yield self._round
+                yield list(dict.fromkeys(self._opening + self._round))
                 return
             number += 1

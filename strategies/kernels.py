@@ -39,7 +39,7 @@ def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
     # With this many slots, 33 experts make more than 1,024 virtual ones.
     slots = 32 if virtual and model.experts > 32 and len(large) == 1 else case.server.slots
     case = replace(case, server=replace(case.server, virtual_experts=virtual, slots=slots))
-    case = serving.with_batches(draw, case, large, graphs=not large and one_in(draw, 4))
+    case = serving.with_batches(draw, case, large, graphs=not (large or model.fused_shared_expert) and one_in(draw, 4))
     return _with_remote_routes(case) if one_in(draw, 3) else case
 
 

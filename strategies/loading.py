@@ -75,4 +75,4 @@ def packing_cases(draw: Draw) -> ServingCase:
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     server = replace(serving.server_for(draw, ("triton", "csgmv")), graph_batch=pick(draw, (1, 4, 32)))
     steps = (Update(),) if one_in(draw, 2) else ()
-    return ServingCase("packing", model, Layout(), server, (Adapter(targets=targets),), steps)
+    return ServingCase("packing", model, Layout(), server, (Adapter(targets=targets),), steps, seed=space.seed(draw))

@@ -62,7 +62,7 @@ def model(draw: Draw, family: str, kinds: tuple[Layer, ...], layout: Layout, lar
         kv_heads=1 if FAMILIES[family].latent_attention else kv_heads,
         head_size=pick(draw, values.head_sizes),
         output_gate=family == "qwen3_5" and not one_in(draw, 4),
-        inner=width("inner") * layout.tp if any(layer.ffn == "dense" for layer in kinds) else 16,
+        inner=width("inner") * layout.tp,
         vocab=padded - min(pick(draw, (0, 3)), padded // layout.tp - 1),
     )
     if FAMILIES[family].latent_attention:

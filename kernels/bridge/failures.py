@@ -5,7 +5,11 @@ import re
 import traceback
 from pathlib import Path
 
+import triton
+from triton.runtime.errors import InterpreterError
+
 from ...strategies.cases.observations import Stop
+from ..compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
 from ..stand_ins.usage import StandInError
@@ -15,9 +19,10 @@ from .probes import Absent, SetUpError
 _SUITE = str(Path(__file__).parents[2])
 _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
 # These only pass a call along.
-_TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py")
+_TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
 _SHAPE_COMPLAINT = re.compile(r"does not match|mismatch|not divisible|\bshape", re.IGNORECASE)
 _NO_HARDWARE = re.compile(r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory")
+_DEVICE_FAULT = re.compile(r"illegal memory access|misaligned address|unspecified launch failure|device-side assert")
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Read|Write) error", re.IGNORECASE)
 
 
@@ -42,6 +47,8 @@ def _kernel_stop(error: KernelError) -> tuple[str, str, str]:
     cause = error.__cause__ or error
     if isinstance(cause, OutOfBounds):
         return "out-of-bounds", f"{error.kernel} {cause}", f"{error.kernel}: {cause.argument}"
+    if isinstance(cause, triton.TritonError) and not isinstance(cause, InterpreterError):
+        return "does-not-compile", f"{error.kernel}: {complaint(cause)}", error.kernel
     origin = traceback.extract_tb(cause.__traceback__)[-1]
     interpreter_failed = "triton/runtime/" in origin.filename or origin.filename.startswith(_OUR_CODE)
     if interpreter_failed and origin.name != "_new_static_assert":
@@ -70,9 +77,19 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple
     return "crash", message, signature
 
 
+def device_fault(error: BaseException, rank: int) -> Stop | None:
+    """CUDA reports a kernel's fault at some later call, so the place of the exception says nothing."""
+    if not (fault := _DEVICE_FAULT.search(str(error))):
+        return None
+    message = f"the GPU reports: {fault[0]}. `replay --sanitize` names the kernel"
+    return Stop("crash" if "assert" in fault[0] else "out-of-bounds", message, fault[0], rank)
+
+
 def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool) -> Stop:
     if isinstance(error, Absent):
         return Stop("absent", str(error))
+    if fault := device_fault(error, rank):
+        return fault
     if isinstance(error, Spinning):
         inside = [frame.name for frame in frames(error) if frame.filename.startswith(f"{root}/sglang/")]
         if not inside:

@@ -1,8 +1,11 @@
-"""Sets LoRA up for captured graphs, as SGLang's graph runners do."""
+"""Captures and replays graphs, as SGLang's graph runners do."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...strategies.cases.types import Batch, Request
 from ..stand_ins import cpu
@@ -61,24 +64,55 @@ def _allocate(server: Server) -> None:
 
 
 class Graphs:
-    """Every graph that a case's batches need, captured before the first of them."""
+    """Every graph that a case's batches need. On a CPU, and across ranks, capture and replay are emulated."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._captured: dict[Batch, emulation.Snapshot] = {}
+        self._is_real = server.seat.device == "cuda" and server.case.layout.tp == 1
+        self._snapshots: dict[Batch, emulation.Snapshot] = {}
+        self._captured: dict[object, tuple[Any, list[torch.Tensor], Any]] = {}
+        self.capturing = False
+
+    def capture(self, run_layers: Callable[[int, Batch], None]) -> None:
+        """Before the first batch, and largest first, as a server does."""
+        server = self._server
         allocate(server)
-        shapes = {shape for batch in server.case.batches if (shape := padded(server, batch))}
-        for shape in sorted(shapes, key=lambda shape: (shape.mode, -shape.tokens)):
+        steps = enumerate(server.case.steps)
+        needed = {shape: (i, step) for i, step in steps if isinstance(step, Batch) and (shape := padded(server, step))}
+        self.capturing = True
+        for shape in sorted(needed, key=lambda shape: (shape.mode, -shape.tokens)):
             with capture_mode():
                 server.begin(shape)
-            self._captured[shape] = emulation.snapshot(server.manager.lora_backend)
+                if self._is_real:
+                    run_layers(*needed[shape])
+            self._snapshots[shape] = emulation.snapshot(server.manager.lora_backend)
+        self.capturing = False
 
-    @contextlib.contextmanager
-    def running(self, batch: Batch) -> Iterator[int]:
-        """Yields the number of rows that the layers see."""
+    def rows(self, batch: Batch) -> int:
+        """How many rows the layers see."""
+        return (padded(self._server, batch) or batch).tokens
+
+    def _record(self, key: object, forward: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        # Kernels are compiled on their first call, which cannot be captured.
+        result = forward(*tree_map_only(torch.Tensor, torch.clone, inputs))
+        static, graph = tree_map_only(torch.Tensor, torch.clone, inputs), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self._captured[key] = (graph, tree_leaves(static), forward(*static))
+        return result
+
+    def run(self, batch: Batch, name: object, forward: Callable[..., Any], *inputs: Any) -> Any:
+        """`forward(*inputs)`, through the batch's graph if it has one."""
         shape = padded(self._server, batch)
         if shape is None:
-            yield batch.tokens
-        else:
-            with emulation.replaying(self._captured[shape]), capture_mode():
-                yield shape.tokens
+            return forward(*inputs)
+        if not self._is_real:
+            with emulation.replaying(self._snapshots[shape]), capture_mode():
+                return forward(*inputs)
+        if self.capturing:
+            return self._record((shape, name), forward, inputs)
+        graph, static, result = self._captured[shape, name]
+        for held, given in zip(static, tree_leaves(inputs), strict=True):
+            if isinstance(held, torch.Tensor):
+                held.copy_(given)
+        graph.replay()
+        return result

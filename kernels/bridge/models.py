@@ -71,9 +71,8 @@ def checkpoint_tensors(case: ServingCase) -> list[tuple[str, torch.Tensor]]:
 
 
 def load_weights(case: ServingCase, model: Any) -> None:
-    for name, parameter in model.named_parameters():
-        if "visual" not in name:
-            parameter.zero_()
+    for parameter in model.parameters():
+        parameter.zero_()
     model.load_weights(checkpoint_tensors(case))
 
 

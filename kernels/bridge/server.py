@@ -27,7 +27,10 @@ class Server:
         self.case, self.seat, self.folder = case, seat, folder
         if case.server.backend not in find("LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"):
             raise Absent(f"this release has no {case.server.backend} backend")
-        cpu.use_tiles_of(case.server.tiles_of)
+        if seat.device == "cpu":
+            cpu.use_tiles_of(case.server.tiles_of)
+        elif case.server.slots_before:
+            raise Absent("a pool this large is mapped lazily, which takes a CPU")
         self.config = models.load_config(case.model, case.server.dtype)
         self.arguments = runtime.take_seat(case, seat, self.config)
         # Sizing writes nothing, so it can take a model at its true size.

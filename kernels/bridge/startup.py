@@ -1,6 +1,5 @@
 """Imports the SGLang under test, with the stand-ins that the device needs."""
 
-import asyncio
 import contextlib
 import functools
 import importlib
@@ -16,7 +15,7 @@ import torch
 
 from .. import gpu
 from ..interpreter import launches
-from ..stand_ins import aligners, attention, cpu, hopper, packages
+from ..stand_ins import aligners, attention, collectives, cpu, elementwise, hopper, native_ops, packages, vision
 from . import adapters, bytecode, models
 from .probes import SetUpError, find_module
 
@@ -37,16 +36,27 @@ _IMPORTED_LATE = (
 )
 
 
-def _allow_config_names_twice() -> None:
-    """Older releases register config names that transformers has since taken."""
-    from transformers import AutoConfig
+def _accept_older_configs() -> None:
+    """Older releases register config names that transformers has since taken.
+
+    They also inherit constructors, which transformers has since begun to replace.
+    """
+    from transformers import AutoConfig, PretrainedConfig
 
     register = AutoConfig.register
 
     def lenient(name: str, config: Any, exist_ok: bool = False) -> None:
         register(name, config, exist_ok=True)
 
+    def keep_constructor(kind: Any, *args: Any, **kwargs: Any) -> None:
+        constructor = kind.__init__
+        on_subclass(kind, *args, **kwargs)
+        if constructor.__module__.startswith("sglang") and constructor.__code__.co_filename.endswith(".py"):
+            kind.__init__ = constructor
+
+    on_subclass = PretrainedConfig.__init_subclass__.__func__
     AutoConfig.register = staticmethod(lenient)
+    PretrainedConfig.__init_subclass__ = classmethod(keep_constructor)
 
 
 def _skip_repeated_work() -> None:
@@ -69,8 +79,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     sys.path.insert(0, str(root))
     bytecode.install(root, cache)
     packages.install()
-    packages.supplied["uvloop.EventLoopPolicy"] = asyncio.DefaultEventLoopPolicy
-    _allow_config_names_twice()
+    elementwise.install()
+    _accept_older_configs()
     _skip_repeated_work()
     if device == "cpu":
         launches.install()
@@ -89,6 +99,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         with contextlib.suppress(Exception):
             find_module(name)
     attention.install()
+    vision.install()
+    collectives.install()
     adapters.keep_load_errors()
     if device == "cpu":
         cpu.adapt_sglang()
@@ -96,6 +108,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         hopper.install()
     else:
         gpu.adapt_sglang()
+        native_ops.install()
     # This fills every `torch.empty` with NaN or the largest integer, so reading it cannot go unseen.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.set_grad_enabled(False)

@@ -31,9 +31,11 @@ def call_each_layer(server: Server, graphs: Graphs, step: int, batch: Batch, see
     for site in observed_sites(server.case):
         live = list(range(len(activations.row_requests(batch, site))))
         # A prefill graph ends before the LM head.
-        eager = site.name == "lm_head" and batch.mode == "prefill"
-        with contextlib.nullcontext(len(live)) if eager else graphs.running(batch) as count:
-            tap.feed(site, Rows.leading(live, count), _forward_of(server, site))
+        if site.name != "lm_head" or batch.mode != "prefill":
+            forward = functools.partial(graphs.run, batch, site, _forward_of(server, site))
+            tap.feed(site, Rows.leading(live, graphs.rows(batch)), forward)
+        elif not graphs.capturing:
+            tap.feed(site, Rows.leading(live, len(live)), _forward_of(server, site))
 
 
 @contextlib.contextmanager

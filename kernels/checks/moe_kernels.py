@@ -1,11 +1,13 @@
 """Calls the MoE LoRA kernels through the hooks that SGLang's MoE runner calls."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...strategies.cases import activations
+from ...strategies.cases.noise import Floats
 from ...strategies.cases.observations import Observation, Spot
 from ...strategies.cases.sites import Site, targeted_sites
 from ...strategies.cases.types import Batch
@@ -13,36 +15,44 @@ from ..bridge import models
 from ..bridge.graphs import Graphs
 from ..bridge.probes import Absent, find
 from ..bridge.server import Server
+from ..guard_bands import guard
 from .taps import Rows, as_array
 
 
-def _run_layer(server: Server, step: int, rows: Rows, sites: list[Site], seen: Observation) -> None:
+def _run_layer(server: Server, graphs: Graphs, step: int, batch: Batch, sites: list[Site], seen: Observation) -> None:
     case, device = server.case, server.seat.device
     build_hooks = find("build_lora_hooks", "sglang.srt.lora.lora_moe_runners")
     if build_hooks is None:
         raise Absent("this release has no MoE LoRA hooks")
+    rows = Rows.leading(list(range(batch.tokens)), graphs.rows(batch))
+
+    def placed(values: Floats) -> torch.Tensor:
+        return guard(models.as_tensor(rows.spread(values), case.server.dtype, device), "a hook's input or output")
+
+    def add_updates(hiddens: list[Any], outputs: list[Any], weights: Any, experts: Any) -> list[Any]:
+        info = server.modules.at(sites[0])._get_lora_info()
+        if case.model.fused_shared_expert:
+            # As the wrapper reports it for a base layer that counts its shared expert.
+            info = dataclasses.replace(info, num_experts=case.model.experts + 1)
+        hooks = build_hooks(hiddens[0], info, experts)
+        for site, hidden, output in zip(sites, hiddens, outputs, strict=True):
+            if hook := hooks.after_gate_up if site.split == "outputs" else hooks.after_down:
+                hook(hidden, output, weights, experts)
+        return outputs
+
     routing = activations.routing(case, step, sites[0].layer)
-    routes = routing.experts.shape[1]
-    experts = torch.from_numpy(rows.spread(routing.experts, np.arange(routes))).to(device, torch.int32)
+    experts = torch.from_numpy(rows.spread(routing.experts, np.arange(routing.experts.shape[1]))).to(device, torch.int32)
     weights = torch.from_numpy(rows.spread(routing.weights)).to(device, torch.float32)
-    info = server.modules.at(sites[0])._get_lora_info()
-    if case.model.fused_shared_expert:
-        # As the wrapper reports it for a base layer that counts its shared expert.
-        info = dataclasses.replace(info, num_experts=case.model.experts + 1)
-    hooks = None
-    for site in sites:
-        values = activations.site_input(case, step, site).reshape(len(rows.taken), -1)
-        hidden = models.as_tensor(rows.spread(values).reshape(-1, site.inputs), case.server.dtype, device)
-        output = models.as_tensor(rows.spread(activations.hook_output(case, step, site)), case.server.dtype, device)
-        inputs = (hidden, weights, experts)
-        originals = [tensor.clone() for tensor in inputs]
-        hooks = hooks or build_hooks(hidden, info, experts)
-        if hook := hooks.after_gate_up if site.split == "outputs" else hooks.after_down:
-            hook(hidden, output, weights, experts)
-        spot = Spot(server.seat.rank, step, site.layer, site.name)
-        seen.tensors[spot] = as_array(output[rows.placed])
-        if not all(map(torch.equal, inputs, originals)):
-            seen.overwritten.append(spot)
+    hiddens = [
+        placed(activations.site_input(case, step, site).reshape(batch.tokens, -1)).view(-1, site.inputs) for site in sites
+    ]
+    outputs = [placed(activations.hook_output(case, step, site)) for site in sites]
+    originals = [tensor.clone() for tensor in (*hiddens, weights, experts)]
+    outputs = graphs.run(batch, sites[0], add_updates, hiddens, outputs, weights, experts)
+    spots = [Spot(server.seat.rank, step, site.layer, site.name) for site in sites]
+    seen.tensors |= {spot: as_array(output[: batch.tokens]) for spot, output in zip(spots, outputs, strict=True)}
+    if not all(map(torch.equal, (*hiddens, weights, experts), originals)):
+        seen.overwritten.append(spots[0])
 
 
 def call_hooks(server: Server, graphs: Graphs, step: int, batch: Batch, seen: Observation) -> None:
@@ -51,5 +61,4 @@ def call_hooks(server: Server, graphs: Graphs, step: int, batch: Batch, seen: Ob
         if site.experts:
             by_layer.setdefault(site.layer, []).append(site)
     for sites in by_layer.values():
-        with graphs.running(batch) as count:
-            _run_layer(server, step, Rows.leading(list(range(batch.tokens)), count), sites, seen)
+        _run_layer(server, graphs, step, batch, sites, seen)

@@ -53,28 +53,31 @@ class Run:
             raise Halt(Stop("refused", result.error_message, rank=self.seat.rank, step=self.step))
         return {"refusal": result.error_message}
 
+    def _call_layers(self, server: Server, graphs: Graphs, step: int, batch: Batch, seen: Observation) -> None:
+        call = moe_kernels.call_hooks if self.case.check == "moe-kernels" else layers.call_each_layer
+        call(server, graphs, step, batch, seen)
+
     def _run_batch(self, server: Server, graphs: Graphs, step: int, batch: Batch) -> None:
         backend = server.manager.lora_backend
         routing_before = getattr(backend, "batch_info", None)
         rows = server.own_rows(batch)
         ids = torch.from_numpy(activations.token_ids(self.case, step)[rows])
         scored = torch.from_numpy(activations.scored_ids(self.case, step)[rows])
-        forward_batch = server.begin(batch, ids, scored if self.case.check == "logprobs" and rows else None)
+        forward_batch = server.begin(batch, ids, scored.to(self.seat.device) if self.case.check == "logprobs" and rows else None)
         idle = not batch.on_rank(self.seat.dp_rank)
         stale = idle and routing_before is not None and backend.batch_info is routing_before
         self.seen.states[self.seat.rank, step] = server.state(stale_routing=stale)
-        if self.case.check == "moe-kernels":
-            moe_kernels.call_hooks(server, graphs, step, batch, self.seen)
-        elif self.case.check == "logprobs":
+        if self.case.check == "logprobs":
             logprobs.score(server, forward_batch, step, batch, self.seen)
         elif self.case.layout.dp > 1:
             layers.run_decoder(server, forward_batch, step, batch, self.seen)
         else:
-            layers.call_each_layer(server, graphs, step, batch, self.seen)
+            self._call_layers(server, graphs, step, batch, self.seen)
 
     def _serve(self, server: Server) -> None:
         case = self.case
         graphs = Graphs(server)
+        graphs.capture(lambda step, batch: self._call_layers(server, graphs, step, batch, Observation()))
         if case.layout.dp > 1:
             # A server sends every DP rank a warm-up request.
             server.begin(Batch(tuple(Request(None, 1, rank) for rank in range(case.layout.dp))))

@@ -19,6 +19,13 @@ class KernelError(Exception):
         self.kernel = kernel
 
 
+def announce(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    for listener in listeners:
+        listener(kernel, arguments)
+    return arguments
+
+
 def current_program() -> object:
     return getattr(interpreter.interpreter_builder, "grid_idx", None)
 
@@ -29,10 +36,7 @@ def install() -> None:
     stock_run = interpreter.InterpretedFunction.run
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        for listener in listeners:
-            listener(kernel, arguments)
-        bounds.begin_launch(arguments)
+        bounds.begin_launch(announce(kernel, args, kwargs))
         try:
             return stock_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         except interpreter.InterpreterError as error:

@@ -5,7 +5,7 @@ depends only on the operands' types and on constants, and it ends in a few calls
 does the NumPy work. So the first time an operation meets a set of types, it runs as usual while those
 builder calls are recorded. From then on they are replayed.
 
-This leans on private API. On a Triton release that is not listed here, `install` does nothing.
+This leans on private API. The runner installs it only on the Triton releases that it lists.
 """
 
 import dataclasses
@@ -20,8 +20,6 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
-
-KNOWN_TRITON = ("3.7.",)
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor")
 _TENSOR_METHODS = (
@@ -173,9 +171,7 @@ def _trim_launches() -> None:
     interpreter._implicit_cvt = lambda value: convert_integer(value) if type(value) is int else convert(value)
 
 
-def install() -> bool:
-    if not triton.__version__.startswith(KNOWN_TRITON):
-        return False
+def install() -> None:
     _patch_language_once()
     _trim_builder()
     _trim_launches()
@@ -183,4 +179,3 @@ def install() -> bool:
         setattr(Tensor, name, _replayed(getattr(Tensor, name), name))
     for name in _FUNCTIONS:
         setattr(tl, name, _replayed(getattr(tl, name), name))
-    return True

@@ -3,35 +3,48 @@
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from ..bridge.probes import find_module, modules_named
 from .usage import StandInError, note
 
 
-def _align(
-    routes: torch.Tensor,
-    _buckets: int,
-    block: int,
-    sorted_routes: torch.Tensor,
-    block_experts: torch.Tensor,
-    padded_count: torch.Tensor,
-    *_: Any,
-    **__: Any,
-) -> None:
-    """Like sgl_kernel's: expert -1 comes first, and blocks past the last are left unwritten."""
-    note("moe-aligner")
-    flat = routes.reshape(-1).numpy()
-    order, experts = sorted_routes.numpy(), block_experts.numpy()
-    order[:] = flat.size
+Ints = NDArray[Any]
+
+
+def _fill_blocks(routes: Ints, wanted: Ints, block: int, order: Ints, experts: Ints) -> int:
+    """Returns the padded length. Blocks past it are left unwritten."""
+    order[:] = routes.size
     end = 0
-    for expert in np.unique(flat):
-        members = np.flatnonzero(flat == expert)
+    for expert in np.unique(routes[wanted]):
+        members = np.flatnonzero((routes == expert) & wanted)
         blocks = -(-members.size // block)
         order[end : end + members.size] = members
         experts[end // block : end // block + blocks] = expert
         end += blocks * block
-    padded_count[0] = end
+    return end
+
+
+def _align(routes: Any, _buckets: int, block: int, order: Any, experts: Any, length: Any, *_: Any, **__: Any) -> None:
+    """Like sgl_kernel's, where expert -1 has blocks too, and comes first."""
+    note("moe-aligner")
+    flat = routes.reshape(-1).numpy()
+    length[0] = _fill_blocks(flat, np.ones(flat.size, dtype=bool), block, order.numpy(), experts.numpy())
+
+
+def _align_by_adapter(routes: Any, starts: Any, slots: Any, count: int, block: int, *rest: Any, **_: Any) -> None:
+    """Like SGLang's JIT-built one, which leaves out disabled slots and ids that are no expert's."""
+    note("lora-aligner")
+    all_slots, _, _, order, experts, lengths, enabled = rest[:7]
+    flat, owners = routes.reshape(-1).numpy(), np.full(len(routes), -1)
+    for slot, start, end in zip(slots.tolist(), starts.tolist(), starts.tolist()[1:], strict=False):
+        owners[start:end] = slot
+    real = (flat >= 0) & (flat < count)
+    order, experts = order.view(all_slots, -1).numpy(), experts.view(all_slots, -1).numpy()
+    experts[:] = -1
+    for slot in range(all_slots):
+        wanted = real & np.repeat(owners == slot, routes.shape[1]) & bool(enabled[slot])
+        lengths[slot] = _fill_blocks(flat, wanted, block, order[slot], experts[slot])
 
 
 def _no_jit(*_: Any, **__: Any) -> None:
@@ -45,14 +58,4 @@ def install_for_cpu() -> None:
         module.sgl_moe_align_block_size = _align
     for module in modules_named("virtual_experts"):
         module.jit_moe_align_block_size = _no_jit
-    runners = find_module("sglang.srt.lora.lora_moe_runners")
-
-    def align_by_adapter(*args: Any, **_: Any) -> None:
-        note("lora-aligner")
-        # The CUDA kernel takes the naive aligner's arguments, with its three outputs before the last two.
-        problem, outputs, enabled = args[:8], args[8:11], args[11]
-        results = runners._naive_moe_lora_align_block_size(*problem, enabled, "cpu")
-        for output, result in zip(outputs, results, strict=True):
-            output.copy_(result)
-
-    runners.moe_lora_align_block_size = align_by_adapter
+    find_module("sglang.srt.lora.lora_moe_runners").moe_lora_align_block_size = _align_by_adapter

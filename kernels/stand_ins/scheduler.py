@@ -22,7 +22,8 @@ class Blank:
         vars(self).update(attributes)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        # SGLang tests for an attention backend's optional hooks with hasattr.
+        if name.startswith(("__", "prepare_prefill")):
             raise AttributeError(name)
         return None
 
@@ -40,9 +41,9 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blan
         get_cuda_graph_seq_len_fill_value=lambda: 1,
         get_cpu_graph_seq_len_fill_value=lambda: 1,
         late_layer_num_tokens=lambda _: None,
-        resolve=lambda _: object(),
     )
-    cache_slots = Blank(bind=lambda *_, **__: None)
+    vars(attention)["resolve"] = lambda _: attention
+    no_context_parallelism = {"dcp_size": 1, "attn_dcp_size": 1}
     gathered = find("require_gathered_buffer", "sglang.srt.layers.dp_attention", "sglang.srt.utils", "sglang.srt.utils.common")
     return Blank(
         device=device,
@@ -51,9 +52,12 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blan
         model_config=Blank(hf_config=config, hf_text_config=config.get_text_config()),
         attn_backend=attention,
         token_to_kv_pool=CACHE,
+        kv_index_translator=CACHE,
         prefill_attention_backend_str="torch_native",
         ngram_embedding_manager=Blank(),
-        runner_ids=Blank(own_plan=lambda _: cache_slots),
+        runner_ids=CACHE,
+        ps=Blank(**no_context_parallelism),
+        **no_context_parallelism,
         attn_tp_sequence_sharded=lambda _: gathered(),
     )
 
@@ -76,7 +80,10 @@ def schedule_batch(batch: Batch, dp_rank: int, dp: int, lora_ids: list[str | Non
     hidden_mode = find("CaptureHiddenMode", _FORWARD_BATCH).NULL
     scheduled = Blank(
         forward_mode=forward_mode(mode),
-        reqs=[Blank(lora_id=lora_id, rid=str(row), kv=Blank(), logprob=Blank()) for row, lora_id in enumerate(lora_ids)],
+        reqs=[
+            Blank(lora_id=lora_id, rid=str(row), kv=Blank(), logprob=Blank(), full_untruncated_fill_ids=())
+            for row, lora_id in enumerate(lora_ids)
+        ],
         lora_ids=list(lora_ids),
         input_ids=ids,
         req_pool_indices=torch.arange(len(requests), device=device),

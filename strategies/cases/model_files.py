@@ -30,19 +30,13 @@ def _qwen3_5(model: Model, common: dict[str, Any]) -> dict[str, Any]:
     }
     if model.experts:
         text |= {"num_experts": model.experts, "shared_expert_intermediate_size": model.shared_inner}
-    # The vision tower is never run. Its widths only have to divide among any ranks.
-    width = 2 * 960
-    vision = {"depth": 1, "hidden_size": width, "num_heads": 240, "intermediate_size": width, "patch_size": 1}
-    vision |= {"spatial_merge_size": 1, "temporal_patch_size": 1, "num_position_embeddings": 1}
-    vision |= {"out_hidden_size": model.hidden, "deepstack_visual_indexes": []}
     return {
         "architectures": [f"Qwen3_5{'Moe' if model.experts else ''}ForConditionalGeneration"],
         "model_type": f"qwen3_5{suffix}",
         "dtype": common["dtype"],
         "tie_word_embeddings": False,
-        "language_model_only": True,
         "text_config": text,
-        "vision_config": vision,
+        "vision_config": {"deepstack_visual_indexes": []},
     }
 
 

@@ -4,6 +4,7 @@ Hypothesis shrinks the draws behind a case, at hundreds of runs a finding, and o
 Working on the case itself takes tens of runs, and serves a saved or a hand-written case too.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,6 +85,7 @@ def _fitted(case: ServingCase) -> ServingCase:
     model = replace(model, top_k=min(model.top_k, model.experts), kv_heads=min(model.kv_heads, model.heads))
     if model.family == "deepseek_v3" and model.experts and model.shared_inner % model.expert_inner:
         model = replace(model, shared_inner=model.expert_inner)
+    model = replace(model, inner=math.lcm(model.inner, layout.tp))
     ranks = tuple(rank for rank in layout.sampled_ranks if rank < layout.tp)
     layout = Layout(layout.tp, min(layout.ep, layout.tp), min(layout.dp, layout.tp), ranks)
     present = {part.target for site in sites(model) for part in site.parts} if model.family in FAMILIES else set()

@@ -64,8 +64,7 @@ def _layout_rules(model: Model, layout: Layout) -> Rules:
         yield fits, f"{model.kv_heads} KV heads can be neither split nor replicated over {ranks} ranks"
     if mixers & {"linear", "mamba"}:
         yield model.state_key_heads % ranks == 0, f"{model.state_key_heads} state groups do not divide among {ranks} ranks"
-    if any(layer.ffn == "dense" for layer in model.layers):
-        yield model.inner % tp == 0, f"the MLP's width {model.inner} does not divide among tp {tp}"
+    yield model.inner % tp == 0, f"the MLP's width {model.inner} does not divide among tp {tp}"
     if model.experts:
         yield model.experts >= tp, f"there are fewer experts ({model.experts}) than ranks ({tp})"
         yield model.expert_inner % layout.moe_tp == 0, f"the experts' width does not divide among {layout.moe_tp} ranks"
@@ -158,6 +157,7 @@ def _serving_rules(case: ServingCase) -> Rules:
     )
     graphs = server.graph_batch or server.graph_tokens
     yield not graphs or (layout.dp == 1 and check != "logprobs"), "graphs are run a layer at a time"
+    yield not (graphs and model.fused_shared_expert), "graph buffers are not sized for a fused shared expert here"
     yield (model.packing != "none") == (check == "packing"), "packed weights are for the packing check"
     yield not model.fused_shared_expert or check == "moe-kernels", "a fused shared expert is for the moe-kernels check"
     if check in ("moe-kernels", "packing"):

@@ -1,0 +1,32 @@
+"""torch versions of small operators from packages that may be missing. None of them touches an adapter."""
+
+import asyncio
+from typing import Any
+
+import torch
+
+from . import packages
+from .usage import note
+
+
+def _silu_and_mul(gate_up: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    note("elementwise")
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    result = (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+    return result if out is None else out.copy_(result)
+
+
+def _moe_sum(routes: torch.Tensor, out: torch.Tensor, scale: Any = 1.0) -> None:
+    note("elementwise")
+    out.copy_(routes.float().sum(dim=1) * scale)
+
+
+def install() -> None:
+    """Call before SGLang is imported."""
+    packages.supplied |= {
+        "uvloop.EventLoopPolicy": asyncio.DefaultEventLoopPolicy,
+        "vllm._custom_ops.silu_and_mul": lambda out, gate_up: _silu_and_mul(gate_up, out),
+        "vllm._custom_ops.moe_sum": _moe_sum,
+        "sgl_kernel.silu_and_mul": _silu_and_mul,
+        "sgl_kernel.moe_sum_reduce": _moe_sum,
+    }

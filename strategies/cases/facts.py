@@ -1,0 +1,128 @@
+"""Named facts about a case. A known finding's condition is a list of them."""
+
+from collections.abc import Callable
+
+from .families import FAMILIES
+from .sites import targeted_sites
+from .types import Adapter, AlignmentCase, Case, Load, MappingCase, ServingCase, Unload, Update
+
+
+def _updates(case: ServingCase) -> list[Update]:
+    return [step for step in case.steps if isinstance(step, Update)]
+
+
+def _wraps_experts(case: ServingCase) -> bool:
+    """SGLang goes by a module's last name, which the experts share with the dense MLPs."""
+    named = any(site.module in ("gate_up_proj", "up_proj", "down_proj") for site in targeted_sites(case))
+    spelled_all = case.server.targets == "all" or any(a.target_spelling == "all-linear" for a in case.adapters)
+    return bool(case.model.experts) and (named or spelled_all)
+
+
+OF_CASES: dict[str, Callable[[ServingCase], object]] = {
+    "tp": lambda c: c.layout.tp > 1,
+    "ep": lambda c: c.layout.ep > 1,
+    "dp": lambda c: c.layout.dp > 1,
+    "moe-tp": lambda c: c.model.experts and c.layout.moe_tp > 1,
+    "replicated-kv": lambda c: c.model.kv_heads < c.layout.attention_tp and not FAMILIES[c.model.family].latent_attention,
+    "experts": lambda c: c.model.experts,
+    "wrapped-experts": _wraps_experts,
+    "gated-experts": lambda c: c.model.experts and FAMILIES[c.model.family].gated,
+    "shared-expert": lambda c: c.model.shared_inner,
+    "fused-shared-expert": lambda c: c.model.fused_shared_expert,
+    "packed-weights": lambda c: c.model.packing != "none",
+    "virtual-experts": lambda c: c.server.virtual_experts,
+    "odd-max-rank": lambda c: c.server.max_rank.bit_count() > 1 or c.server.targets == "inferred",
+    "strict-loading": lambda c: c.server.strict_loading,
+    "absorbed-prefill": lambda c: c.server.absorb_prefill,
+    "far-slot": lambda c: c.server.slots_before,
+    "graph": lambda c: c.server.graph_batch or c.server.graph_tokens,
+    "prefill-graph": lambda c: c.server.graph_tokens,
+    "verify": lambda c: any(batch.mode == "verify" for batch in c.batches),
+    "idle-rank": lambda c: any(not batch.on_rank(rank) for batch in c.batches for rank in range(c.layout.dp)),
+    "remote-routes": lambda c: any(batch.remote_routes for batch in c.batches),
+    "empty-request": lambda c: any(not request.tokens for batch in c.batches for request in batch.requests),
+    "unload": lambda c: any(isinstance(step, Unload) for step in c.steps),
+    "failed-load": lambda c: any(isinstance(step, Load) and step.flaw for step in c.steps),
+    "weight-update": _updates,
+    "chunked-update": lambda c: any(step.chunks > 1 for step in _updates(c)),
+}
+
+
+def _has_only(adapter: Adapter, present: tuple[str, ...], absent: str) -> bool:
+    return any(name in adapter.targets for name in present) and absent not in adapter.targets
+
+
+def _is_one_sided(case: ServingCase, adapter: Adapter) -> bool:
+    first = ("experts.gate_proj", "experts.up_proj")
+    return ("experts.down_proj" in adapter.targets) != any(name in adapter.targets for name in first)
+
+
+def _is_up_without_gate(case: ServingCase, adapter: Adapter) -> bool:
+    alone = any(_has_only(adapter, (f"{scope}up_proj",), f"{scope}gate_proj") for scope in ("", "shared.", "experts."))
+    return alone and FAMILIES[case.model.family].gated
+
+
+def _pool_is_shared_outer(case: ServingCase) -> bool:
+    return case.server.declare_shared_outer or any(a.shared_outer and a.at_startup for a in case.adapters)
+
+
+OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
+    "below-max-rank": lambda c, a: a.rank < c.server.max_rank,
+    "rslora": lambda c, a: a.rslora,
+    "alpha-pattern": lambda c, a: a.alpha_pattern,
+    "rank-pattern": lambda c, a: a.rank_pattern,
+    "one-a": lambda c, a: a.fused or a.expert_format == "peft",
+    "qk-without-v": lambda c, a: _has_only(a, ("q_proj", "k_proj"), "v_proj"),
+    "kv-without-q": lambda c, a: _has_only(a, ("k_proj", "v_proj"), "q_proj"),
+    "kv-a-without-q-a": lambda c, a: _has_only(a, ("kv_a_proj_with_mqa",), "q_a_proj"),
+    "q-a-without-kv-a": lambda c, a: _has_only(a, ("q_a_proj",), "kv_a_proj_with_mqa"),
+    "up-without-gate": _is_up_without_gate,
+    "one-sided-experts": _is_one_sided,
+    "some-experts": lambda c, a: a.experts,
+    "some-layers": lambda c, a: a.layers,
+    "peft-experts": lambda c, a: a.expert_format == "peft",
+    "plain-up-name": lambda c, a: a.plain_up_name,
+    "shared-outer": lambda c, a: a.shared_outer,
+    "shared-and-numbered": lambda c, a: a.shared_outer and a.expert_format == "numbered",
+    "undeclared-shared-outer": lambda c, a: a.shared_outer and not _pool_is_shared_outer(c),
+    "loaded-late": lambda c, a: not a.at_startup,
+    "sent-as-tensors": lambda c, a: a.source in ("tensors", "bucket"),
+    "renamed-keys": lambda c, a: a.renames,
+}
+_OTHERS = ("foreign-tokens", "reused-buffer", "routes-past-end")
+# Facts of the form name=value, with the value that a simplest case has.
+_SETTINGS = {"check": "", "path": "", "family": "", "target": "", "backend": "triton", "dtype": "float16"}
+
+
+def is_fact(text: str) -> bool:
+    name, equals, value = text.partition("=")
+    return bool(value) and name in _SETTINGS if equals else name in (*OF_CASES, *OF_ADAPTERS, *_OTHERS)
+
+
+def _serving_facts(case: ServingCase, adapter: int | None) -> set[str]:
+    adapters = case.adapters if adapter is None else case.adapters[adapter : adapter + 1] if adapter >= 0 else ()
+    settings = {"check": case.check, "family": case.model.family, "backend": case.server.backend, "dtype": case.server.dtype}
+    return (
+        {name for name, holds in OF_CASES.items() if holds(case)}
+        | {name for name, holds in OF_ADAPTERS.items() if any(holds(case, one) for one in adapters)}
+        | {f"{name}={value}" for name, value in settings.items()}
+        | {f"target={target}" for one in case.adapters for target in one.targets}
+    )
+
+
+def facts(case: Case, adapter: int | None = None) -> frozenset[str]:
+    """Given an adapter, facts about adapters are about that one alone. -1 is the base model."""
+    if isinstance(case, ServingCase):
+        return frozenset(_serving_facts(case, adapter))
+    if isinstance(case, MappingCase):
+        flags = {"foreign-tokens": any(step.foreign for step in case.steps), "reused-buffer": bool(case.buffer)}
+    else:
+        flags = {"remote-routes": case.remote_routes, "routes-past-end": case.routes_past_end}
+    check = "alignment" if isinstance(case, AlignmentCase) else "mapping"
+    return frozenset({f"check={check}", f"path={case.path}", *(name for name, holds in flags.items() if holds)})
+
+
+def traits(case: Case, adapter: int | None) -> frozenset[str]:
+    """The facts that set a case apart from the simplest. Those of a reduced case are what its fault needs."""
+    plain = {f"{name}={value}" for name, value in _SETTINGS.items()} | {"family=llama", "family=qwen3_moe"}
+    return frozenset(fact for fact in facts(case, adapter) - plain if not fact.startswith("target="))
