@@ -19,6 +19,7 @@ from packaging.version import Version
 
 from ..strategies.cases.inputs import BadInput
 from .errors import CannotTest
+from .reports.disk import write_whole
 
 # The wheel is only ever read as source, so any platform's will do.
 _ANY_WHEEL = ("--only-binary=:all:", "--ignore-requires-python", "--disable-pip-version-check", "--no-input")
@@ -91,9 +92,14 @@ def _complaint(result: subprocess.CompletedProcess[str]) -> str:
 def published_releases() -> list[Version]:
     result = _pip("index", "versions", "sglang")
     listed = re.search(r"^Available versions: (.+)$", result.stdout, re.MULTILINE)
-    if not listed:
-        raise CannotTest(f"cannot list SGLang's releases: {_complaint(result)}")
-    return sorted(Version(name) for name in listed[1].split(", "))
+    remembered = folder("sglang") / "releases.txt"
+    if listed:
+        write_whole(remembered, listed[1].encode())
+    try:
+        # Offline, the last list and the cached wheels still serve.
+        return sorted(Version(name) for name in remembered.read_text().split(", "))
+    except (OSError, ValueError):
+        raise CannotTest(f"cannot list SGLang's releases: {_complaint(result)}") from None
 
 
 def release(version: Version) -> Path:

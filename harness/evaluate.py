@@ -15,7 +15,7 @@ from .gpus import GpuPool, visible_count
 from .messages import Hello
 from .nursery import nursery
 from .targets import Target
-from .verdicts import Discrepancy, Outcome
+from .verdicts import Discrepancy, Outcome, not_recurring
 
 
 def _judge_serving(case: ServingCase, seen: Observation, tensor_cores: bool, outcome: Outcome) -> None:
@@ -101,6 +101,16 @@ class Evaluator:
 
     def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
         return judge(case, self.observe(case, fresh), tensor_cores=self.device == "cuda")
+
+    def confirmed(self, case: Case) -> Outcome:
+        """Like `evaluate`, but a finding counts only as far as a fresh worker shows it too."""
+        first = self.evaluate(case)
+        if not first.discrepancies:
+            return first
+        second = self.evaluate(case, fresh=True)
+        if second.discrepancies:
+            return second
+        return Outcome("error", reason=not_recurring(first.discrepancies[0]))
 
     def rest(self) -> None:
         """Gives back the memory of the compiler, which only one property needs."""

@@ -66,6 +66,9 @@ class KnownFindings:
     def explaining(self, case: Case, found: Discrepancy, version: Version | None) -> list[Entry]:
         return [entry for entry in self.entries if entry.applies_to(version) and entry.covers(case, found)]
 
+    def first_id(self, case: Case, found: Discrepancy, version: Version | None) -> str | None:
+        return next((entry.id for entry in self.explaining(case, found, version)), None)
+
 
 NONE = KnownFindings((), {})
 

@@ -1,11 +1,12 @@
 """What came of one property. It travels between pytest's processes as JSON."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, field
 
 from ..strategies.cases.types import Case
-from .verdicts import Discrepancy, Drift
+from .verdicts import Discrepancy, Drift, Outcome
 
 Verdict = Literal["pass", "finding", "known", "refused", "absent", "error", "interrupted"]
 
@@ -44,3 +45,21 @@ class PropertyResult(Struct):
     drift: Drift | None = None
     environment: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+
+
+def of_one_case(name: str, case: Case, outcome: Outcome, known_as: Callable[[Discrepancy], str | None]) -> PropertyResult:
+    findings = [Finding(case, found, known_as(found)) for found in outcome.discrepancies]
+    all_known = findings and all(finding.known for finding in findings)
+    return PropertyResult(
+        name,
+        "known" if all_known else outcome.verdict,
+        cases=1,
+        kernel_cases=bool(outcome.launches) * 1,
+        effective=outcome.effective * 1,
+        outcomes={outcome.verdict: 1},
+        findings=findings,
+        reasons={outcome.reason: 1} if outcome.reason else {},
+        error=outcome.reason if outcome.verdict == "error" else None,
+        stand_ins=outcome.stand_ins,
+        drift=outcome.drift,
+    )

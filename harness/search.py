@@ -13,7 +13,7 @@ from .evaluate import Evaluator
 from .known import Entry, KnownFindings
 from .results import Finding, PropertyResult
 from .targets import PINNED
-from .verdicts import Discrepancy, Outcome
+from .verdicts import Discrepancy, Outcome, not_recurring
 
 # A property is vacuous if less than this share of the cases that ran could have failed.
 _LEAST_EFFECTIVE = 0.25
@@ -149,7 +149,7 @@ class Search:
                 break
         else:
             findings.pop()
-            self._fail(f"a {found.kind} at {found.signature} did not recur in a fresh worker", case)
+            self._fail(not_recurring(found), case)
         self._on_change(self.result)
 
     def run(self, case: Case, pinned: bool = False) -> Outcome:

@@ -39,6 +39,17 @@ def too_old(version: Version) -> str:
     return f"SGLang {version} is older than {OLDEST}, the oldest release that this suite supports"
 
 
+def releases_between(first: Version, last: Version) -> list[Version]:
+    """Both ends included, and post releases too."""
+    if first < OLDEST:
+        raise BadInput(too_old(first))
+    published = cache.published_releases()
+    for end in (first, last):
+        if end not in published:
+            raise BadInput(f"SGLang has no release {end} with a wheel for this platform")
+    return [version for version in published if first <= version <= last]
+
+
 def _version_in(root: Path) -> Version | None:
     names = [path.name.removeprefix("sglang-").removesuffix(".dist-info") for path in root.glob("sglang-*.dist-info")]
     built = root / "sglang/_version.py"

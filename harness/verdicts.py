@@ -26,6 +26,10 @@ class Discrepancy(Struct, frozen=True):
         return self.kind, self.signature
 
 
+def not_recurring(found: Discrepancy) -> str:
+    return f"a {found.kind} at {found.signature} did not recur in a fresh worker"
+
+
 class Drift(Struct, frozen=True):
     """Absolute differences in logprobs."""
 

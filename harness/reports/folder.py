@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +15,11 @@ from ...strategies.cases.types import Case
 from ...strategies.cases.wording import describe
 from ..results import Finding, PropertyResult
 from ..targets import Target
+from . import page, tables
+from .disk import write_whole
 
 FORMAT = 1
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_bytes(data)
-    partial.replace(path)
+DEFAULT_REPORT = "conformance-report"
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ class ReportFolder:
         entry = {name: msgspec.to_builtins(getattr(result, name)) for name in shown}
         return entry | {"error_case": result.error_case and self.save(result.error_case)}
 
-    def write(self, run: Run, results: list[PropertyResult], **further: Any) -> dict[str, Any]:
+    def publish(self, run: Run, results: list[PropertyResult], **further: Any) -> None:
         version = run.target.version
         report = {
             "format": FORMAT,
@@ -91,7 +87,9 @@ class ReportFolder:
             "findings": [self._finding(result.name, finding) for result in results for finding in result.findings],
         } | further
         write_whole(self.path / "report.json", json.dumps(report, indent=1).encode() + b"\n")
-        return report
+        table = tables.of_one_run(report, self.path)
+        page.write(table, self.path / "report.html")
+        write_whole(self.path / "summary.md", tables.as_markdown(table).encode())
 
 
 class Journal:

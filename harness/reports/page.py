@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
-from .folder import write_whole
+from .disk import write_whole
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --bad: #c62828; --known: #b26a00; --good: #2e7d32; }
@@ -17,7 +17,7 @@ thead th { font-size: .8rem; }
 tbody th { text-align: left; font-weight: 500; position: sticky; left: 0; background: Canvas; }
 td a { display: block; color: white; text-decoration: none; }
 td.finding { background: var(--bad); } td.known { background: var(--known); }
-td.pass { color: var(--good); } td.error { color: var(--bad); font-weight: bold; }
+td.other { background: #6b7280; } td.pass { color: var(--good); } td.error { color: var(--bad); font-weight: bold; }
 td.absent, td.refused, .legend { color: gray; }
 section { display: none; position: fixed; inset: 8vh 8vw auto; max-height: 80vh; overflow: auto; padding: 0 1.5rem 1rem;
   background: Canvas; border: 1px solid var(--line); border-radius: 8px; box-shadow: 0 0 0 100vmax #0007; }
@@ -27,8 +27,8 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #8881; padding
 pre.command { user-select: all; }
 svg { max-width: 100%; } rect { fill: #8883; } rect.wrong { fill: var(--bad); }
 """
-MARKS = {"finding": "X", "known": "k", "pass": ".", "refused": "r", "absent": "-", "error": "E"}
-LEGEND = "X finding, k known finding, . not found, r refused, - absent, E could not test"
+MARKS = {"finding": "X", "known": "k", "pass": ".", "refused": "r", "absent": "-", "error": "E", "other": "o"}
+LEGEND = "X finding, k known finding, . not found, o fails in another way, r refused, - absent, E could not test"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ..errors import printable
 from ..known import Entry
 from ..results import PropertyResult
 from ..targets import Target
-from ..verdicts import Discrepancy
+from ..verdicts import Discrepancy, Drift
 
 
 def replay_command(path: Path | str, spec: str, device: str = "cpu") -> str:
@@ -36,11 +36,15 @@ def finding(case: Case, found: Discrepancy, target: Target, device: str, notes: 
     return printable("\n  ".join([f"{title(found)}  {target.name}  {device}", *lines]))
 
 
+def drift(measured: Drift) -> str:
+    return f"logprob drift: largest {measured.largest:.1e}, mean {measured.mean:.1e}"
+
+
 def _details(result: PropertyResult) -> str:
     known = sorted({finding.known for finding in result.findings if finding.known})
     notes = [f"{count} {verdict}" for verdict in ("refused", "absent") if (count := result.outcomes.get(verdict))]
     if result.drift:
-        notes.append(f"logprob drift: largest {result.drift.largest:.1e}, mean {result.drift.mean:.1e}")
+        notes.append(drift(result.drift))
     if result.verdict in ("absent", "refused"):
         notes = [max(result.reasons, key=lambda reason: result.reasons[reason])]
     return "; ".join(notes + [", ".join(known)] * bool(known))

@@ -1,0 +1,123 @@
+"""Find the release or commit where a case starts or stops failing."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from ..harness import errors, suite
+from ..harness.bisection.commits import Commits
+from ..harness.bisection.conclusion import Conclusion
+from ..harness.bisection.probe import Answer, Probe, classify, outcomes
+from ..harness.bisection.releases import Releases
+from ..harness.reports.folder import ReportFolder
+from ..strategies.cases import files
+from ..strategies.cases.inputs import BadInput
+from ..strategies.cases.types import Case
+from ..strategies.cases.wording import describe
+from . import flags
+
+_MOST_FILES = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--good", metavar="A", required=True, help="where the case passes")
+    parser.add_argument("--bad", metavar="B", required=True, help="where it fails; may be the older end")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--case", metavar="FILE", type=Path, help="a saved case")
+    what.add_argument("-k", metavar="EXPR", dest="properties", help="search the bad end with these properties")
+    parser.add_argument("--repo", metavar="PATH", type=Path, help="A and B are revisions of this git repository")
+    parser.add_argument("--seed", type=int, default=0, help="for the search with -k")
+    flags.add_report_dir(parser)
+
+
+def _show(line: str) -> None:
+    print(errors.printable(line), flush=True)
+
+
+def _findings_at_bad_end(history: Commits | Releases, options: list[str]) -> list[Case]:
+    """New findings come before known ones."""
+    with history.bad.checked_out() as target, tempfile.TemporaryDirectory() as folder:
+        report = suite.report_of([f"--sglang={target.spec}", *options], Path(folder))
+        if not report["properties"]:
+            raise BadInput("-k selects no property; `lora-conformance run --collect-only -q` lists them")
+        if all(entry["verdict"] == "error" for entry in report["properties"]):
+            raise errors.CannotTest(f"cannot test the bad end: {report['properties'][0]['error']}")
+        ranked = sorted(report["findings"], key=lambda finding: bool(finding["known"]))
+        return list(dict.fromkeys(files.load(Path(folder, finding["case"])) for finding in ranked))
+
+
+def _settle_on(history: Commits | Releases, probe: Probe, cases: list[Case]) -> Exception | None:
+    """Takes the first case that tells the ends apart. Returns why there is none."""
+    at_bad, at_good = outcomes(history.bad, cases), outcomes(history.good, cases)
+    for case, bad, good in zip(cases, at_bad, at_good, strict=True):
+        if bad.discrepancies and good.verdict == "pass":
+            probe.progress.case, probe.progress.fault = case, bad.discrepancies[0].key
+            probe.note(history.bad, Answer("bad"))
+            probe.note(history.good, Answer("good"))
+            return None
+    bad, good = at_bad[0], at_good[0]
+    if bad.verdict == "pass" and good.verdict == "pass":
+        return BadInput("the ends do not differ: the case passes on both")
+    if bad.verdict == "pass" and good.discrepancies:
+        return BadInput("the case passes on the bad end and fails on the good one; swap --good and --bad")
+    if not bad.discrepancies:
+        end, outcome = ("good", good) if bad.verdict == "pass" else ("bad", bad)
+        return errors.CannotTest(f"cannot use the {end} end: {outcome.verdict}: {outcome.reason}")
+    answer = classify(good, bad.discrepancies[0].key)
+    if answer.state == "bad":
+        return BadInput("the ends do not differ: both fail with {} at {}".format(*bad.discrepancies[0].key))
+    return errors.CannotTest(f"cannot use the good end: {answer.reason}")
+
+
+def _search_for_a_case(history: Commits | Releases, probe: Probe, arguments: argparse.Namespace) -> Exception | None:
+    obstacle: Exception | None = BadInput("the ends do not differ: the search finds nothing on the bad end")
+    # A short search is enough for most faults.
+    for scale in (0.1, 1):
+        _show(f"searching {history.bad.label} for a finding")
+        options = [f"-k={arguments.properties}", f"--seed={arguments.seed}", f"--scale={scale}"]
+        cases = _findings_at_bad_end(history, options)
+        if cases and not (obstacle := _settle_on(history, probe, cases)):
+            break
+    return obstacle
+
+
+def _tell(conclusion: Conclusion, probe: Probe, unit: str) -> int:
+    change = "fixed" if conclusion.is_fix else "broken"
+    if len(conclusion.candidates) > 1:
+        _show(f"\nSkipped {unit}s leave a range. The case was {change} by one of:")
+        for revision in conclusion.candidates:
+            answer = probe.progress.answers.get(revision.id)
+            _show(f"  {revision.label}" + (f"\n    skipped: {answer.reason}" if answer and answer.reason else ""))
+        return errors.CANNOT_TEST
+    (found,) = conclusion.candidates
+    if unit == "release":
+        _show(f"\n{change} in release {found.label}")
+        return errors.CONFORMS
+    rest = len(conclusion.files) - _MOST_FILES
+    _show("\nfiles touched:\n  " + "\n  ".join(conclusion.files[:_MOST_FILES] + [f"and {rest} more"] * (rest > 0)))
+    _show(f"{change} by commit {found.id} {found.label.partition(' ')[2]}")
+    return errors.CONFORMS
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    case = arguments.case and files.load(arguments.case)
+    ends = (arguments.good, arguments.bad)
+    history = Commits(arguments.repo, *ends) if arguments.repo else Releases(*ends)
+    if history.good.id == history.bad.id:
+        raise BadInput("the ends do not differ: --good and --bad are the same revision")
+    folder = ReportFolder(arguments.report_dir)
+    if not case:
+        folder.create()
+    subject = files.case_id(case) if case else [arguments.properties, arguments.seed]
+    probe = Probe([history.good.id, history.bad.id, subject], _show)
+    if probe.progress.case is None:
+        if case:
+            _show("checking both ends")
+        if obstacle := _settle_on(history, probe, [case]) if case else _search_for_a_case(history, probe, arguments):
+            raise obstacle
+    assert probe.progress.case and probe.progress.fault
+    path = arguments.case or folder.path / folder.save(probe.progress.case)
+    _show("\n  ".join(["bisecting {} at {}, in {}".format(*probe.progress.fault, path), *describe(probe.progress.case)]))
+    conclusion = history.search(probe)
+    probe.forget()
+    return _tell(conclusion, probe, "commit" if arguments.repo else "release")

@@ -1,0 +1,110 @@
+"""Show findings by release."""
+
+import argparse
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from packaging.version import Version
+
+from ..harness import columns, errors, known, profiles, targets
+from ..harness.reports import page, tables
+from ..harness.reports.disk import write_whole
+from ..harness.reports.folder import ReportFolder
+from ..strategies.cases import files
+from ..strategies.cases.inputs import BadInput
+from . import flags
+
+# Each job imports its own SGLang, at about 1 GB.
+_MOST_JOBS = 4
+
+
+def _release(text: str) -> Version:
+    if (version := targets.as_release(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a release")
+    return version
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--from", dest="first", metavar="RELEASE", type=_release, default=targets.OLDEST)
+    parser.add_argument("--to", dest="last", metavar="RELEASE", type=_release, default=targets.PINNED)
+    about = "saved cases, or folders of them (default: the pinned cases of the known findings)"
+    parser.add_argument("cases", metavar="CASE", nargs="*", type=Path, help=about)
+    parser.add_argument("--case", metavar="CASE", type=Path, nargs="+", action="extend", default=[], help="the same")
+    on_a_cpu = [name for name in profiles.PROFILES if name != "gpu"]
+    parser.add_argument("--profile", choices=on_a_cpu, help="run this profile on each release, in place of cases")
+    parser.add_argument("-k", metavar="EXPR", dest="properties", help="with a profile, only these properties")
+    parser.add_argument("--seed", type=int, help="for the profile")
+    parser.add_argument("-n", metavar="JOBS", dest="jobs", type=int, help="releases at a time (default: cores, up to 4)")
+    flags.add_report_dir(parser)
+    flags.add_known(parser)
+
+
+def _saved_cases(paths: list[Path]) -> dict[str, columns.Row]:
+    rows = {}
+    for path in paths:
+        folder = path / "cases" if (path / "cases").is_dir() else path
+        found = sorted(folder.glob("*.json")) if path.is_dir() else [path]
+        if not found:
+            raise BadInput(f"{path} holds no case file")
+        for file in found:
+            rows[str(file) if file.stem in rows else file.stem] = columns.Row([files.load(file)])
+    return rows
+
+
+def _column_maker(arguments: argparse.Namespace, folder: ReportFolder, stop: threading.Event) -> columns.Maker:
+    entries, paths = known.load(arguments.known), arguments.cases + arguments.case
+    if arguments.profile or arguments.properties:
+        if paths:
+            raise BadInput("give saved cases or a profile, not both")
+        given = {"--profile": arguments.profile or "smoke", "-k": arguments.properties, "--seed": arguments.seed}
+        options = [f"{flag}={value}" for flag, value in given.items() if value is not None]
+        return columns.of_a_profile([*options, f"--known={arguments.known}"], folder, stop)
+    rows = _saved_cases(paths) or {entry.id: columns.Row(entries.pinned[entry.id], entry) for entry in entries.entries}
+    return columns.of_cases(rows, entries, folder, stop)
+
+
+def _publish(done: dict[Version, dict[str, page.Cell]], folder: Path) -> page.Table:
+    table = page.Table("SGLang LoRA findings by release", [str(version) for version in sorted(done)])
+    for version, column in done.items():
+        for row, cell in column.items():
+            table.rows.setdefault(row, {})[str(version)] = cell
+    table.rows = dict(sorted(table.rows.items()))
+    page.write(table, folder / "matrix.html")
+    write_whole(folder / "matrix.md", tables.as_markdown(table).encode())
+    print(f"{tables.as_text(table)}\n")
+    for row in table.rows:
+        for release, cell in zip(table.columns, table.cells(row), strict=True):
+            if cell.verdict == "error":
+                print(errors.one_line(f"could not test {row} on {release}: {cell.heading}"))
+    print(errors.printable(f"Written: {folder / 'matrix.html'}, {folder / 'matrix.md'}"))
+    return table
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.first > arguments.last:
+        raise BadInput(f"--from {arguments.first} comes after --to {arguments.last}")
+    if arguments.jobs is not None and arguments.jobs < 1:
+        raise BadInput("-n must be at least 1")
+    folder, stop = ReportFolder(arguments.report_dir), threading.Event()
+    make_column = _column_maker(arguments, folder, stop)
+    releases = targets.releases_between(arguments.first, arguments.last)
+    folder.create()
+    done: dict[Version, dict[str, page.Cell]] = {}
+    pool = ThreadPoolExecutor(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
+    try:
+        running = {pool.submit(make_column, version): version for version in releases}
+        for future in as_completed(running):
+            done[running[future]] = future.result()
+            print(f"[{len(done)}/{len(releases)}] {running[future]}", file=sys.stderr)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+        # The releases that were finished are kept, whatever ended the run.
+        table = _publish(done, folder.path) if done else None
+    verdicts = {cell.verdict for row in table.rows for cell in table.cells(row)} if table else set()
+    if "finding" in verdicts:
+        return errors.FINDING
+    return errors.CANNOT_TEST if "error" in verdicts or verdicts and verdicts <= {"absent", "refused"} else errors.CONFORMS
