@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..reference import expected
 from ..strategies.cases.observations import Observation, Stop
-from ..strategies.cases.types import AlignmentCase, Case, MappingCase, ServingCase
+from ..strategies.cases.types import AlignmentCase, Case, Compilation, MappingCase, ServingCase
 from . import compilation
 from .compare import routing, states, values
 from .crew import Crew
@@ -20,7 +20,7 @@ from .verdicts import Discrepancy, Outcome, not_recurring
 
 def _judge_serving(case: ServingCase, seen: Observation, tensor_cores: bool, outcome: Outcome) -> None:
     found = outcome.discrepancies
-    found += states.compare(case, seen)
+    found += [*states.compare(case, seen), *states.compare_strays(case, seen)]
     outcome.effective = any(state.refusal for state in seen.states.values())
     for spot in seen.overwritten:
         found.append(Discrepancy("wrong-state", f"{spot.site} input", f"{values.place(spot)}: {spot.site} wrote to its input"))
@@ -95,6 +95,10 @@ class Evaluator:
         wanted = getattr(case, "compilation", None)
         if wanted and not seen.stop:
             seen.stop = self._compiler.first_failure(seen.specialisations, wanted)
+        elif seen.stop and seen.stop.ask_compiler:
+            stop = seen.stop
+            if not self._compiler.first_failure(seen.specialisations, Compilation(stop.signature)):
+                seen.stop = Stop("error", f"Triton's interpreter cannot run {stop.message}", trace=stop.trace)
         if seen.stop and seen.stop.kind == "does-not-compile":
             seen.stop = compilation.unless_triton_is_too_old(seen.stop, self.environment()["triton"])
         return seen

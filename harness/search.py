@@ -6,9 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ..strategies.cases import smaller
 from ..strategies.cases.facts import facts, traits
-from ..strategies.cases.types import Case
+from ..strategies.cases.sites import Site, targeted_sites
+from ..strategies.cases.types import Case, ServingCase
 from .evaluate import Evaluator
 from .known import Entry, KnownFindings
 from .results import Finding, PropertyResult
@@ -19,6 +22,14 @@ from .verdicts import Discrepancy, Outcome, not_recurring
 _LEAST_EFFECTIVE = 0.25
 # Each try at a smaller hang waits for the hang.
 _HANG_REDUCTIONS = 3
+_PAPER_REDUCTIONS = 300
+
+
+def _sites_at(case: Case, found: Discrepancy) -> list[Site]:
+    """The targeted sites that a signature names, as "qkv_proj B" does."""
+    name = found.signature.partition(" ")[0]
+    sites = targeted_sites(case) if isinstance(case, ServingCase) else ()
+    return [site for site in sites if name in (site.name, site.name.partition(".")[0])]
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,11 @@ class Excuses:
     def ids(self, case: Case, found: Discrepancy) -> list[str]:
         entries = self.known.explaining(case, found, self._evaluator.target.version)
         return [entry.id for entry in entries if self.state(entry) == "present"]
+
+    def might_explain(self, name: str, case: Case, found: Discrepancy) -> bool:
+        """Whether the entry would cover this discrepancy in that case, whichever of its adapters it were about."""
+        entry = next(entry for entry in self.known.entries if entry.id == name)
+        return entry.covers(case, replace(found, adapter=None))
 
     def fixed(self) -> list[str]:
         return sorted(name for name, state in self._states.items() if state == "fixed")
@@ -122,14 +138,31 @@ class Search:
             for finding in self.result.findings
         )
 
+    def _leap(self, finding: Finding) -> bool:
+        """An entry says what its fault needs. So a case can shrink on paper first, and run only once."""
+        case, found, known = finding.case, finding.discrepancy, finding.known or ""
+        site = _sites_at(case, found)
+
+        def keeps_the_cause(candidate: Case) -> bool:
+            return bool(_sites_at(candidate, found)) >= bool(site) and self._excuses.might_explain(known, candidate, found)
+
+        small = smaller.reduce(case, keeps_the_cause, _PAPER_REDUCTIONS)
+        if same := self._same(small, self.evaluate(small), found, known):
+            finding.case, finding.discrepancy = small, same
+        return same is not None
+
     def _reduce(self, finding: Finding) -> None:
         found = finding.discrepancy
 
         def still_fails(candidate: Case) -> bool:
+            if finding.known and not self._excuses.might_explain(finding.known, candidate, found):
+                return False
             if same := self._same(candidate, self.evaluate(candidate), found, finding.known):
                 finding.case, finding.discrepancy = candidate, same
             return same is not None
 
+        if finding.known and self._leap(finding):
+            return
         budget = min(self._effort.reductions, _HANG_REDUCTIONS if found.kind == "hang" else self._effort.reductions)
         smaller.reduce(finding.case, still_fails, budget)
 

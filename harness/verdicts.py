@@ -20,6 +20,8 @@ class Discrepancy(Struct, frozen=True):
     # Which outputs differ, a text row for each token: "x" differs and "." agrees.
     picture: tuple[str, ...] = ()
     trace: str = ""
+    # The parts of the site that differ, such as "v_proj".
+    parts: tuple[str, ...] = ()
 
     @property
     def key(self) -> tuple[Kind, str]:

@@ -16,6 +16,7 @@ from ..strategies.cases.observations import Observation
 from ..strategies.cases.types import Adapter, AlignmentCase, Case, MappingCase, Model, ServingCase
 from . import compiler, gpu, watchdog
 from .bridge import failures, runtime
+from .bridge.probes import modules_named
 from .bridge.runtime import Seat
 from .checks import alignment, mapping, serving
 from .interpreter import launches
@@ -23,6 +24,10 @@ from .stand_ins import usage
 
 # The releases of Triton that the speed-up is known to be right for.
 ACCELERATED_TRITON = ("3.7.",)
+_BUSIEST_KERNELS = (
+    *("fused_moe_lora_kernel", "virtual_experts", "fused_moe_triton_kernels", "embedding_lora_a"),
+    *("sgemm_lora_a", "sgemm_lora_b", "qkv_lora_b", "gate_up_lora_b", "chunked_sgmv_shrink", "chunked_sgmv_expand"),
+)
 # Called with each case before it runs.
 case_listeners: list[Callable[[Case], None]] = []
 
@@ -103,3 +108,4 @@ def warm_up(place: Place) -> None:
         model = Model(name, (layer,), experts=experts, top_k=experts)
         observe(ServingCase("slicing", model, adapters=(Adapter(targets=("o_proj",)),)), place)
     runtime.leave()
+    launches.parse_ahead(module for name in _BUSIEST_KERNELS for module in modules_named(name))

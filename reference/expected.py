@@ -27,14 +27,11 @@ class Expected(Result):
 
 
 def _is_shared(case: ServingCase, site: Site, side: str) -> bool:
-    shared_outer = case.server.declare_shared_outer or any(a.shared_outer and a.at_startup for a in case.adapters)
-    return shared_outer and (side == "A") == (site.split == "outputs")
+    return case.pool_is_shared_outer and (side == "A") == (site.split == "outputs")
 
 
 def buffer_shapes(case: ServingCase) -> Iterator[tuple[Spot, tuple[int, ...]]]:
-    slots, max_rank = case.server.slots, case.server.max_rank
-    if case.server.targets == "inferred":
-        max_rank = max(adapter.rank for adapter in case.adapters if adapter.at_startup)
+    slots, max_rank = case.server.slots, case.max_rank
     for rank in case.layout.ranks:
         for site in targeted_sites(case):
             height = sum(len(shards.rows(case, site, part, rank)) for part in site.parts)

@@ -70,7 +70,7 @@ def _other_order(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
 def _pattern(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
     if any(target.startswith(("in_proj", "mamba.")) for target in adapter.targets):
         return adapter
-    adapter, name = replace(adapter, fused=False), pick(draw, adapter.targets).rpartition(".")[2]
+    adapter, name = replace(adapter, fused=False), pick(draw, adapter.targets)
     if one_in(draw, 2):
         return replace(adapter, rank_pattern=(Override(name, pick(draw, (1, max_rank))),))
     return replace(adapter, alpha_pattern=(Override(name, adapter.rank * 4),))

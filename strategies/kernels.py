@@ -35,6 +35,9 @@ def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
     model = serving.model_for(draw, _EXPERT_LAYOUTS, Layout(), True, large | {"one layer"})
     model = replace(model, fused_shared_expert=model.family == "qwen3_moe" and one_in(draw, 8))
     server = serving.server_for(draw, serving.BACKENDS, large)
+    if virtual and server.dtype == "float32" and not one_in(draw, 8):
+        # As in `with_adapters`: these kernels are written for half precision.
+        server = replace(server, dtype=pick(draw, ("float16", "bfloat16")))
     case = serving.with_adapters(draw, "moe-kernels", model, Layout(), server, serving.experts)
     # With this many slots, 33 experts make more than 1,024 virtual ones.
     slots = 32 if virtual and model.experts > 32 and len(large) == 1 else case.server.slots

@@ -100,11 +100,13 @@ def logprob_cases(draw: Draw) -> ServingCase:
 def far_slot_cases(draw: Draw) -> ServingCase:
     """A pool so large that the adapter's slot starts past element 2**31 of a buffer."""
     moe = one_in(draw, 2)
-    hidden, inner = pick(draw, ((512, 16), (16, 512)))
-    model = Model("qwen3_moe", (MOE,), hidden, experts=256, top_k=1, expert_inner=inner) if moe else Model()
-    model = model if moe else Model("llama", (DENSE,), hidden * 4, head_size=inner * 4, inner=inner * 4, vocab=inner * 4)
+    hidden, inner = pick(draw, ((2048, 64), (64, 2048)))
+    if moe:
+        model = Model("qwen3_moe", (MOE,), hidden, experts=16, top_k=2, expert_inner=inner)
+    else:
+        model = Model("llama", (DENSE,), hidden, head_size=inner, inner=inner, vocab=inner)
     site = pick(draw, [site for site in sites(model) if bool(site.experts) == moe])
-    server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=64 if moe else 256)
+    server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=256)
     slot = max(len(site.parts) * site.inputs, site.rows) * server.max_rank * (site.experts or 1)
     server = replace(server, slots_before=min((1 << 31) // slot + 1, 1 << 13), virtual_experts=moe and one_in(draw, 2))
     adapted = [other for other in sites(model) if other.experts] if moe else [site]

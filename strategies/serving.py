@@ -76,7 +76,7 @@ def with_adapters(
         server,
         slots=count + pick(draw, (1, 1, 0, 2)),
         # Nobody serves float32, and the virtual-experts kernels are written for half precision.
-        virtual_experts=on_experts and server.backend != "triton_v2" and one_in(draw, 8 if server.dtype == "float32" else 2),
+        virtual_experts=on_experts and server.backend != "triton_v2" and one_in(draw, 16 if server.dtype == "float32" else 2),
         declare_shared_outer=on_experts and outer and one_in(draw, 2),
     )
     return ServingCase(check, model, layout, server, drawn, (), tier, space.seed(draw))

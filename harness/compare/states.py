@@ -82,6 +82,15 @@ def compare(case: ServingCase, seen: Observation) -> Iterator[Discrepancy]:
                 break
 
 
+def compare_strays(case: ServingCase, seen: Observation) -> Iterator[Discrepancy]:
+    lost = sorted((index, position) for index, position, _ in seen.strays if (index, position, True) not in seen.strays)
+    for index in dict.fromkeys(index for index, _ in lost):
+        keys = tuple(case.adapters[index].strays[position].key for owner, position in lost if owner == index)
+        more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
+        message = f"{whose(index)} was loaded, and no rank's pool holds {keys[0]}{more}"
+        yield Discrepancy("dropped-weights", "other tensors", message, index, parts=keys)
+
+
 def compare_buffers(seen: Observation) -> Iterator[Discrepancy]:
     plain, packed = seen.buffers.pop("none"), next(iter(seen.buffers.values()))
     for name in sorted(plain.keys() | packed.keys()):

@@ -42,9 +42,13 @@ def _by_part(wrong: NDArray[np.bool_], parts: NDArray[np.str_], unit: str) -> st
     return "; ".join(clauses)
 
 
-def _hint(got: NDArray[Any], expected: Expected, wrong: NDArray[np.bool_], unit: str) -> str:
+def _wrong_parts(expected: Expected, wrong: NDArray[np.bool_]) -> tuple[str, ...]:
     parts = np.array(expected.parts)
-    names = " and ".join(f'"{name}"' for name in dict.fromkeys(parts[wrong.reshape(-1, len(parts)).any(axis=0)]))
+    return tuple(dict.fromkeys(parts[wrong.reshape(-1, len(parts)).any(axis=0)].tolist()))
+
+
+def _hint(got: NDArray[Any], expected: Expected, wrong: NDArray[np.bool_], unit: str) -> str:
+    names = " and ".join(f'"{name}"' for name in _wrong_parts(expected, wrong))
     if not np.isfinite(got[wrong]).all():
         return "not finite, as from memory that was never written"
     if not got[wrong].any():
@@ -109,7 +113,8 @@ def compare(case: ServingCase, spot: Spot, expected: Expected, seen: Observation
         # Under DP attention, the same sight is more likely a token that lost its adapter on the way.
         whole_layer = case.check == "layers" and case.layout.dp == 1 and adapter >= 0
         kind: Kind = "dropped-weights" if whole_layer and _dropped_part(got, expected, own, wrong) else "wrong-value"
-        yield Discrepancy(kind, signature, "\n".join(filter(None, lines)), adapter, picture(differs))
+        message = "\n".join(filter(None, lines))
+        yield Discrepancy(kind, signature, message, adapter, picture(differs), parts=_wrong_parts(expected, wrong))
 
 
 def shows_an_effect(expected: Expected) -> bool:

@@ -47,15 +47,11 @@ def config_of(case: ServingCase, index: int, flaw: Flaw | None) -> dict[str, Any
     return config
 
 
-def added_tokens_of(case: ServingCase, flaw: Flaw | None) -> dict[str, int] | None:
-    return {"<new>": case.model.vocab} if flaw == "added-tokens" else None
-
-
 def write(case: ServingCase, index: int, folder: Path, flaw: Flaw | None = None) -> None:
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps(config_of(case, index, flaw)))
-    if added := added_tokens_of(case, flaw):
-        (folder / "added_tokens.json").write_text(json.dumps(added))
+    if flaw == "added-tokens" or case.adapters[index].adds_a_token:
+        (folder / "added_tokens.json").write_text(json.dumps({"<new>": case.model.vocab}))
     if flaw == "missing-file":
         return
     if case.adapters[index].source == "bin":

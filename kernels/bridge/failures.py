@@ -20,7 +20,7 @@ _SUITE = str(Path(__file__).parents[2])
 _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
 # These only pass a call along.
 _TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
-_SHAPE_COMPLAINT = re.compile(r"does not match|mismatch|not divisible|\bshape", re.IGNORECASE)
+_SHAPE_COMPLAINT = re.compile(r"not divisible|\bshape|\bsizes? mismatch", re.IGNORECASE)
 _NO_HARDWARE = re.compile(r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory")
 _DEVICE_FAULT = re.compile(r"illegal memory access|misaligned address|unspecified launch failure|device-side assert")
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Read|Write) error", re.IGNORECASE)
@@ -41,6 +41,11 @@ def _is_refusal(error: BaseException, raised_at: traceback.FrameSummary) -> bool
     # Python points into the condition of an assertion that spans lines.
     deliberate = statement.startswith("raise ") or isinstance(error, AssertionError)
     return deliberate and len(str(error).split()) >= 3 and not _SHAPE_COMPLAINT.search(str(error))
+
+
+def _is_plain_python(cause: BaseException) -> bool:
+    """Python raised it in the kernel's own body. The checks that the compiler shares are inside Triton."""
+    return "/sglang/" in traceback.extract_tb(cause.__traceback__)[-1].filename
 
 
 def _kernel_stop(error: KernelError) -> tuple[str, str, str]:
@@ -101,4 +106,5 @@ def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_
     else:
         kind, message, signature = _exception_stop(error, root, may_refuse)
     trace = "".join(traceback.format_exception(error))
-    return Stop(kind, message, signature, rank, step, trace)  # type: ignore[arg-type]
+    doubtful = kind == "does-not-compile" and _is_plain_python(error.__cause__ or error)
+    return Stop(kind, message, signature, rank, step, trace, ask_compiler=doubtful)  # type: ignore[arg-type]

@@ -18,7 +18,8 @@ from .runtime import Seat
 
 def _target_modules(case: ServingCase) -> set[str] | None:
     if case.server.targets == "listed":
-        return {name for adapter in case.adapters for name in module_names(case.model, adapter)}
+        needed = {name for adapter in case.adapters for name in module_names(case.model, adapter)}
+        return set(case.server.listed_targets) or needed
     return {"all"} if case.server.targets == "all" else None
 
 

@@ -32,6 +32,7 @@ _IMPORTED_LATE = (
     "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
     "sglang.srt.layers.moe.fused_moe_triton.moe_align_block_size",
     "torch.testing._internal.distributed.fake_pg",
+    "numpy.ma",
     *(f"{home}.{name}" for home in _MOE_KERNEL_HOMES for name in ("virtual_experts", "fused_moe_lora_kernel")),
 )
 

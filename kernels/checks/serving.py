@@ -67,6 +67,7 @@ class Run:
         idle = not batch.on_rank(self.seat.dp_rank)
         stale = idle and routing_before is not None and backend.batch_info is routing_before
         self.seen.states[self.seat.rank, step] = server.state(stale_routing=stale)
+        buffers.look_for_strays(server, batch, self.seen)
         if self.case.check == "logprobs":
             logprobs.score(server, forward_batch, step, batch, self.seen)
         elif self.case.layout.dp > 1:

@@ -5,7 +5,8 @@ number, so running from one tensor into its neighbour is caught too. An overrun 
 tensor is not: the comparison of values has to see that.
 """
 
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +23,21 @@ class OutOfBounds(Exception):
         self.argument = argument
 
 
-class Region(NamedTuple):
-    start: int
-    end: int
-    name: str
-    shape: tuple[int, ...]
+class Region:
+    """A view may reach all of the memory that it is a view of. SGLang's kernels do so on purpose."""
+
+    def __init__(self, tag: int, tensor: torch.Tensor, name: str) -> None:
+        self._memory, self.name, self.shape = tensor.untyped_storage(), name, tensor.shape
+        self.start = tag + self._memory.data_ptr()
+        self.end = self.start + self._memory.nbytes()
+        self._bytes: NDArray[np.uint8] | None = None
+
+    def elements(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        if self._bytes is None:
+            # Unlike Tensor.numpy(), this leaves the storage resizable.
+            layout = {"data": (self._memory.data_ptr(), False), "shape": (self.end - self.start,), "typestr": "|u1"}
+            self._bytes = np.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3}))
+        return self._bytes[: len(self._bytes) // dtype.itemsize * dtype.itemsize].view(dtype)
 
 
 _regions: list[Region] = []
@@ -38,21 +49,17 @@ _address_of = torch.Tensor.data_ptr
 
 
 def begin_launch(arguments: dict[str, Any]) -> None:
-    _regions.clear()
-    _table_tags.clear()
-    _names.clear()
     _names.update({_address_of(value): name for name, value in arguments.items() if isinstance(value, torch.Tensor)})
 
 
 def end_launch() -> None:
-    _addressed.clear()
+    for table in (_regions, _table_tags, _names, _addressed):
+        table.clear()
 
 
 def _tagged(tensor: torch.Tensor, name: str) -> int:
-    """A view may reach all of the memory that it is a view of. SGLang's kernels do so on purpose."""
-    tag, memory = len(_regions) + 1 << TAG_SHIFT, tensor.untyped_storage()
-    start = tag + memory.data_ptr()
-    _regions.append(Region(start, start + memory.nbytes(), name, tuple(tensor.shape)))
+    tag = len(_regions) + 1 << TAG_SHIFT
+    _regions.append(Region(tag, tensor, name))
     return tag + _address_of(tensor)
 
 
@@ -66,6 +73,12 @@ def _checked(pointers: NDArray[np.uint64], mask: Any, width: int, verb: str) -> 
         if not active.size:
             return pointers
         low, high = int(active.min()), int(active.max())
+    region_of(low, high, width, verb)
+    return pointers & ADDRESS_MASK
+
+
+def region_of(low: int, high: int, width: int, verb: str) -> Region:
+    """The region that holds the elements at both of these tagged addresses."""
     number = (high >> TAG_SHIFT) - 1
     if not 0 <= number < len(_regions):
         raise OutOfBounds(f"{verb} through a pointer that belongs to no tensor", "a wild pointer")
@@ -75,7 +88,7 @@ def _checked(pointers: NDArray[np.uint64], mask: Any, width: int, verb: str) -> 
         size = (region.end - region.start) // width
         message = f"{verb} element {element} of {region.name}, which spans {size} (shape {list(region.shape)})"
         raise OutOfBounds(message, region.name)
-    return pointers & ADDRESS_MASK
+    return region
 
 
 class _CheckedMemory:

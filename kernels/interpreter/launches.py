@@ -1,11 +1,12 @@
 """Watches kernel launches, so that a case can say which it made and an error can name its kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from triton.runtime import interpreter
+from triton.runtime.jit import mangle_type
 
-from . import bfloat16, bounds
+from . import bfloat16, bounds, loops
 
 Listener = Callable[[Any, dict[str, Any]], None]
 listeners: list[Listener] = []
@@ -30,9 +31,19 @@ def current_program() -> object:
     return getattr(interpreter.interpreter_builder, "grid_idx", None)
 
 
+def parse_ahead(modules: Iterable[Any]) -> None:
+    """Triton parses a kernel on its first launch, and imports more of itself."""
+    mangle_type(1)
+    for module in modules:
+        for kernel in list(vars(module).values()):
+            if isinstance(kernel, interpreter.InterpretedFunction):
+                kernel.rewrite()
+
+
 def install() -> None:
     bfloat16.install()
     bounds.install()
+    loops.install()
     stock_run = interpreter.InterpretedFunction.run
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:

@@ -1,11 +1,14 @@
 """The CUDA kernels that sort routes into blocks of one expert each."""
 
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..bridge.probes import find_module, modules_named
+from ..interpreter.bounds import OutOfBounds
+from ..interpreter.launches import KernelError
 from .usage import StandInError, note
 
 
@@ -19,6 +22,8 @@ def _fill_blocks(routes: Ints, wanted: Ints, block: int, order: Ints, experts: I
     for expert in np.unique(routes[wanted]):
         members = np.flatnonzero((routes == expert) & wanted)
         blocks = -(-members.size // block)
+        if end + blocks * block > min(order.size, experts.size * block):
+            raise KernelError("the aligner") from OutOfBounds("writes past the buffers that it was given", "outputs")
         order[end : end + members.size] = members
         experts[end // block : end // block + blocks] = expert
         end += blocks * block
@@ -47,15 +52,21 @@ def _align_by_adapter(routes: Any, starts: Any, slots: Any, count: int, block: i
         lengths[slot] = _fill_blocks(flat, wanted, block, order[slot], experts[slot])
 
 
-def _no_jit(*_: Any, **__: Any) -> None:
-    """SGLang then falls back to its own torch aligner."""
-    note("moe-aligner")
-    raise StandInError("SGLang's JIT-built aligner needs a GPU")
+def _align_many(routes: Any, buckets: int, *outputs: Any, **options: Any) -> None:
+    """Like SGLang's JIT-built one for over 1,024 experts.
+
+    Where SGLang has a torch aligner to fall back on, an odd number of routes fails here, so that both run.
+    """
+    if routes.numel() % 2 and sys._getframe(2).f_code.co_name == "_align_block_size_large":
+        raise StandInError("SGLang's JIT-built aligner needs a GPU")
+    if options.get("map_invalid_experts_to_sentinel"):
+        routes = routes.masked_fill((routes < 0) | (routes >= buckets - 1), -1)
+    _align(routes, buckets, *outputs)
 
 
 def install_for_cpu() -> None:
     for module in modules_named("moe_align_block_size"):
         module.sgl_moe_align_block_size = _align
     for module in modules_named("virtual_experts"):
-        module.jit_moe_align_block_size = _no_jit
+        module.jit_moe_align_block_size = _align_many
     find_module("sglang.srt.lora.lora_moe_runners").moe_lora_align_block_size = _align_by_adapter

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,15 +64,23 @@ def _answer(value: Any) -> Any:
     return query
 
 
+@functools.lru_cache(maxsize=1)
+def _tile_caches(_modules_imported: int) -> list[Any]:
+    return [
+        value
+        for module in (*modules_named("fused_moe_triton_config"), *modules_named("lora_tuning_config"))
+        for value in vars(module).values()
+        if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "cache_clear")
+    ]
+
+
 def use_tiles_of(name: str) -> None:
     """SGLang picks tuned tile sizes by the device's name, and remembers what it picked."""
     global device_name
     if name != device_name:
         device_name = name
-        for module in (*modules_named("fused_moe_triton_config"), *modules_named("lora_tuning_config")):
-            for value in vars(module).values():
-                if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "cache_clear"):
-                    value.cache_clear()
+        for remembering in _tile_caches(len(sys.modules)):
+            remembering.cache_clear()
 
 
 def adapt_sglang() -> None:

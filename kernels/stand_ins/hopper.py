@@ -1,6 +1,7 @@
 """Takes the triton_v2 backend past its tests for a Hopper or Blackwell GPU."""
 
 import contextlib
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -44,6 +45,15 @@ def install() -> None:
         with cpu.pretend_cuda(), mock.patch.multiple(torch.cuda, **idle_gpu):  # type: ignore[call-overload]
             return geometry(offsets, block, torch.device("cuda", 0), *args, **kwargs)
 
+    launch_shape = find("_get_launch_config_2d", "sglang.kernels.ops.moe.ep_moe_kernels")
+
+    def launch_shape_on_hopper(*args: Any) -> Any:
+        hopper = SimpleNamespace(multi_processor_count=132, max_threads_per_multi_processor=2048)
+        with mock.patch.object(torch.cuda, "get_device_properties", lambda _: hopper):
+            return launch_shape(*args)
+
+    if launch_shape:
+        replace_everywhere({launch_shape: launch_shape_on_hopper})
     if geometry:
         replace_everywhere({geometry: geometry_on_cpu})
     moe_runner.from_layer = staticmethod(from_disguised_layer)

@@ -1,5 +1,6 @@
 """A case's adapters as a trainer would save them: adapter_config.json and the tensors by key."""
 
+import json
 import re
 from typing import Any
 
@@ -9,7 +10,7 @@ from . import noise
 from .families import FAMILIES
 from .noise import Floats
 from .sites import Part, Site, adapts, sites
-from .types import Adapter, Model, ServingCase
+from .types import Adapter, Model, Override, ServingCase
 from .weights import low_rank, shares_one_a
 
 PEFT_PREFIX = "base_model.model."
@@ -70,25 +71,52 @@ def _module_tensors(case: ServingCase, index: int, site: Site, name: str, parts:
     return tensors
 
 
-def _renamed(adapter: Adapter, text: str) -> str:
-    for old, new in adapter.renames:
-        text = text.replace(old, new)
-    return text
+def template_of(key: str) -> tuple[str, str]:
+    """The key with "{}" for its expert's number, and that number, which is empty if there is none."""
+    found = re.search(r"(?<=\bexperts\.)\d+(?=\.)", key)
+    return (key[: found.start()] + "{}" + key[found.end() :], found[0]) if found else (key, "")
+
+
+def _renamed(renames: dict[str, str], key: str) -> str:
+    template, expert = template_of(key)
+    return renames[template].replace("{}", expert) if template in renames else key
+
+
+def stray_value(position: int) -> float:
+    """Fills a stray tensor. Every dtype holds it exactly, and no other weight comes near it."""
+    return 8192.0 + 64 * position
 
 
 def adapter_tensors(case: ServingCase, index: int) -> dict[str, Floats]:
     adapter = case.adapters[index]
+    renames = dict(adapter.renames)
     items = [
-        (_renamed(adapter, PEFT_PREFIX + key), tensor)
+        (_renamed(renames, PEFT_PREFIX + key) if renames else PEFT_PREFIX + key, tensor)
         for site, name, parts in _modules(case.model, adapter)
         for key, tensor in _module_tensors(case, index, site, name, parts).items()
     ]
+    items += [(stray.key, np.full(stray.shape, stray_value(position))) for position, stray in enumerate(adapter.strays)]
     return dict(noise.reordered(items, adapter.key_order))
 
 
 def module_names(model: Model, adapter: Adapter) -> list[str]:
     """The names that --lora-target-modules needs for this adapter."""
     return sorted({site.module for site, _, _ in _modules(model, adapter)})
+
+
+def _number(value: float) -> float:
+    return int(value) if value % 1 == 0 else value
+
+
+def _pattern(model: Model, adapter: Adapter, entries: tuple[Override, ...]) -> dict[str, float]:
+    """PEFT matches each key, as a regular expression, against the end of a module's path."""
+    values = {entry.target: _number(entry.value) for entry in entries}
+    return {
+        ".".join(filter(None, (site.parent.rpartition(".")[2], r"(\d+\.)?" * bool(site.experts) + name))): values[part.target]
+        for site, name, parts in _modules(model, adapter)
+        for part in parts
+        if part.target in values
+    }
 
 
 def adapter_config(model: Model, adapter: Adapter) -> dict[str, Any]:
@@ -108,10 +136,10 @@ def adapter_config(model: Model, adapter: Adapter) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "r": adapter.rank,
-        "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
+        "lora_alpha": _number(adapter.alpha),
         "target_modules": spellings[adapter.target_spelling],
         "target_parameters": sorted({name for _, name, _ in as_parameters}) or None,
         "use_rslora": adapter.rslora,
-        "rank_pattern": {entry.target: entry.value for entry in adapter.rank_pattern},
-        "alpha_pattern": {entry.target: entry.value for entry in adapter.alpha_pattern},
-    }
+        "rank_pattern": _pattern(model, adapter, adapter.rank_pattern),
+        "alpha_pattern": _pattern(model, adapter, adapter.alpha_pattern),
+    } | {name: json.loads(value) for name, value in adapter.settings}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from .families import FAMILIES
 from .sites import targeted_sites
-from .types import Adapter, AlignmentCase, Case, Load, MappingCase, ServingCase, Unload, Update
+from .types import Adapter, AlignmentCase, Batch, Case, Load, MappingCase, ServingCase, Unload, Update
 
 
 def _updates(case: ServingCase) -> list[Update]:
@@ -16,6 +16,12 @@ def _wraps_experts(case: ServingCase) -> bool:
     named = any(site.module in ("gate_up_proj", "up_proj", "down_proj") for site in targeted_sites(case))
     spelled_all = case.server.targets == "all" or any(a.target_spelling == "all-linear" for a in case.adapters)
     return bool(case.model.experts) and (named or spelled_all)
+
+
+def _prunes(batch: Batch) -> bool:
+    """Whether the LM head sees other rows than the layers before it."""
+    lengths = [request.tokens for request in batch.requests]
+    return batch.mode == "prefill" and (0 in lengths or (max(lengths) > 1 and not batch.scores_prompt))
 
 
 OF_CASES: dict[str, Callable[[ServingCase], object]] = {
@@ -31,7 +37,7 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "fused-shared-expert": lambda c: c.model.fused_shared_expert,
     "packed-weights": lambda c: c.model.packing != "none",
     "virtual-experts": lambda c: c.server.virtual_experts,
-    "odd-max-rank": lambda c: c.server.max_rank.bit_count() > 1 or c.server.targets == "inferred",
+    "odd-max-rank": lambda c: c.max_rank.bit_count() > 1 and c.max_rank > 8,
     "strict-loading": lambda c: c.server.strict_loading,
     "absorbed-prefill": lambda c: c.server.absorb_prefill,
     "far-slot": lambda c: c.server.slots_before,
@@ -40,6 +46,7 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "verify": lambda c: any(batch.mode == "verify" for batch in c.batches),
     "idle-rank": lambda c: any(not batch.on_rank(rank) for batch in c.batches for rank in range(c.layout.dp)),
     "remote-routes": lambda c: any(batch.remote_routes for batch in c.batches),
+    "pruned-logits": lambda c: any(_prunes(batch) for batch in c.batches),
     "empty-request": lambda c: any(not request.tokens for batch in c.batches for request in batch.requests),
     "unload": lambda c: any(isinstance(step, Unload) for step in c.steps),
     "failed-load": lambda c: any(isinstance(step, Load) and step.flaw for step in c.steps),
@@ -57,26 +64,24 @@ def _is_one_sided(case: ServingCase, adapter: Adapter) -> bool:
     return ("experts.down_proj" in adapter.targets) != any(name in adapter.targets for name in first)
 
 
-def _is_up_without_gate(case: ServingCase, adapter: Adapter) -> bool:
-    alone = any(_has_only(adapter, (f"{scope}up_proj",), f"{scope}gate_proj") for scope in ("", "shared.", "experts."))
+def _is_up_without_gate(case: ServingCase, adapter: Adapter, scopes: tuple[str, ...] = ("", "shared.")) -> bool:
+    alone = any(_has_only(adapter, (f"{scope}up_proj",), f"{scope}gate_proj") for scope in scopes)
     return alone and FAMILIES[case.model.family].gated
 
 
-def _pool_is_shared_outer(case: ServingCase) -> bool:
-    return case.server.declare_shared_outer or any(a.shared_outer and a.at_startup for a in case.adapters)
-
-
 OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
-    "below-max-rank": lambda c, a: a.rank < c.server.max_rank,
-    "rslora": lambda c, a: a.rslora,
-    "alpha-pattern": lambda c, a: a.alpha_pattern,
-    "rank-pattern": lambda c, a: a.rank_pattern,
+    "below-max-rank": lambda c, a: a.rank < c.max_rank,
+    "rslora": lambda c, a: a.rslora and a.rank > 1,
+    "alpha-pattern": lambda c, a: any(entry.value != a.alpha for entry in a.alpha_pattern),
+    "rank-pattern": lambda c, a: any(entry.value != a.rank for entry in a.rank_pattern),
+    "other-tensors": lambda c, a: a.strays,
     "one-a": lambda c, a: a.fused or a.expert_format == "peft",
     "qk-without-v": lambda c, a: _has_only(a, ("q_proj", "k_proj"), "v_proj"),
     "kv-without-q": lambda c, a: _has_only(a, ("k_proj", "v_proj"), "q_proj"),
     "kv-a-without-q-a": lambda c, a: _has_only(a, ("kv_a_proj_with_mqa",), "q_a_proj"),
     "q-a-without-kv-a": lambda c, a: _has_only(a, ("q_a_proj",), "kv_a_proj_with_mqa"),
     "up-without-gate": _is_up_without_gate,
+    "experts-up-without-gate": lambda c, a: _is_up_without_gate(c, a, ("experts.",)),
     "one-sided-experts": _is_one_sided,
     "some-experts": lambda c, a: a.experts,
     "some-layers": lambda c, a: a.layers,
@@ -84,7 +89,7 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "plain-up-name": lambda c, a: a.plain_up_name,
     "shared-outer": lambda c, a: a.shared_outer,
     "shared-and-numbered": lambda c, a: a.shared_outer and a.expert_format == "numbered",
-    "undeclared-shared-outer": lambda c, a: a.shared_outer and not _pool_is_shared_outer(c),
+    "undeclared-shared-outer": lambda c, a: a.shared_outer and not c.pool_is_shared_outer,
     "loaded-late": lambda c, a: not a.at_startup,
     "sent-as-tensors": lambda c, a: a.source in ("tensors", "bucket"),
     "renamed-keys": lambda c, a: a.renames,

@@ -31,6 +31,8 @@ class Stop:
     trace: str = ""
     # The adapter that was being loaded.
     adapter: int | None = None
+    # The interpreter gave up on a kernel that the compiler may well accept.
+    ask_compiler: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Observation:
     states: dict[tuple[int, int], PoolState] = field(default_factory=dict)
     # Inputs that the code under test wrote to.
     overwritten: list[Spot] = field(default_factory=list)
+    # For each rank that looked: an adapter, one of its stray tensors, and whether the pool holds it.
+    strays: set[tuple[int, int, bool]] = field(default_factory=set)
     stop: Stop | None = None
     # The worker must not be used again, as after an illegal access on a GPU.
     spoiled: bool = False
@@ -79,6 +83,7 @@ class Observation:
         self.shapes |= other.shapes
         self.states |= other.states
         self.overwritten += other.overwritten
+        self.strays |= other.strays
         self.stop = self.stop or other.stop
         self.stand_ins |= other.stand_ins
         self.launches += other.launches

@@ -4,12 +4,13 @@ Hypothesis shrinks the draws behind a case, at hundreds of runs a finding, and o
 Working on the case itself takes tens of runs, and serves a saved or a hand-written case too.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 
 from .families import FAMILIES
 from .sites import sites, targeted_sites
@@ -20,6 +21,7 @@ Path = tuple[str | int, ...]
 Edit = tuple[Path, Any]
 
 _COARSE_SIZES = (0, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
+_fields = functools.cache(msgspec.structs.fields)
 
 
 def _with(value: Any, path: Path, new: Any) -> Any:
@@ -35,10 +37,14 @@ def _edits(value: Any, path: Path, default: Any) -> Iterator[Edit]:
     if isinstance(value, Compilation):
         return
     if isinstance(value, msgspec.Struct):
-        for field in fields(value):
+        for field in _fields(type(value)):
             yield from _edits(getattr(value, field.name), (*path, field.name), field.default)
     elif isinstance(value, tuple):
-        if path[-1] in ("renames", "slot_ranks") and len(value) < 2:
+        if path[-1] == "shape" or (path[-1] == "slot_ranks" and len(value) < 2):
+            return
+        if path[-1] in ("renames", "listed_targets"):
+            # Half of such a list would be another fault, of our own making.
+            yield from [(path, ())] * bool(value)
             return
         if default == () and value:
             yield path, ()
@@ -95,7 +101,11 @@ def _fitted(case: ServingCase) -> ServingCase:
         if not any(target.startswith("experts.") for target in targets):
             adapter = replace(adapter, expert_format="numbered", shared_outer=False, experts=())
         on_experts |= any(target.startswith("experts.") for target in targets)
-        adapters.append(replace(adapter, targets=targets, rank=min(adapter.rank, case.server.max_rank)))
+        patterns = {
+            name: tuple(entry for entry in getattr(adapter, name) if entry.target in targets)
+            for name in ("rank_pattern", "alpha_pattern")
+        }
+        adapters.append(replace(adapter, **patterns, targets=targets, rank=min(adapter.rank, case.server.max_rank)))
 
     def placed(batch: Batch) -> Batch:
         requests = tuple(replace(r, dp_rank=min(r.dp_rank, layout.dp - 1)) for r in batch.requests)

@@ -85,8 +85,10 @@ class Server(Frozen, frozen=True):
     max_rank: Count = 1
     slots: Count = 2
     eviction: Literal["lru", "fifo"] = "lru"
-    # How --lora-target-modules is given. "inferred" also leaves --max-lora-rank out.
-    targets: Literal["listed", "all", "inferred"] = "listed"
+    # How --lora-target-modules is given. "omitted" leaves it out, and "inferred" --max-lora-rank as well.
+    targets: Literal["listed", "all", "inferred", "omitted"] = "listed"
+    # The list to give. Empty means what the adapters need.
+    listed_targets: tuple[str, ...] = ()
     # --experts-shared-outer-loras, as opposed to detection from the start-up adapters.
     declare_shared_outer: bool = False
     strict_loading: bool = False
@@ -110,8 +112,16 @@ class Server(Frozen, frozen=True):
 class Override(Frozen, frozen=True):
     """One entry of PEFT's rank_pattern or alpha_pattern."""
 
+    # One of the adapter's targets.
     target: str
-    value: Count
+    value: Annotated[float, Meta(gt=0, le=1 << 20)]
+
+
+class Stray(Frozen, frozen=True):
+    """A tensor of an adapter for something that the reference has no site for, such as a router."""
+
+    key: str
+    shape: Annotated[tuple[Annotated[int, Meta(ge=1, le=1 << 12)], ...], Meta(max_length=2)]
 
 
 class Adapter(Frozen, frozen=True):
@@ -130,10 +140,15 @@ class Adapter(Frozen, frozen=True):
     fused: bool = False
     # 0 is model order, 1 its reverse, anything else a shuffle. A safetensors file sorts its keys.
     key_order: Index = 0
-    # Replacements made in each key, in turn.
+    # Pairs of a key and the key to save it under. "{}" stands for an expert's number.
     renames: tuple[tuple[str, str], ...] = ()
     # How adapter_config.json names the targets.
     target_spelling: Literal["names", "paths", "all-linear", "regex"] = "names"
+    # Entries of adapter_config.json to write as given here, each with its value as JSON.
+    settings: tuple[tuple[str, str], ...] = ()
+    strays: Annotated[tuple[Stray, ...], Meta(max_length=64)] = ()
+    # The adapter comes with a token that the base model lacks.
+    adds_a_token: bool = False
     source: Literal["safetensors", "bin", "tensors", "bucket"] = "safetensors"
     stored_as_float32: bool = False
     rslora: bool = False
@@ -231,6 +246,17 @@ class ServingCase(Frozen, frozen=True, tag="serving", tag_field="type"):
     def live(self) -> bool:
         """Whether all ranks run at once and talk to each other."""
         return self.check in ("layers", "logprobs")
+
+    @property
+    def max_rank(self) -> int:
+        """The pool's, which the server may have inferred."""
+        if self.server.targets != "inferred":
+            return self.server.max_rank
+        return max((adapter.rank for adapter in self.adapters if adapter.at_startup), default=0)
+
+    @property
+    def pool_is_shared_outer(self) -> bool:
+        return self.server.declare_shared_outer or any(a.shared_outer and a.at_startup for a in self.adapters)
 
     def graph_size(self, batch: Batch) -> int | None:
         """The size of the captured graph that runs this batch, in tokens for a prefill and else in requests."""

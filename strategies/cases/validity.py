@@ -1,12 +1,13 @@
 """Says why a case is one that no release could be expected to run. A failure counts only on a valid case."""
 
+import json
 from collections.abc import Iterator
 
 from .families import FAMILIES
 from .history import History
 from .sites import adapts, sites, targeted_sites
 from .types import Adapter, AlignmentCase, Batch, Case, Layout, MappingCase, Model, ServingCase
-from .weights import rank_of, shares_one_a
+from .weights import rank_of, scale_of, shares_one_a
 
 Rules = Iterator[tuple[object, str]]
 
@@ -78,6 +79,14 @@ def layout_problem(model: Model, layout: Layout) -> str | None:
     return _first_broken(_model_rules(model)) or _first_broken(_layout_rules(model, layout))
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
     model = case.model
     adapted = [(site, part) for site in sites(model) for part in site.parts if adapts(adapter, site, part)]
@@ -89,10 +98,12 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
     for site in {site for site, _ in adapted}:
         if shares_one_a(adapter, site) or site.module.startswith("in_proj"):
             yield all(part.target in adapter.targets for part in site.parts), f"{site.name} is adapted as a whole"
-            yield not (adapter.rank_pattern or adapter.alpha_pattern), "patterns need an A for each part"
-    names = {part.name for _, part in adapted}
+            alike = {(rank_of(adapter, part), scale_of(adapter, part)) for part in site.parts}
+            yield len(alike) == 1, f"the parts of {site.name} have one rank and one scale"
     patterns = (*adapter.rank_pattern, *adapter.alpha_pattern)
-    yield all(entry.target in names for entry in patterns), "a pattern names something that is not adapted"
+    yield all(entry.target in adapter.targets for entry in patterns), "a pattern names something that is not adapted"
+    yield all(entry.value % 1 == 0 for entry in adapter.rank_pattern), "a rank is a whole number"
+    yield all(_is_json(value) for _, value in adapter.settings), "a setting's value is not JSON"
     on_experts = any(site.experts for site, _ in adapted)
     plain = adapter.expert_format == "numbered"
     yield on_experts or (plain and not adapter.shared_outer and not adapter.experts), "no expert is adapted"
@@ -100,7 +111,7 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
     yield plain or adapter.shared_outer or model.experts > 1, "one packed expert cannot be told from a shared one"
     yield not (adapter.shared_outer and adapter.expert_format == "peft"), "PEFT has no shared-outer form"
     yield not adapter.plain_up_name or not FAMILIES[model.family].gated, "plain_up_name is for non-gated experts"
-    yield all(old for old, _ in adapter.renames), "a rename needs something to replace"
+    yield all(old.count("{}") == new.count("{}") for old, new in adapter.renames), "a rename loses an expert's number"
     yield adapter.source in ("safetensors", "bin") or not adapter.at_startup, "tensors cannot be sent at start-up"
     yield adapter.source in ("safetensors", "bin") or case.live, "tensors are sent to live ranks"
     yield adapter.at_startup or case.check != "slicing", "the slicing check loads at start-up"
@@ -143,7 +154,8 @@ def _serving_rules(case: ServingCase) -> Rules:
     roomy = server.slots > len(case.adapters) and server.slots_before <= 1 << 13 and check in ("layers", "moe-kernels")
     yield not server.slots_before or (late and roomy), "slots_before needs late loads, and a slot for every adapter"
     yield server.chunk in (16, 32, 64, 128), "the chunk size is 16, 32, 64 or 128"
-    yield server.targets != "inferred" or any(a.at_startup for a in case.adapters), "nothing to infer targets from"
+    yield server.targets in ("listed", "all") or not late, "nothing to infer targets from"
+    yield server.targets == "listed" or not server.listed_targets, "listed_targets needs targets to be listed"
     yield not server.virtual_experts or (model.experts and server.backend != "triton_v2"), "no virtual experts here"
     expert_adapters = [a for a in case.adapters if any(target.startswith("experts.") for target in a.targets)]
     yield not server.declare_shared_outer or all(a.shared_outer for a in expert_adapters), "not all are shared-outer"

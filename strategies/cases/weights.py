@@ -27,7 +27,7 @@ class LowRank:
 
 
 def _overridden(pattern: tuple[Override, ...], part: Part, default: float) -> float:
-    return next((entry.value for entry in pattern if entry.target == part.name), default)
+    return next((entry.value for entry in pattern if entry.target == part.target), default)
 
 
 def rank_of(adapter: Adapter, part: Part) -> int:
@@ -91,7 +91,10 @@ def low_rank(case: ServingCase, index: int, site: Site, part: Part) -> LowRank |
     a_name = site.name if shares_one_a(adapter, site) else part.target
     a = _matrix(case, site, "A", f"{index}/{a_name}", (*a_lead, rank, site.inputs))
     b = _matrix(case, site, "B", f"{index}/{part.target}", (*b_lead, part.rows, rank)) * _stretch(case, site, part)
+    scale = scale_of(adapter, part)
+    # B makes up for a far-off scale, which would overflow float16 or be lost in bfloat16's rounding.
+    b = b if 0.5 <= scale <= 2 else b / 2.0 ** math.frexp(scale / 2)[1]
     if site.experts and adapter.experts:
         present = np.isin(np.arange(site.experts), adapter.experts)[:, None, None]
         a, b = (matrix * present if len(matrix) == site.experts else matrix for matrix in (a, b))
-    return LowRank(a, b, scale_of(adapter, part))
+    return LowRank(a, b, scale)

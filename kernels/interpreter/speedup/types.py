@@ -1,52 +1,37 @@
-"""Makes Triton's interpreter fast, without changing a bit of what it computes.
+"""Does each operation's type bookkeeping once.
 
-Each `tl` operation spends most of its time on types: promotion, broadcasting, validation. That work
-depends only on the operands' types and on constants, and it ends in a few calls to the builder, which
-does the NumPy work. So the first time an operation meets a set of types, it runs as usual while those
-builder calls are recorded. From then on they are replayed.
-
-This leans on private API. The runner installs it only on the Triton releases that it lists.
+A `tl` operation spends most of its time on promotion, broadcasting and validation. That depends only on the
+operands' types and on constants, and it ends in a few calls to the builder, which does the NumPy work. The
+first time an operation meets a set of types, those calls are recorded. From then on they are replayed.
 """
 
-import dataclasses
-import functools
-import inspect
-import operator
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor")
-_TENSOR_METHODS = (
-    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
-    *(f"__{name}__" for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "getitem")),
-    "to",
-)
-_FUNCTIONS = ("load", "store", "atomic_add", "where", "dot", "arange", "full", "zeros", "cdiv", "minimum", "maximum")
-_FUNCTIONS += ("program_id", "num_programs", "cast")
 # Builder calls whose result is not fixed by their arguments. All others on constants are made once.
 _IMPURE = ("load", "store", "atomic", "program")
 
-Handle = interpreter.TensorHandle
 Tensor = tl.tensor
 _builder = interpreter.interpreter_builder
 _semantic = interpreter.interpreter_semantic
 _new = object.__new__
 
 
-def _key(value: Any) -> Any:
+def is_binary(name: str) -> bool:
+    return name.startswith("__") and name not in ("__neg__", "__invert__")
+
+
+def key_of(value: Any) -> Any:
     kind = type(value)
     if kind is Tensor:
         return value.type.name
     if kind is tl.constexpr:
-        return kind, _key(value.value)
+        return kind, key_of(value.value)
     if kind is tuple or kind is list:
-        return tuple(map(_key, value))
+        return tuple(map(key_of, value))
     if isinstance(value, tl.dtype):
         return kind, value.name
     if kind is slice:
@@ -97,7 +82,7 @@ class _Recorder:
         body = [
             *self.lines,
             "result = new(Tensor)",
-            f"result.__dict__ = fields = {self.source_of(vars(result).copy())}.copy()",
+            f"result.__dict__ = fields = {self.source_of(vars(result) | {'serial': None})}.copy()",
             f"fields['handle'] = {self.source_of(result.handle)}",
             "return result",
         ]
@@ -107,7 +92,7 @@ class _Recorder:
         return replay
 
 
-def _replayed(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
+def replayed(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
     replays: dict[Any, Callable[..., Any]] = {}
 
     def record(key: Any, args: Any, kwargs: Any) -> Any:
@@ -128,54 +113,15 @@ def _replayed(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
         if _semantic.builder is not _builder:
             return stock(*args, **kwargs)
         operands = (*args, *kwargs.values())
-        key = (*map(_key, operands), *kwargs)
+        key = (*map(key_of, operands), *kwargs)
         replay = replays.get(key)
         return replay(*operands) if replay else record(key, args, kwargs)
 
     def binary(left: Any, right: Any, **kwargs: Any) -> Any:
         if kwargs or _semantic.builder is not _builder:
             return stock(left, right, **kwargs)
-        key = (left.type.name, right.type.name if type(right) is Tensor else _key(right))
+        key = (left.type.name, right.type.name if type(right) is Tensor else key_of(right))
         replay = replays.get(key)
         return replay(left, right) if replay else record(key, (left, right), {})
 
-    return binary if name.startswith("__") and name not in ("__neg__", "__invert__") else general
-
-
-def _patch_language_once() -> None:
-    """Stock Triton patches all of `tl` on every launch, and again for every helper that a kernel calls."""
-    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    nothing_to_restore = interpreter._LangPatchScope()
-    interpreter._patch_lang = lambda _: nothing_to_restore
-
-
-def _trim_builder() -> None:
-    # The sanitizer's verdicts are only read with debug=True, which the interpreter never sets.
-    _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
-    numpy_type, by_name = interpreter._get_np_dtype, dict[str, Any]()
-    interpreter._get_np_dtype = lambda kind: by_name.get(kind.name) or by_name.setdefault(kind.name, numpy_type(kind))
-
-    def make_handle(handle: Any, data: Any, dtype: Any) -> None:
-        handle.data, handle.dtype, handle.attr = data, dtype, {}
-
-    Handle.__init__ = make_handle
-
-
-def _trim_launches() -> None:
-    executor = interpreter.GridExecutor
-    # The tensors are on the CPU already, so there is nothing to copy there and back.
-    executor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
-    executor._restore_args_dev = lambda *_: None
-    convert = interpreter._implicit_cvt
-    convert_integer = functools.lru_cache(maxsize=4096, typed=True)(convert)
-    interpreter._implicit_cvt = lambda value: convert_integer(value) if type(value) is int else convert(value)
-
-
-def install() -> None:
-    _patch_language_once()
-    _trim_builder()
-    _trim_launches()
-    for name in _TENSOR_METHODS:
-        setattr(Tensor, name, _replayed(getattr(Tensor, name), name))
-    for name in _FUNCTIONS:
-        setattr(tl, name, _replayed(getattr(tl, name), name))
+    return binary if is_binary(name) else general
