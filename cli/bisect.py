@@ -24,8 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bad", metavar="B", required=True, help="where it fails; may be the older end")
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--case", metavar="FILE", type=Path, help="a saved case")
-    what.add_argument("-k", metavar="EXPR", dest="properties", help="search the bad end with these properties")
-    parser.add_argument("--repo", metavar="PATH", type=Path, help="A and B are revisions of this git repository")
+    what.add_argument(
+        "-k", metavar="EXPR", dest="properties", help="search the bad end with these properties"
+    )
+    parser.add_argument(
+        "--repo", metavar="PATH", type=Path, help="A and B are revisions of this git repository"
+    )
     parser.add_argument("--seed", type=int, default=0, help="for the search with -k")
     flags.add_report_dir(parser)
 
@@ -69,7 +73,9 @@ def _settle_on(history: Commits | Releases, probe: Probe, cases: list[Case]) -> 
     return errors.CannotTest(f"cannot use the good end: {answer.reason}")
 
 
-def _search_for_a_case(history: Commits | Releases, probe: Probe, arguments: argparse.Namespace) -> Exception | None:
+def _search_for_a_case(
+    history: Commits | Releases, probe: Probe, arguments: argparse.Namespace
+) -> Exception | None:
     obstacle: Exception | None = BadInput("the ends do not differ: the search finds nothing on the bad end")
     # A short search is enough for most faults.
     for scale in (0.1, 1):
@@ -87,14 +93,20 @@ def _tell(conclusion: Conclusion, probe: Probe, unit: str) -> int:
         _show(f"\nSkipped {unit}s leave a range. The case was {change} by one of:")
         for revision in conclusion.candidates:
             answer = probe.progress.answers.get(revision.id)
-            _show(f"  {revision.label}" + (f"\n    skipped: {answer.reason}" if answer and answer.reason else ""))
+            _show(
+                f"  {revision.label}"
+                + (f"\n    skipped: {answer.reason}" if answer and answer.reason else "")
+            )
         return errors.CANNOT_TEST
     (found,) = conclusion.candidates
     if unit == "release":
         _show(f"\n{change} in release {found.label}")
         return errors.CONFORMS
     rest = len(conclusion.files) - _MOST_FILES
-    _show("\nfiles touched:\n  " + "\n  ".join(conclusion.files[:_MOST_FILES] + [f"and {rest} more"] * (rest > 0)))
+    _show(
+        "\nfiles touched:\n  "
+        + "\n  ".join(conclusion.files[:_MOST_FILES] + [f"and {rest} more"] * (rest > 0))
+    )
     _show(f"{change} by commit {found.id} {found.label.partition(' ')[2]}")
     return errors.CONFORMS
 
@@ -113,11 +125,19 @@ def execute(arguments: argparse.Namespace) -> int:
     if probe.progress.case is None:
         if case:
             _show("checking both ends")
-        if obstacle := _settle_on(history, probe, [case]) if case else _search_for_a_case(history, probe, arguments):
+        if (
+            obstacle := _settle_on(history, probe, [case])
+            if case
+            else _search_for_a_case(history, probe, arguments)
+        ):
             raise obstacle
     assert probe.progress.case and probe.progress.fault
     path = arguments.case or folder.path / folder.save(probe.progress.case)
-    _show("\n  ".join(["bisecting {} at {}, in {}".format(*probe.progress.fault, path), *describe(probe.progress.case)]))
+    _show(
+        "\n  ".join(
+            ["bisecting {} at {}, in {}".format(*probe.progress.fault, path), *describe(probe.progress.case)]
+        )
+    )
     conclusion = history.search(probe)
     probe.forget()
     return _tell(conclusion, probe, "commit" if arguments.repo else "release")

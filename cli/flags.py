@@ -8,7 +8,9 @@ from ..harness.reports.folder import DEFAULT_REPORT
 
 
 def add_sglang(parser: argparse.ArgumentParser) -> None:
-    about = "a release, a wheel file, a directory or 'installed' (default: installed, else the pinned release)"
+    about = (
+        "a release, a wheel file, a directory or 'installed' (default: installed, else the pinned release)"
+    )
     parser.add_argument("--sglang", metavar="SPEC", help=about)
 
 

@@ -26,7 +26,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (run, replay, bisect, matrix, check):
         name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, epilog=_EXIT_CODES)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, epilog=_EXIT_CODES
+        )
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
     return parser

@@ -32,12 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", dest="last", metavar="RELEASE", type=_release, default=targets.PINNED)
     about = "saved cases, or folders of them (default: the pinned cases of the known findings)"
     parser.add_argument("cases", metavar="CASE", nargs="*", type=Path, help=about)
-    parser.add_argument("--case", metavar="CASE", type=Path, nargs="+", action="extend", default=[], help="the same")
+    parser.add_argument(
+        "--case", metavar="CASE", type=Path, nargs="+", action="extend", default=[], help="the same"
+    )
     on_a_cpu = [name for name in profiles.PROFILES if name != "gpu"]
-    parser.add_argument("--profile", choices=on_a_cpu, help="run this profile on each release, in place of cases")
+    parser.add_argument(
+        "--profile", choices=on_a_cpu, help="run this profile on each release, in place of cases"
+    )
     parser.add_argument("-k", metavar="EXPR", dest="properties", help="with a profile, only these properties")
     parser.add_argument("--seed", type=int, help="for the profile")
-    parser.add_argument("-n", metavar="JOBS", dest="jobs", type=int, help="releases at a time (default: cores, up to 4)")
+    parser.add_argument(
+        "-n", metavar="JOBS", dest="jobs", type=int, help="releases at a time (default: cores, up to 4)"
+    )
     flags.add_report_dir(parser)
     flags.add_known(parser)
 
@@ -54,15 +60,23 @@ def _saved_cases(paths: list[Path]) -> dict[str, columns.Row]:
     return rows
 
 
-def _column_maker(arguments: argparse.Namespace, folder: ReportFolder, stop: threading.Event) -> columns.Maker:
+def _column_maker(
+    arguments: argparse.Namespace, folder: ReportFolder, stop: threading.Event
+) -> columns.Maker:
     entries, paths = known.load(arguments.known), arguments.cases + arguments.case
     if arguments.profile or arguments.properties:
         if paths:
             raise BadInput("give saved cases or a profile, not both")
-        given = {"--profile": arguments.profile or "smoke", "-k": arguments.properties, "--seed": arguments.seed}
+        given = {
+            "--profile": arguments.profile or "smoke",
+            "-k": arguments.properties,
+            "--seed": arguments.seed,
+        }
         options = [f"{flag}={value}" for flag, value in given.items() if value is not None]
         return columns.of_a_profile([*options, f"--known={arguments.known}"], folder, stop)
-    rows = _saved_cases(paths) or {entry.id: columns.Row(entries.pinned[entry.id], entry) for entry in entries.entries}
+    rows = _saved_cases(paths) or {
+        entry.id: columns.Row(entries.pinned[entry.id], entry) for entry in entries.entries
+    }
     return columns.of_cases(rows, entries, folder, stop)
 
 
@@ -107,4 +121,8 @@ def execute(arguments: argparse.Namespace) -> int:
     verdicts = {cell.verdict for row in table.rows for cell in table.cells(row)} if table else set()
     if "finding" in verdicts:
         return errors.FINDING
-    return errors.CANNOT_TEST if "error" in verdicts or verdicts and verdicts <= {"absent", "refused"} else errors.CONFORMS
+    return (
+        errors.CANNOT_TEST
+        if "error" in verdicts or (verdicts and verdicts <= {"absent", "refused"})
+        else errors.CONFORMS
+    )

@@ -38,16 +38,25 @@ def execute(arguments: argparse.Namespace) -> int:
         outcome = watch.added_to(judge.confirmed(case))
         environment = {} if outcome.verdict == "error" else judge.environment()
     if folder:
-        result = of_one_case("replay", case, outcome, lambda found: entries.first_id(case, found, target.version))
+        result = of_one_case(
+            "replay", case, outcome, lambda found: entries.first_id(case, found, target.version)
+        )
         result.environment = environment
         folder.publish(Run(target, device, getattr(case, "seed", 0), "replay"), [result])
     for found in outcome.discrepancies:
-        notes = [line for entry in entries.entries if entry.covers(case, found) for line in text.about(entry, target)]
+        notes = [
+            line
+            for entry in entries.entries
+            if entry.covers(case, found)
+            for line in text.about(entry, target)
+        ]
         print(text.finding(case, found, target, device, notes + found.trace.splitlines() * arguments.trace))
     if outcome.discrepancies:
         return errors.FINDING
     lines = [f"{outcome.verdict.upper()}  {target.name}  {device}", *describe(case)]
-    lines += [errors.one_line(outcome.reason)] * bool(outcome.reason) + outcome.trace.splitlines() * arguments.trace
+    lines += [errors.one_line(outcome.reason)] * bool(
+        outcome.reason
+    ) + outcome.trace.splitlines() * arguments.trace
     if outcome.drift and outcome.verdict == "pass":
         lines.append(text.drift(outcome.drift))
     print(errors.printable("\n  ".join(lines)))

@@ -32,8 +32,14 @@ def execute(arguments: argparse.Namespace) -> int:
     cores = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     workers = [] if _chooses_workers([w for w in words if not w.startswith("--comp")]) else [f"-n{cores}"]
     # As under `pytest`, a module in the working folder must not shadow one of ours or of SGLang's.
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd() or "site-packages" in entry]
+    sys.path[:] = [
+        entry for entry in sys.path if Path(entry).resolve() != Path.cwd() or "site-packages" in entry
+    ]
     status = int(pytest.main([*suite.PYTEST_ARGUMENTS, *workers, *words]))
     if status == pytest.ExitCode.USAGE_ERROR:
         return errors.BAD_USAGE
-    return errors.CANNOT_TEST if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED) else status
+    return (
+        errors.CANNOT_TEST
+        if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED)
+        else status
+    )

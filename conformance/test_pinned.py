@@ -3,8 +3,6 @@
 import pytest
 
 
-
-
 @pytest.mark.cases(40)
 @pytest.mark.needs("pinned")
 def test_pinned_cases_conform_or_are_known(conforms):

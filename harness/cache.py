@@ -31,14 +31,18 @@ def folder(name: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise CannotTest(f"cannot use the cache at {path}: {error.strerror}; set LORA_CONFORMANCE_CACHE") from None
+        raise CannotTest(
+            f"cannot use the cache at {path}: {error.strerror}; set LORA_CONFORMANCE_CACHE"
+        ) from None
     return path
 
 
 def _is_intact(tree: Path) -> bool:
     try:
         record = next(tree.glob("sglang-*.dist-info/RECORD"))
-        entries = [row for row in csv.reader(record.read_text().splitlines()) if row[0].endswith((".py", ".json"))]
+        entries = [
+            row for row in csv.reader(record.read_text().splitlines()) if row[0].endswith((".py", ".json"))
+        ]
         for name, digest, _ in entries:
             found = base64.urlsafe_b64encode(hashlib.sha256((tree / name).read_bytes()).digest()).rstrip(b"=")
             if digest.startswith("sha256=") and digest != f"sha256={found.decode()}":
@@ -62,7 +66,9 @@ def _cached(key: str, fill: Callable[[Path], None]) -> Path:
             if _is_intact(tree):
                 return tree
             if tree.exists():
-                print(f"lora-conformance: the cached copy at {tree} is damaged; replacing it", file=sys.stderr)
+                print(
+                    f"lora-conformance: the cached copy at {tree} is damaged; replacing it", file=sys.stderr
+                )
             with tempfile.TemporaryDirectory(dir=trees, prefix=".partial-") as scratch:
                 fill(Path(scratch, "tree"))
                 if tree.exists():
@@ -79,7 +85,9 @@ def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
     if subprocess.run([*command, "--version"], capture_output=True, check=False).returncode:
         command = [shutil.which("pip") or shutil.which("pip3") or ""]
     if not command[0]:
-        raise CannotTest("fetching a release needs pip; install it, or give --sglang a wheel file or a directory")
+        raise CannotTest(
+            "fetching a release needs pip; install it, or give --sglang a wheel file or a directory"
+        )
     return subprocess.run([*command, *arguments, *_ANY_WHEEL], capture_output=True, text=True, check=False)
 
 

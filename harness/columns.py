@@ -48,7 +48,9 @@ def _cell(case: Case, row: Row, known: KnownFindings, judge: Evaluator, folder: 
     )
 
 
-def of_cases(rows: dict[str, Row], known: KnownFindings, folder: ReportFolder, stop: threading.Event) -> Maker:
+def of_cases(
+    rows: dict[str, Row], known: KnownFindings, folder: ReportFolder, stop: threading.Event
+) -> Maker:
     def telling_cell(row: Row, judge: Evaluator) -> Cell:
         cells = []
         for case in row.cases:

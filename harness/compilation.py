@@ -25,13 +25,17 @@ def kernel_of(specialisation: str) -> str:
 def branches_of(specialisation: str) -> tuple[object, ...]:
     """What decides which of a kernel's lines are compiled: its switches and the type of its first pointer."""
     record = json.loads(specialisation)
-    switches = tuple(value for value in record["constants"].values() if value is None or isinstance(value, bool))
+    switches = tuple(
+        value for value in record["constants"].values() if value is None or isinstance(value, bool)
+    )
     return record["kernel"], switches, next(iter(record["signature"].values()))
 
 
 def unless_triton_is_too_old(stop: Stop, triton: str) -> Stop:
     for entry in read_toml(_TRITON_MINIMUMS, "table of Triton minimums")["construct"]:
-        applies = re.fullmatch(entry["kernel"], stop.signature) and re.search(entry["error"], stop.trace + stop.message)
+        applies = re.fullmatch(entry["kernel"], stop.signature) and re.search(
+            entry["error"], stop.trace + stop.message
+        )
         if applies and Version(triton) < Version(entry["minimum"]):
             reason = f"environment mismatch: {stop.signature} needs Triton {entry['minimum']}, and this is {triton}"
             return Stop("absent", reason)

@@ -74,13 +74,17 @@ class Crew:
             total = sum(seconds for seconds, _ in activity)
             first_used = total if first_used is None else first_used
             # gloo's own thread wakes now and then, so a sleeper uses a little CPU.
-            if total - used > 0.02 * len(workers) + 0.03 * (now - quiet_since) or any(busy for _, busy in activity):
+            if total - used > 0.02 * len(workers) + 0.03 * (now - quiet_since) or any(
+                busy for _, busy in activity
+            ):
                 used, quiet_since = total, now
             failed = any(reply.stop for reply in replies.values())
             if self._gpus:
                 overdue = now - started > _MOST_GPU_SECONDS
             else:
-                overdue = now - quiet_since > _DEADLOCK or total - first_used > _MOST_CPU_SECONDS * len(workers)
+                overdue = now - quiet_since > _DEADLOCK or total - first_used > _MOST_CPU_SECONDS * len(
+                    workers
+                )
             if failed and (overdue or now - quiet_since > _ABANDONED):
                 intact = False
                 break
@@ -106,7 +110,9 @@ class Crew:
         for reply in replies:
             seen.absorb(reply)
         stops = [reply.stop for reply in replies if reply.stop]
-        seen.stop = min(stops, key=lambda stop: (stop.signature == "lost a peer", _BLAME.index(stop.kind)), default=None)
+        seen.stop = min(
+            stops, key=lambda stop: (stop.signature == "lost a peer", _BLAME.index(stop.kind)), default=None
+        )
         if not intact or any(reply.spoiled for reply in replies):
             self.dismiss()
         elif len({(reply.stop.step, reply.stop.signature) if reply.stop else None for reply in replies}) > 1:

@@ -23,10 +23,16 @@ def _judge_serving(case: ServingCase, seen: Observation, tensor_cores: bool, out
     found += [*states.compare(case, seen), *states.compare_strays(case, seen)]
     outcome.effective = any(state.refusal for state in seen.states.values())
     for spot in seen.overwritten:
-        found.append(Discrepancy("wrong-state", f"{spot.site} input", f"{values.place(spot)}: {spot.site} wrote to its input"))
+        found.append(
+            Discrepancy(
+                "wrong-state", f"{spot.site} input", f"{values.place(spot)}: {spot.site} wrote to its input"
+            )
+        )
     if case.check in ("sizing", "packing"):
         if not seen.stop:
-            found += values.compare_shapes(case, seen) if case.check == "sizing" else states.compare_buffers(seen)
+            found += (
+                values.compare_shapes(case, seen) if case.check == "sizing" else states.compare_buffers(seen)
+            )
             outcome.effective = True
     elif case.check == "logprobs":
         if seen.tensors:
@@ -66,14 +72,18 @@ def judge(case: Case, seen: Observation, tensor_cores: bool = False) -> Outcome:
             outcome.discrepancies.append(_stop_discrepancy(stop))
     # The same fault shows on every rank and in every layer. Its first sighting says it all.
     distinct = {(found.key, found.adapter): found for found in reversed(outcome.discrepancies)}
-    outcome.discrepancies = [found for found in outcome.discrepancies if distinct[found.key, found.adapter] is found]
+    outcome.discrepancies = [
+        found for found in outcome.discrepancies if distinct[found.key, found.adapter] is found
+    ]
     if outcome.discrepancies:
         outcome.verdict = "finding"
     return outcome
 
 
 class Evaluator:
-    def __init__(self, target: Target, device: str, home: Path, index: int = 0, hello: Hello | None = None) -> None:
+    def __init__(
+        self, target: Target, device: str, home: Path, index: int = 0, hello: Hello | None = None
+    ) -> None:
         """`home` is a nursery's folder, and `index` tells apart the evaluators that share it."""
         self.target, self.device = target, device
         self._home, self._hello = home, hello or Hello()
@@ -86,7 +96,11 @@ class Evaluator:
 
     def observe(self, case: Case, fresh: bool = False) -> Observation:
         """`fresh` runs the case in new workers, on Triton's interpreter as it ships."""
-        crew = Crew(self._home, dataclasses.replace(self._hello, stock=True), self._gpus) if fresh else self._crew
+        crew = (
+            Crew(self._home, dataclasses.replace(self._hello, stock=True), self._gpus)
+            if fresh
+            else self._crew
+        )
         try:
             seen = crew.run(case)
         finally:
@@ -127,5 +141,8 @@ class Evaluator:
 
 @contextlib.contextmanager
 def evaluator(target: Target, device: str = "cpu", launcher: Sequence[str] = ()) -> Iterator[Evaluator]:
-    with nursery(target.root, device, launcher) as home, contextlib.closing(Evaluator(target, device, home)) as made:
+    with (
+        nursery(target.root, device, launcher) as home,
+        contextlib.closing(Evaluator(target, device, home)) as made,
+    ):
         yield made

@@ -37,7 +37,9 @@ class Forkserver:
                 runner.warm_up(runner.Place(self.root, self.device, self.home))
         except BaseException as error:
             traceback.print_exc()
-            self.failure = f"cannot import SGLang from {self.root}: {type(error).__name__}: {one_line(error)[:300]}"
+            self.failure = (
+                f"cannot import SGLang from {self.root}: {type(error).__name__}: {one_line(error)[:300]}"
+            )
 
     def _prepare_worker(self, hello: Hello) -> Ready:
         if self.device == "cuda":

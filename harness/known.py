@@ -44,10 +44,15 @@ class Entry(Frozen, frozen=True):
         return self.fixed_in is None or (version is not None and version < Version(self.fixed_in))
 
     def covers(self, case: Case, found: Discrepancy) -> bool:
-        alike = [s for s in self.symptoms if found.kind in s.kinds and re.fullmatch(s.signature, found.signature)]
+        alike = [
+            s for s in self.symptoms if found.kind in s.kinds and re.fullmatch(s.signature, found.signature)
+        ]
         holding = facts(case, found.adapter) if alike else frozenset()
         return any(
-            all((fact.removeprefix("!") in holding) != fact.startswith("!") for fact in self.when + symptom.when)
+            all(
+                (fact.removeprefix("!") in holding) != fact.startswith("!")
+                for fact in self.when + symptom.when
+            )
             for symptom in alike
         )
 

@@ -47,7 +47,9 @@ class PropertyResult(Struct):
     seconds: float = 0.0
 
 
-def of_one_case(name: str, case: Case, outcome: Outcome, known_as: Callable[[Discrepancy], str | None]) -> PropertyResult:
+def of_one_case(
+    name: str, case: Case, outcome: Outcome, known_as: Callable[[Discrepancy], str | None]
+) -> PropertyResult:
     findings = [Finding(case, found, known_as(found)) for found in outcome.discrepancies]
     all_known = findings and all(finding.known for finding in findings)
     return PropertyResult(

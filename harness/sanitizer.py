@@ -25,7 +25,9 @@ class Watch:
         text = "".join(path.read_text(errors="replace") for path in sorted(self.logs.iterdir()))
         if access := _ACCESS.search(text):
             message = f"compute-sanitizer: {access[1]} at {access[2]}{access[3]}"
-            outcome.discrepancies.insert(0, Discrepancy("out-of-bounds", access[2], message, trace=text[:8000]))
+            outcome.discrepancies.insert(
+                0, Discrepancy("out-of-bounds", access[2], message, trace=text[:8000])
+            )
             outcome.verdict = "finding"
         elif failure := re.search(r"=+ (?:Internal Sanitizer )?Error: (.*)", text):
             raise CannotTest(f"compute-sanitizer cannot watch this GPU: {failure[1]}")
@@ -43,5 +45,10 @@ def watching(wanted: bool) -> Iterator[Watch]:
     with tempfile.TemporaryDirectory(prefix="lora-conformance-") as logs:
         # torch's allocator would hide an overrun inside one of its large blocks.
         uncached = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
-        options = ("--target-processes=all", "--report-api-errors=no", "--print-limit=4", f"--log-file={logs}/%p")
+        options = (
+            "--target-processes=all",
+            "--report-api-errors=no",
+            "--print-limit=4",
+            f"--log-file={logs}/%p",
+        )
         yield Watch((*uncached, program, *options), Path(logs))

@@ -111,7 +111,9 @@ class Search:
         result.outcomes[outcome.verdict] = result.outcomes.get(outcome.verdict, 0) + 1
         result.stand_ins |= outcome.stand_ins
         if self._evaluator.device == "cuda":
-            result.compiled |= {hashlib.sha256(text.encode()).hexdigest()[:10] for text in outcome.specialisations}
+            result.compiled |= {
+                hashlib.sha256(text.encode()).hexdigest()[:10] for text in outcome.specialisations
+            }
         if outcome.drift and outcome.verdict == "pass":
             result.drift = outcome.drift + result.drift if result.drift else outcome.drift
         if outcome.reason:
@@ -121,7 +123,9 @@ class Search:
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
 
-    def _same(self, case: Case, outcome: Outcome, found: Discrepancy, known: str | None) -> Discrepancy | None:
+    def _same(
+        self, case: Case, outcome: Outcome, found: Discrepancy, known: str | None
+    ) -> Discrepancy | None:
         """The same fault in another case. A known one must show alone, and a new one must not become known."""
         wanted = [known] if known else []
         alike = (other for other in outcome.discrepancies if other.key == found.key)
@@ -144,7 +148,9 @@ class Search:
         site = _sites_at(case, found)
 
         def keeps_the_cause(candidate: Case) -> bool:
-            return bool(_sites_at(candidate, found)) >= bool(site) and self._excuses.might_explain(known, candidate, found)
+            return bool(_sites_at(candidate, found)) >= bool(site) and self._excuses.might_explain(
+                known, candidate, found
+            )
 
         small = smaller.reduce(case, keeps_the_cause, _PAPER_REDUCTIONS)
         if same := self._same(small, self.evaluate(small), found, known):
@@ -163,12 +169,16 @@ class Search:
 
         if finding.known and self._leap(finding):
             return
-        budget = min(self._effort.reductions, _HANG_REDUCTIONS if found.kind == "hang" else self._effort.reductions)
+        budget = min(
+            self._effort.reductions, _HANG_REDUCTIONS if found.kind == "hang" else self._effort.reductions
+        )
         smaller.reduce(finding.case, still_fails, budget)
 
     def _pursue(self, case: Case, found: Discrepancy, known: str | None, pinned: bool) -> None:
         findings, elapsed = self.result.findings, round(time.monotonic() - self._started, 2)
-        finding = Finding(case, found, known, pinned, confirmed=False, seconds=elapsed, after_cases=self.result.cases)
+        finding = Finding(
+            case, found, known, pinned, confirmed=False, seconds=elapsed, after_cases=self.result.cases
+        )
         findings.append(finding)
         self._on_change(self.result)
         if not pinned:
@@ -207,7 +217,10 @@ class Search:
         if not result.cases:
             self._fail("no case was run", None)
         elif result.effective < _LEAST_EFFECTIVE * ran:
-            self._fail(f"vacuous: only {result.effective} of {ran} cases have an adapter effect above the bound", None)
+            self._fail(
+                f"vacuous: only {result.effective} of {ran} cases have an adapter effect above the bound",
+                None,
+            )
         elif not ran and self._evaluator.target.version == PINNED and not needs_hardware:
             self._fail(f"no case could run on the pinned release: {next(iter(result.reasons), '')}", None)
         if any(not finding.known for finding in result.findings):

@@ -20,7 +20,15 @@ def report_of(options: Sequence[str], folder: Path, stop: threading.Event | None
     folder.mkdir(parents=True, exist_ok=True)
     report, log = folder / "report.json", folder / "run.log"
     report.unlink(missing_ok=True)
-    command = [sys.executable, "-P", "-m", "lora_conformance.cli.main", "run", f"--report-dir={folder}", *options]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "lora_conformance.cli.main",
+        "run",
+        f"--report-dir={folder}",
+        *options,
+    ]
     with log.open("wb") as output:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:

@@ -51,7 +51,10 @@ def releases_between(first: Version, last: Version) -> list[Version]:
 
 
 def _version_in(root: Path) -> Version | None:
-    names = [path.name.removeprefix("sglang-").removesuffix(".dist-info") for path in root.glob("sglang-*.dist-info")]
+    names = [
+        path.name.removeprefix("sglang-").removesuffix(".dist-info")
+        for path in root.glob("sglang-*.dist-info")
+    ]
     built = root / "sglang/_version.py"
     # In a checkout this file is left over from some build, and says nothing about the commit.
     in_checkout = (root / ".git").exists() or (root.name == "python" and (root.parent / ".git").exists())
@@ -61,7 +64,11 @@ def _version_in(root: Path) -> Version | None:
 
 
 def _in_directory(directory: Path, spec: str) -> Target:
-    candidates = (directory, directory / "python", *([directory.parent] if directory.name == "sglang" else []))
+    candidates = (
+        directory,
+        directory / "python",
+        *([directory.parent] if directory.name == "sglang" else []),
+    )
     root = next((path for path in candidates if (path / "sglang/srt").is_dir()), None)
     if root is None:
         raise BadInput(f"{directory} holds no SGLang: neither sglang/srt nor python/sglang/srt is there")
@@ -82,7 +89,9 @@ def resolve(spec: str | None) -> Target:
     if spec == "installed":
         package = _installed()
         if package is None:
-            raise BadInput("SGLang is not installed here; give --sglang a release, a wheel file or a directory")
+            raise BadInput(
+                "SGLang is not installed here; give --sglang a release, a wheel file or a directory"
+            )
         return _in_directory(package.parent, spec)
     if version := as_release(spec):
         if version < OLDEST:

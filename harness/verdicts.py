@@ -6,7 +6,14 @@ from typing import Literal
 from msgspec import Struct
 
 Kind = Literal[
-    "wrong-value", "wrong-shape", "wrong-state", "out-of-bounds", "crash", "hang", "does-not-compile", "dropped-weights"
+    "wrong-value",
+    "wrong-shape",
+    "wrong-state",
+    "out-of-bounds",
+    "crash",
+    "hang",
+    "does-not-compile",
+    "dropped-weights",
 ]
 
 

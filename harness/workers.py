@@ -72,10 +72,16 @@ class Worker:
     def death(self, rank: int) -> Stop:
         code = int(self._read("exit", 2) or 0)
         if code == -signal.SIGKILL:
-            return Stop("error", "a worker was killed from outside, most likely for lack of memory", "killed", rank)
+            return Stop(
+                "error", "a worker was killed from outside, most likely for lack of memory", "killed", rank
+            )
         if "Traceback" in (log := self._read("log", 0)) and not code:
-            return Stop("error", f"a worker failed: {one_line(log.splitlines()[-1])}", "worker", rank, trace=log)
-        return self._stop("crash", f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}", rank)
+            return Stop(
+                "error", f"a worker failed: {one_line(log.splitlines()[-1])}", "worker", rank, trace=log
+            )
+        return self._stop(
+            "crash", f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}", rank
+        )
 
     def hang(self, rank: int) -> Stop:
         assert self._process

@@ -52,10 +52,14 @@ def specialisation(kernel: Any, arguments: dict[str, Any]) -> str:
         if is_constant or value is None:
             signature[name], constants[name] = "constexpr", _plain(value)
         else:
-            signature[name] = _pointer_type(value.dtype) if isinstance(value, torch.Tensor) else mangle_type(value)
+            signature[name] = (
+                _pointer_type(value.dtype) if isinstance(value, torch.Tensor) else mangle_type(value)
+            )
     options = {name: arguments[name] for name in _OPTIONS if name in arguments}
     names = {"kernel": kernel.fn.__name__, "module": kernel.fn.__module__}
-    return json.dumps(names | {"signature": signature, "constants": constants, "options": options}, default=str)
+    return json.dumps(
+        names | {"signature": signature, "constants": constants, "options": options}, default=str
+    )
 
 
 def _target(architecture: str) -> Any:

@@ -27,7 +27,10 @@ def _has_sgl_kernel() -> bool:
 
 
 def description() -> dict[str, str]:
-    return {"gpu": torch.cuda.get_device_name(), "aligner": "sgl_kernel" if _has_sgl_kernel() else "SGLang's JIT kernels"}
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "aligner": "sgl_kernel" if _has_sgl_kernel() else "SGLang's JIT kernels",
+    }
 
 
 def prepare_torch() -> None:

@@ -26,7 +26,11 @@ def _guarding(factory: Any) -> Any:
         tensor, caller = factory(*args, **kwargs), sys._getframe(1)
         module = caller.f_globals.get("__name__", "")
         ours = "lora" in module or module.endswith(("virtual_experts", "moe_align_block_size"))
-        return guard(tensor, f"a buffer from {caller.f_code.co_name}") if ours and tensor.is_contiguous() else tensor
+        return (
+            guard(tensor, f"a buffer from {caller.f_code.co_name}")
+            if ours and tensor.is_contiguous()
+            else tensor
+        )
 
     return allocate
 

@@ -26,7 +26,14 @@ from .stand_ins import usage
 ACCELERATED_TRITON = ("3.7.",)
 _BUSIEST_KERNELS = (
     *("fused_moe_lora_kernel", "virtual_experts", "fused_moe_triton_kernels", "embedding_lora_a"),
-    *("sgemm_lora_a", "sgemm_lora_b", "qkv_lora_b", "gate_up_lora_b", "chunked_sgmv_shrink", "chunked_sgmv_expand"),
+    *(
+        "sgemm_lora_a",
+        "sgemm_lora_b",
+        "qkv_lora_b",
+        "gate_up_lora_b",
+        "chunked_sgmv_shrink",
+        "chunked_sgmv_expand",
+    ),
 )
 # Called with each case before it runs.
 case_listeners: list[Callable[[Case], None]] = []
@@ -80,7 +87,13 @@ def observe(case: Case, place: Place) -> Observation:
         seen.specialisations.add(compiler.specialisation(kernel, arguments))
 
     def progress() -> object:
-        return seen.launches, launches.current_program(), len(seen.tensors), len(seen.shapes), len(seen.states)
+        return (
+            seen.launches,
+            launches.current_program(),
+            len(seen.tensors),
+            len(seen.shapes),
+            len(seen.states),
+        )
 
     for listener in case_listeners:
         listener(case)

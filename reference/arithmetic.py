@@ -49,16 +49,22 @@ class Bounded:
 
     def __add__(self, other: "Bounded") -> "Bounded":
         grain = min(self.grain, other.grain)
-        return Bounded(self.value + other.value, self.error + other.error, self.magnitude + other.magnitude, grain)
+        return Bounded(
+            self.value + other.value, self.error + other.error, self.magnitude + other.magnitude, grain
+        )
 
     def scaled(self, factor: Floats) -> "Bounded":
         size = np.abs(factor)
-        return Bounded(self.value * factor, self.error * size, self.magnitude * size, self.grain * grain_of(factor))
+        return Bounded(
+            self.value * factor, self.error * size, self.magnitude * size, self.grain * grain_of(factor)
+        )
 
     def through(self, matrix: Floats) -> "Bounded":
         """Each row times the transposed matrix, with nothing rounded yet."""
         size = np.abs(matrix).T
-        return Bounded(self.value @ matrix.T, self.error @ size, self.magnitude @ size, self.grain * grain_of(matrix))
+        return Bounded(
+            self.value @ matrix.T, self.error @ size, self.magnitude @ size, self.grain * grain_of(matrix)
+        )
 
     def rounded(self, bits: int, times: int, additions: int = 0) -> "Bounded":
         """After `times` roundings to `bits`, and `additions` in a float32 accumulator."""
@@ -77,7 +83,9 @@ def _product(left: Bounded, right: Bounded, bits: int) -> Bounded:
 
 def _silu(gate: Bounded, bits: int, alpha: float = 1.0) -> Bounded:
     saturated = (gate.error == 0) & ((np.abs(gate.value) >= _SILU_SATURATES) | (gate.value == 0))
-    value = np.where(saturated, np.maximum(gate.value, 0), gate.value * (1 + np.tanh(alpha * gate.value / 2)) / 2)
+    value = np.where(
+        saturated, np.maximum(gate.value, 0), gate.value * (1 + np.tanh(alpha * gate.value / 2)) / 2
+    )
     # One rounding of the sigmoid's argument, and one each for exp, the sum and the quotient.
     unit = 2.0**-bits
     error = _SILU_SLOPE * (gate.error + unit * np.abs(gate.value)) + 4 * unit * np.abs(value) + _UNDERFLOW
@@ -96,4 +104,6 @@ def activate(kind: str, parts: list[Bounded], bits: int) -> Bounded:
     if kind == "silu":
         return _product(_silu(gate, bits), up, bits)
     shifted = _clipped(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + Bounded.given(np.ones_like(up.value))
-    return _product(_silu(_clipped(gate, -np.inf, SWIGLU_LIMIT), bits, SWIGLU_ALPHA), shifted.rounded(bits, 1), bits)
+    return _product(
+        _silu(_clipped(gate, -np.inf, SWIGLU_LIMIT), bits, SWIGLU_ALPHA), shifted.rounded(bits, 1), bits
+    )

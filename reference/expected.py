@@ -35,10 +35,16 @@ def buffer_shapes(case: ServingCase) -> Iterator[tuple[Spot, tuple[int, ...]]]:
     for rank in case.layout.ranks:
         for site in targeted_sites(case):
             height = sum(len(shards.rows(case, site, part, rank)) for part in site.parts)
-            matrices = {"A": (len(site.parts) * max_rank, len(shards.columns(case, site, rank))), "B": (height, max_rank)}
+            matrices = {
+                "A": (len(site.parts) * max_rank, len(shards.columns(case, site, rank))),
+                "B": (height, max_rank),
+            }
             for side, matrix in matrices.items():
                 count = 1 if _is_shared(case, site, side) else site.experts // case.layout.ep
-                yield Spot(rank, 0, site.layer, site.name, side), (slots, *((count,) if site.experts else ()), *matrix)
+                yield (
+                    Spot(rank, 0, site.layer, site.name, side),
+                    (slots, *((count,) if site.experts else ()), *matrix),
+                )
 
 
 def _whole_slot(case: ServingCase, index: int, site: Site) -> tuple[Floats, Floats]:
@@ -64,21 +70,33 @@ def slot_contents(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
             a_names = [part.name for part in site.parts for _ in range(adapter.rank)]
             for rank in case.layout.ranks:
                 rows, b_names = shards.stacked_rows(case, site, rank)
-                sides = (("A", a[..., shards.columns(case, site, rank)], a_names), ("B", b[..., rows, :], b_names))
+                sides = (
+                    ("A", a[..., shards.columns(case, site, rank)], a_names),
+                    ("B", b[..., rows, :], b_names),
+                )
                 for side, matrix, names in sides:
                     if site.experts:
-                        matrix = matrix[:1] if _is_shared(case, site, side) else matrix[shards.experts(case, rank)]
+                        matrix = (
+                            matrix[:1] if _is_shared(case, site, side) else matrix[shards.experts(case, rank)]
+                        )
                     value = matrix.swapaxes(-1, -2)
                     zeros, owner = np.zeros_like(value), np.full(len(value), index)
-                    yield Spot(rank, 0, site.layer, site.name, side, index), Expected(value, zeros, zeros, owner, names)
+                    yield (
+                        Spot(rank, 0, site.layer, site.name, side, index),
+                        Expected(value, zeros, zeros, owner, names),
+                    )
 
 
-def _layer_outputs(reference: Reference, step: int, batch: Batch, site: Site) -> Iterator[tuple[Spot, Expected]]:
+def _layer_outputs(
+    reference: Reference, step: int, batch: Batch, site: Site
+) -> Iterator[tuple[Spot, Expected]]:
     case = reference.case
     adapters = activations.row_adapters(batch, site)
     if site.experts:
         whole, routes = reference.experts(step, site), activations.routing(case, step, site.layer).experts
-        expected = Expected(whole.value, whole.bound, whole.base, adapters, ["output"] * case.model.hidden, routes)
+        expected = Expected(
+            whole.value, whole.bound, whole.base, adapters, ["output"] * case.model.hidden, routes
+        )
         yield from ((Spot(rank, step, site.layer, "experts"), expected) for rank in case.layout.ranks)
         return
     whole = reference.dense(step, site)
@@ -88,7 +106,9 @@ def _layer_outputs(reference: Reference, step: int, batch: Batch, site: Site) ->
         columns, names = shards.stacked_rows(case, site, rank)
         if seen.any():
             value, bound, base = (array[seen][:, columns] for array in (whole.value, whole.bound, whole.base))
-            expected = Expected(value, bound, base, adapters[seen], names, None, site.name in ("lm_head", "in_proj"))
+            expected = Expected(
+                value, bound, base, adapters[seen], names, None, site.name in ("lm_head", "in_proj")
+            )
             yield Spot(rank, step, site.layer, site.name), expected
 
 
@@ -104,6 +124,9 @@ def outputs(case: ServingCase, tensor_cores: bool) -> Iterator[tuple[Spot, Expec
         for site in targeted_sites(case):
             if site.experts:
                 result, (_, names) = reference.hook(step, site), shards.stacked_rows(case, site, 0)
-                adapters, routes = activations.row_adapters(batch), activations.routing(case, step, site.layer).experts
+                adapters, routes = (
+                    activations.row_adapters(batch),
+                    activations.routing(case, step, site.layer).experts,
+                )
                 expected = Expected(result.value, result.bound, result.base, adapters, names, routes)
                 yield Spot(0, step, site.layer, site.name), expected

@@ -63,7 +63,9 @@ class Reference:
     def _part(self, site: Site, part: Part, adapter: int, expert: int | None, x: Bounded) -> Bounded:
         weight = _of_expert(base_weight(self.case, site, part), expert)
         bits = self.precision
-        total = self._stored(site, x.through(weight).rounded(bits, 3, int(np.count_nonzero(weight, axis=1).max())))
+        total = self._stored(
+            site, x.through(weight).rounded(bits, 3, int(np.count_nonzero(weight, axis=1).max()))
+        )
         if update := self._update(site, part, adapter, expert, x):
             total += update
         return self._stored(site, total.rounded(bits, self._ranks(site) + 1))
@@ -72,13 +74,20 @@ class Reference:
         value, bound = np.zeros((2, len(inputs), site.rows))
         for adapter in np.unique(adapters):
             rows = adapters == adapter
-            parts = [self._part(site, part, int(adapter), None, Bounded.given(inputs[rows])) for part in site.parts]
-            value[rows], bound[rows] = np.hstack([p.value for p in parts]), np.hstack([p.error for p in parts])
+            parts = [
+                self._part(site, part, int(adapter), None, Bounded.given(inputs[rows])) for part in site.parts
+            ]
+            value[rows], bound[rows] = (
+                np.hstack([p.value for p in parts]),
+                np.hstack([p.error for p in parts]),
+            )
         return value, bound
 
     def dense(self, step: int, site: Site) -> Result:
         if site.name == "embed_tokens":
-            inputs = (activations.token_ids(self.case, step)[:, None] == np.arange(site.inputs)).astype(np.float64)
+            inputs = (activations.token_ids(self.case, step)[:, None] == np.arange(site.inputs)).astype(
+                np.float64
+            )
         else:
             inputs = activations.site_input(self.case, step, site)
         adapters = activations.row_adapters(activations.batch_at(self.case, step), site)
@@ -105,7 +114,9 @@ class Reference:
             inner = activate(FAMILIES[case.model.family].activation, halves, bits)
             output = self._part(down, down.parts[0], adapter, expert, inner)
             # The router's float32 softmax takes a few operations for each expert.
-            output = output.scaled(routing.weights[tokens, routes, None]).rounded(bits, 2, case.model.experts + 16)
+            output = output.scaled(routing.weights[tokens, routes, None]).rounded(
+                bits, 2, case.model.experts + 16
+            )
             value[tokens] += output.value
             error[tokens] += output.error
             magnitude[tokens] += output.magnitude
@@ -117,14 +128,20 @@ class Reference:
     def experts(self, step: int, first: Site) -> Result:
         """The whole MoE layer, given the site of its first matrices."""
         adapters = activations.row_adapters(activations.batch_at(self.case, step))
-        inputs, routing = activations.site_input(self.case, step, first), activations.routing(self.case, step, first.layer)
+        inputs, routing = (
+            activations.site_input(self.case, step, first),
+            activations.routing(self.case, step, first.layer),
+        )
         base, _ = self.mixture(first, inputs, np.full_like(adapters, activations.BASE), routing)
         return Result(*self.mixture(first, inputs, adapters, routing), base)
 
     def hook(self, step: int, site: Site) -> Result:
         """What a MoE hook leaves in the base layer's output: [tokens, routes, rows]."""
         case = self.case
-        routing, before = activations.routing(case, step, site.layer), activations.hook_output(case, step, site)
+        routing, before = (
+            activations.routing(case, step, site.layer),
+            activations.hook_output(case, step, site),
+        )
         inputs = activations.site_input(case, step, site).reshape(len(before), -1, site.inputs)
         value, bound = before.copy(), np.zeros_like(before)
         adapters = activations.row_adapters(activations.batch_at(case, step))

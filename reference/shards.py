@@ -10,7 +10,9 @@ from ..strategies.cases.validity import padded_vocab
 
 
 def _seat(case: ServingCase, site: Site, rank: int) -> tuple[int, int]:
-    size = {"attention": case.layout.attention_tp, "tensor": case.layout.tp, "moe": case.layout.moe_tp}[site.group]
+    size = {"attention": case.layout.attention_tp, "tensor": case.layout.tp, "moe": case.layout.moe_tp}[
+        site.group
+    ]
     return rank % size, size
 
 

@@ -46,7 +46,9 @@ def load(model: Any, case: ServingCase, adapter: int) -> None:
             weights[f"{site.parent}.{site.module}"] = np.concatenate(matrices, axis=1)
             continue
         for part, matrix in zip(site.parts, matrices, strict=True):
-            weights[f"{site.parent}.{part.name}.weight".lstrip(".")] = matrix.T if site.name == "embed_tokens" else matrix
+            weights[f"{site.parent}.{part.name}.weight".lstrip(".")] = (
+                matrix.T if site.name == "embed_tokens" else matrix
+            )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.numel():
@@ -56,7 +58,9 @@ def load(model: Any, case: ServingCase, adapter: int) -> None:
 class Prompt:
     """One request's forward pass."""
 
-    def __init__(self, trainer: "Trainer", request: Request, ids: Ints, next_ids: Ints, local_rows: slice) -> None:
+    def __init__(
+        self, trainer: "Trainer", request: Request, ids: Ints, next_ids: Ints, local_rows: slice
+    ) -> None:
         self.request, self.local_rows = request, local_rows
         self._trainer, self._case = trainer, trainer.case
         self._adapter = BASE if request.adapter is None else request.adapter
@@ -66,12 +70,19 @@ class Prompt:
         self._hidden: list[torch.Tensor] = []
         with torch.no_grad():
             self._base = trainer.score(BASE, ids, next_ids).numpy()
-        handles = [module.register_forward_hook(self._hook(name)) for name, module in trainer.model.named_modules()]
+        handles = [
+            module.register_forward_hook(self._hook(name)) for name, module in trainer.model.named_modules()
+        ]
         with torch.enable_grad():  # type: ignore[no-untyped-call]
             scores = trainer.score(self._adapter, ids, next_ids)
             self.logprobs: Floats = scores.detach().numpy()
             self.bounds = np.array([self._bound(score) for score in scores])
-            unsure = [t for margins in self._margins for t, gap in enumerate(margins) if gap.item() <= self._bound(gap)]
+            unsure = [
+                t
+                for margins in self._margins
+                for t, gap in enumerate(margins)
+                if gap.item() <= self._bound(gap)
+            ]
         for handle in handles:
             handle.remove()
         # Log-softmax runs in float32.
@@ -86,9 +97,15 @@ class Prompt:
                 return reference.mixture(site, x, np.full(len(x), self._adapter), routing)[1]
             for position, part in enumerate(site.parts):
                 if name == f"{site.parent}.{part.name}".lstrip("."):
-                    rows = np.eye(site.inputs)[x.ravel()] if site.name == "embed_tokens" else x.reshape(-1, site.inputs)
+                    rows = (
+                        np.eye(site.inputs)[x.ravel()]
+                        if site.name == "embed_tokens"
+                        else x.reshape(-1, site.inputs)
+                    )
                     start = sum(earlier.rows for earlier in site.parts[:position])
-                    return reference.linear(site, rows, np.full(len(rows), self._adapter))[1][:, start : start + part.rows]
+                    return reference.linear(site, rows, np.full(len(rows), self._adapter))[1][
+                        :, start : start + part.rows
+                    ]
         return None
 
     def _note_router(self, router: Any, hidden: torch.Tensor) -> None:
@@ -99,7 +116,7 @@ class Prompt:
             self._margins.append(ranked[:, model.top_k - 1] - ranked[:, model.top_k])
 
     def _hook(self, name: str) -> Any:
-        unit = 2.0 ** -self._trainer.reference.precision
+        unit = 2.0**-self._trainer.reference.precision
 
         def note(module: Any, inputs: tuple[Any, ...], output: Any) -> None:
             if name.endswith("mlp.gate"):
@@ -120,7 +137,9 @@ class Prompt:
 
     def _bound(self, scalar: torch.Tensor) -> float:
         gradients = torch.autograd.grad(scalar, self._outputs, retain_graph=True, allow_unused=True)
-        return sum(float((g.abs() * e).sum()) for g, e in zip(gradients, self._errors, strict=True) if g is not None)
+        return sum(
+            float((g.abs() * e).sum()) for g, e in zip(gradients, self._errors, strict=True) if g is not None
+        )
 
     def shows_an_effect(self) -> bool:
         return bool((np.abs(self.logprobs - self._base) > 2 * self.bounds).any())

@@ -16,7 +16,9 @@ def target_groups(model: Model, scope: Scope) -> list[tuple[str, ...]]:
     """The targets of each site in the scope. The experts' two sites count as one."""
     groups: dict[str, dict[str, None]] = {}
     for site in filter(scope, sites(model)):
-        groups.setdefault("experts" if site.experts else site.name, {}).update({p.target: None for p in site.parts})
+        groups.setdefault("experts" if site.experts else site.name, {}).update(
+            {p.target: None for p in site.parts}
+        )
     return [tuple(group) for group in groups.values()]
 
 
@@ -97,7 +99,9 @@ _ODDITIES: tuple[Callable[[Draw, Model, Adapter, int], Adapter], ...] = (
     lambda draw, model, adapter, _: replace(adapter, rslora=True),
     lambda draw, model, adapter, _: replace(adapter, fused=True),
     lambda draw, model, adapter, _: replace(adapter, stored_as_float32=True),
-    lambda draw, model, adapter, _: replace(adapter, target_spelling=pick(draw, ("paths", "all-linear", "regex"))),
+    lambda draw, model, adapter, _: replace(
+        adapter, target_spelling=pick(draw, ("paths", "all-linear", "regex"))
+    ),
 )
 
 
@@ -108,4 +112,6 @@ def odd(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
 
 def partial(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
     """Leaves something out, or fuses it: the forms that leave parts of a slot to be cleared."""
-    return pick(draw, (_fewer_targets, _fewer_layers, _fewer_experts, _ODDITIES[-3]))(draw, model, adapter, max_rank)
+    return pick(draw, (_fewer_targets, _fewer_layers, _fewer_experts, _ODDITIES[-3]))(
+        draw, model, adapter, max_rank
+    )

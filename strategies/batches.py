@@ -37,7 +37,9 @@ def batch(
     idle = model.top_k < model.experts and one_in(draw, 3)
     # The last experts, where an overrun leaves the tensor.
     busy = some(draw, range(model.experts)[-max(8, model.top_k) :], model.top_k) if idle else ()
-    return Batch(tuple(requests), mode, busy_experts=busy, scores_prompt=mode == "prefill" and one_in(draw, 2))
+    return Batch(
+        tuple(requests), mode, busy_experts=busy, scores_prompt=mode == "prefill" and one_in(draw, 2)
+    )
 
 
 def dp_batch(draw: Draw, history: History, dp: int, mode: Mode, mixed: bool = True) -> Batch:

@@ -32,8 +32,10 @@ def settings() -> hypothesis.settings:
 
 def _is_near_copy(case: Case, last: Case | None) -> bool:
     """Hypothesis follows each example with variations of it. Drawing is cheap and running is not."""
-    return isinstance(case, ServingCase) and isinstance(last, ServingCase) and (
-        case.model == last.model or case.seed == last.seed
+    return (
+        isinstance(case, ServingCase)
+        and isinstance(last, ServingCase)
+        and (case.model == last.model or case.seed == last.seed)
     )
 
 
@@ -62,7 +64,9 @@ class Drawer:
         """`generate` runs the test with `self.seed`, and the test calls `offer`."""
         number = 0
         while total is None or len(self._seen) < total:
-            self.seed = int.from_bytes(hashlib.sha256(f"{self._seed}/{self._name}/{number}".encode()).digest()[:8])
+            self.seed = int.from_bytes(
+                hashlib.sha256(f"{self._seed}/{self._name}/{number}".encode()).digest()[:8]
+            )
             self._round, self._wanted = [], min(_ROUND, total - len(self._seen)) if total else _ROUND // 8
             self._opening = []
             try:

@@ -35,8 +35,12 @@ def _servers(draw: Draw) -> ServingCase:
         adapter = adapters.ordinary(draw, model, groups, server.max_rank, outer, case.tier == "exact")
         drawn.append(adapters.partial(draw, model, adapter, server.max_rank) if one_in(draw, 4) else adapter)
     pinned = pick(draw, range(len(drawn))) if slots > 1 and one_in(draw, 2) else None
-    final = tuple(replace(a, at_startup=index < preloaded, pinned=index == pinned) for index, a in enumerate(drawn))
-    server = replace(case.server, slots=slots, eviction=pick(draw, ("lru", "fifo")), declare_shared_outer=outer)
+    final = tuple(
+        replace(a, at_startup=index < preloaded, pinned=index == pinned) for index, a in enumerate(drawn)
+    )
+    server = replace(
+        case.server, slots=slots, eviction=pick(draw, ("lru", "fifo")), declare_shared_outer=outer
+    )
     return replace(case, server=server, adapters=final)
 
 

@@ -25,7 +25,9 @@ _EXPERT_LAYOUTS = ("qwen3_moe", "qwen3_moe", "nemotron_h", "gpt_oss")
 
 
 def _with_remote_routes(case: ServingCase) -> ServingCase:
-    steps = tuple(replace(step, remote_routes=True) if isinstance(step, Batch) else step for step in case.steps)
+    steps = tuple(
+        replace(step, remote_routes=True) if isinstance(step, Batch) else step for step in case.steps
+    )
     return replace(case, steps=steps)
 
 
@@ -42,7 +44,9 @@ def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
     # With this many slots, 33 experts make more than 1,024 virtual ones.
     slots = 32 if virtual and model.experts > 32 and len(large) == 1 else case.server.slots
     case = replace(case, server=replace(case.server, virtual_experts=virtual, slots=slots))
-    case = serving.with_batches(draw, case, large, graphs=not (large or model.fused_shared_expert) and one_in(draw, 4))
+    case = serving.with_batches(
+        draw, case, large, graphs=not (large or model.fused_shared_expert) and one_in(draw, 4)
+    )
     return _with_remote_routes(case) if one_in(draw, 3) else case
 
 
@@ -52,10 +56,14 @@ def production_cases(draw: Draw) -> ServingCase:
     published = [model for model in space.current().models.values() if model.experts >= 256]
     shape = pick(draw, published)
     inner = max(8, shape.expert_inner // 8)
-    model = Model("qwen3_moe", (MOE,), shape.hidden, experts=shape.experts, top_k=shape.top_k, expert_inner=inner)
+    model = Model(
+        "qwen3_moe", (MOE,), shape.hidden, experts=shape.experts, top_k=shape.top_k, expert_inner=inner
+    )
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     adapter = Adapter(4, 8.0, targets, expert_format="packed", shared_outer=one_in(draw, 2))
-    server = replace(serving.server_for(draw, ("triton",)), max_rank=16, slots=5, virtual_experts=one_in(draw, 2))
+    server = replace(
+        serving.server_for(draw, ("triton",)), max_rank=16, slots=5, virtual_experts=one_in(draw, 2)
+    )
     batch = Batch((Request(0, 1100), Request(None, 500), Request(0, 449)))
     return ServingCase("moe-kernels", model, Layout(), server, (adapter,), (batch,), seed=space.seed(draw))
 
@@ -63,14 +71,18 @@ def production_cases(draw: Draw) -> ServingCase:
 def _segments(draw: Draw, slots: int, least: int) -> tuple[Segment, ...]:
     # The mapping kernel's block is 256 tokens.
     lengths = (1, 2, 0, 3, 17) if not one_in(draw, 4) else (1, 0, 255, 256, 257, 600)
-    return tuple(Segment(pick(draw, range(slots)), pick(draw, lengths)) for _ in range(pick(draw, range(least, 6))))
+    return tuple(
+        Segment(pick(draw, range(slots)), pick(draw, lengths)) for _ in range(pick(draw, range(least, 6)))
+    )
 
 
 @st.composite
 def mapping_cases(draw: Draw, on_kernel: bool) -> MappingCase:
     ranks = tuple(pick(draw, (1, 0, 8)) for _ in range(pick(draw, (1, 2, 3, 5))))
     foreign = (0, 1, 2, 300) if one_in(draw, 3) else (0,)
-    steps = tuple(MappingStep(_segments(draw, len(ranks), 0), pick(draw, foreign)) for _ in range(pick(draw, (1, 2, 3))))
+    steps = tuple(
+        MappingStep(_segments(draw, len(ranks), 0), pick(draw, foreign)) for _ in range(pick(draw, (1, 2, 3)))
+    )
     buffer = max(step.tokens for step in steps) + pick(draw, (0, 1, 40)) if one_in(draw, 2) else 0
     return MappingCase("kernel" if on_kernel else "fallback", ranks, steps, buffer)
 

@@ -24,12 +24,20 @@ def _families(scope: Scope, backends: Sequence[Backend]) -> Sequence[str]:
     if scope is serving.experts:
         # triton_v2 declines GPT-OSS's biased experts.
         return models.MOE_FAMILIES[:-1] if "triton_v2" in backends else models.MOE_FAMILIES
-    return ("llama", "llama", *FAMILIES) if "triton_v2" not in backends else ("llama", "llama", "deepseek_v3", "qwen3_5")
+    return (
+        ("llama", "llama", *FAMILIES)
+        if "triton_v2" not in backends
+        else ("llama", "llama", "deepseek_v3", "qwen3_5")
+    )
 
 
 @st.composite
 def layer_cases(
-    draw: Draw, scope: Scope, backends: Sequence[Backend] = serving.BACKENDS, ranks: bool = False, graphs: bool = False
+    draw: Draw,
+    scope: Scope,
+    backends: Sequence[Backend] = serving.BACKENDS,
+    ranks: bool = False,
+    graphs: bool = False,
 ) -> ServingCase:
     moe = scope is serving.experts
     layout = live_layout(draw, moe) if ranks else Layout()
@@ -74,7 +82,9 @@ def dp_cases(draw: Draw) -> ServingCase:
     case = serving.all_pinned(serving.with_adapters(draw, "layers", model, layout, server, scope))
     history = serving.history_of(case)
     modes: tuple[Mode, ...] = ("prefill", "decode")
-    steps = [batches.dp_batch(draw, history, layout.dp, pick(draw, modes)) for _ in range(pick(draw, (1, 2, 2)))]
+    steps = [
+        batches.dp_batch(draw, history, layout.dp, pick(draw, modes)) for _ in range(pick(draw, (1, 2, 2)))
+    ]
     return replace(case, steps=tuple(steps))
 
 
@@ -82,7 +92,13 @@ def dp_cases(draw: Draw) -> ServingCase:
 def logprob_cases(draw: Draw) -> ServingCase:
     family = pick(draw, ("llama", "deepseek_v3", "qwen3_moe"))
     moe = family != "llama"
-    layout = dp_layout(draw) if moe and one_in(draw, 3) else Layout() if one_in(draw, 2) else live_layout(draw, moe)
+    layout = (
+        dp_layout(draw)
+        if moe and one_in(draw, 3)
+        else Layout()
+        if one_in(draw, 2)
+        else live_layout(draw, moe)
+    )
     layout = layout if layout.tp <= 4 else Layout()
     model = serving.model_for(draw, (family,), layout, moe)
     server = serving.server_for(draw, ("triton",) if layout.dp > 1 else ("triton", "csgmv"))
@@ -90,7 +106,9 @@ def logprob_cases(draw: Draw) -> ServingCase:
     server = replace(server, dtype="float32" if "float32" in space.current().dtypes else "float16")
     server = replace(server, absorb_prefill=family == "deepseek_v3" and one_in(draw, 2))
     scope = serving.in_decoder if layout.dp > 1 else serving.anywhere
-    case = serving.with_adapters(draw, "logprobs", model, layout, server, scope, most_sites=pick(draw, (2, 12)))
+    case = serving.with_adapters(
+        draw, "logprobs", model, layout, server, scope, most_sites=pick(draw, (2, 12))
+    )
     case = serving.all_pinned(case) if layout.dp > 1 else case
     batch = batches.dp_batch(draw, serving.history_of(case), layout.dp, "prefill", mixed=False)
     return replace(case, steps=(replace(batch, scores_prompt=True),))
@@ -108,8 +126,13 @@ def far_slot_cases(draw: Draw) -> ServingCase:
     site = pick(draw, [site for site in sites(model) if bool(site.experts) == moe])
     server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=256)
     slot = max(len(site.parts) * site.inputs, site.rows) * server.max_rank * (site.experts or 1)
-    server = replace(server, slots_before=min((1 << 31) // slot + 1, 1 << 13), virtual_experts=moe and one_in(draw, 2))
+    server = replace(
+        server, slots_before=min((1 << 31) // slot + 1, 1 << 13), virtual_experts=moe and one_in(draw, 2)
+    )
     adapted = [other for other in sites(model) if other.experts] if moe else [site]
-    adapter = Adapter(targets=tuple(p.target for s in adapted for p in s.parts), expert_format="packed" if moe else "numbered")
+    adapter = Adapter(
+        targets=tuple(p.target for s in adapted for p in s.parts),
+        expert_format="packed" if moe else "numbered",
+    )
     case = ServingCase("moe-kernels" if moe else "layers", model, Layout(), server, (adapter,), (Batch(),))
     return serving.loaded_late(replace(case, seed=space.seed(draw)), {0})

@@ -17,7 +17,9 @@ def _one_request_each(case: ServingCase, tokens: int) -> tuple[Batch, ...]:
 
 @st.composite
 def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
-    model = serving.model_for(draw, models.MOE_FAMILIES if moe else tuple(FAMILIES), Layout(), moe or one_in(draw, 2))
+    model = serving.model_for(
+        draw, models.MOE_FAMILIES if moe else tuple(FAMILIES), Layout(), moe or one_in(draw, 2)
+    )
     scope = serving.experts if moe else pick(draw, (serving.dense, serving.attention, serving.anywhere))
     server = serving.server_for(draw, ("triton", "csgmv"))
     case = serving.with_adapters(draw, "layers", model, Layout(), server, scope, most_sites=2)
@@ -27,7 +29,9 @@ def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
         case = serving.with_last_adapter(case, adapters.odd(draw, model, case.adapters[-1], server.max_rank))
     case = serving.with_last_adapter(case, case.adapters[-1])
     everything = len(case.adapters) == 1 and late
-    targets = pick(draw, ("listed", "listed", "all") if everything else ("listed", "listed", "all", "inferred"))
+    targets = pick(
+        draw, ("listed", "listed", "all") if everything else ("listed", "listed", "all", "inferred")
+    )
     case = replace(case, server=replace(case.server, targets=targets, strict_loading=one_in(draw, 5)))
     case = replace(case, steps=_one_request_each(case, 3))
     return serving.loaded_late(case, {len(case.adapters) - 1}) if late else case
@@ -35,24 +39,34 @@ def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
 
 @st.composite
 def tensor_cases(draw: Draw) -> ServingCase:
-    layout = pick(draw, (Layout(), Layout(2), Layout(2, 2), Layout(2, 1, 2), Layout(space.current().live_tp[-1] // 2 or 1)))
+    layout = pick(
+        draw,
+        (Layout(), Layout(2), Layout(2, 2), Layout(2, 1, 2), Layout(space.current().live_tp[-1] // 2 or 1)),
+    )
     moe = layout.ep > 1 or layout.dp > 1 or one_in(draw, 2)
     model = serving.model_for(draw, layers.DP_FAMILIES if moe else ("llama",), layout, moe)
     server = serving.server_for(draw, ("triton",))
     case = serving.with_adapters(draw, "layers", model, layout, server, serving.in_decoder, most_sites=2)
     case = serving.all_pinned(case) if layout.dp > 1 else case
-    sent = tuple(replace(a, source=pick(draw, ("tensors", "bucket")), key_order=pick(draw, (0, 1, 2))) for a in case.adapters)
+    sent = tuple(
+        replace(a, source=pick(draw, ("tensors", "bucket")), key_order=pick(draw, (0, 1, 2)))
+        for a in case.adapters
+    )
     outer = any(adapter.shared_outer for adapter in sent)
     case = replace(case, adapters=sent, server=replace(case.server, declare_shared_outer=outer))
     case = serving.loaded_late(replace(case, steps=_one_request_each(case, 2)), range(len(sent)))
     if one_in(draw, 3):
         flaws: tuple[Flaw, ...] = ("payload-count", "rank-too-large", "replicas")
-        return replace(case, steps=(Load(0, flaw=pick(draw, flaws[: 3 if layout.dp == 1 else 2])), *case.steps))
+        return replace(
+            case, steps=(Load(0, flaw=pick(draw, flaws[: 3 if layout.dp == 1 else 2])), *case.steps)
+        )
     return case
 
 
 def _updates(draw: Draw) -> tuple[Update, ...]:
-    return tuple(Update(pick(draw, (1, 2, 3, 5, 64)), pick(draw, range(8))) for _ in range(pick(draw, (1, 1, 2))))
+    return tuple(
+        Update(pick(draw, (1, 2, 3, 5, 64)), pick(draw, range(8))) for _ in range(pick(draw, (1, 1, 2)))
+    )
 
 
 @st.composite
@@ -75,4 +89,6 @@ def packing_cases(draw: Draw) -> ServingCase:
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     server = replace(serving.server_for(draw, ("triton", "csgmv")), graph_batch=pick(draw, (1, 4, 32)))
     steps = (Update(),) if one_in(draw, 2) else ()
-    return ServingCase("packing", model, Layout(), server, (Adapter(targets=targets),), steps, seed=space.seed(draw))
+    return ServingCase(
+        "packing", model, Layout(), server, (Adapter(targets=targets),), steps, seed=space.seed(draw)
+    )

@@ -45,7 +45,9 @@ def _heads(draw: Draw, ranks: int) -> tuple[int, int]:
     return math.lcm(kv_heads, ranks) * pick(draw, (1, 2, 3)), kv_heads
 
 
-def model(draw: Draw, family: str, kinds: tuple[Layer, ...], layout: Layout, large: Collection[str] = ()) -> Model:
+def model(
+    draw: Draw, family: str, kinds: tuple[Layer, ...], layout: Layout, large: Collection[str] = ()
+) -> Model:
     """`large` names the sizes that go beyond a tile. The interpreter's time grows with their product."""
     values = space.current()
 
@@ -66,7 +68,9 @@ def model(draw: Draw, family: str, kinds: tuple[Layer, ...], layout: Layout, lar
         vocab=padded - min(pick(draw, (0, 3)), padded // layout.tp - 1),
     )
     if FAMILIES[family].latent_attention:
-        drawn = replace(drawn, q_latent=width("hidden"), kv_latent=width("inner"), rope_size=values.head_sizes[0])
+        drawn = replace(
+            drawn, q_latent=width("hidden"), kv_latent=width("inner"), rope_size=values.head_sizes[0]
+        )
     if any(layer.mixer in ("linear", "mamba") for layer in kinds):
         groups = layout.attention_tp * pick(draw, (1, 2))
         drawn = replace(drawn, state_key_heads=groups, state_heads=groups * pick(draw, (1, 2)))

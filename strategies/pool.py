@@ -20,7 +20,9 @@ def _wide_layout(draw: Draw, family: str, moe: bool) -> Layout:
 
 def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Scope) -> ServingCase:
     server = serving.server_for(draw, ("triton",) if layout.dp > 1 else serving.BACKENDS)
-    case = serving.with_adapters(draw, check, model, layout, server, scope, most_sites=8 if check == "sizing" else 3)
+    case = serving.with_adapters(
+        draw, check, model, layout, server, scope, most_sites=8 if check == "sizing" else 3
+    )
     if check == "sizing":
         outer = any(adapter.shared_outer for adapter in case.adapters)
         late = tuple(replace(adapter, at_startup=False) for adapter in case.adapters)
@@ -36,7 +38,11 @@ def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Sc
 @st.composite
 def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
     family = pick(draw, models.MOE_FAMILIES if scope is serving.experts else tuple(FAMILIES))
-    moe = scope is serving.experts or family in ("qwen3_moe", "gpt_oss") or (family != "llama" and one_in(draw, 2))
+    moe = (
+        scope is serving.experts
+        or family in ("qwen3_moe", "gpt_oss")
+        or (family != "llama" and one_in(draw, 2))
+    )
     layout = _wide_layout(draw, family, moe)
     model = serving.model_for(draw, (family,), layout, moe)
     return _pool_case(draw, check, model, layout, scope)

@@ -8,7 +8,20 @@ from . import adapters, batches, models, space
 from .adapters import Scope
 from .cases.history import History
 from .cases.sites import Site
-from .cases.types import Adapter, Backend, Batch, Check, Layout, Load, Mode, Model, Server, ServingCase, Step, Tier
+from .cases.types import (
+    Adapter,
+    Backend,
+    Batch,
+    Check,
+    Layout,
+    Load,
+    Mode,
+    Model,
+    Server,
+    ServingCase,
+    Step,
+    Tier,
+)
 from .space import Draw, one_in, pick, some
 
 BACKENDS: tuple[Backend, ...] = ("triton", "csgmv", "triton", "csgmv", "torch_native")
@@ -38,11 +51,15 @@ def in_decoder(site: Site) -> bool:
     return site.layer is not None
 
 
-def large_sizes(draw: Draw, among: Sequence[str] = ("hidden", "inner", "rank", "tokens", "experts")) -> set[str]:
+def large_sizes(
+    draw: Draw, among: Sequence[str] = ("hidden", "inner", "rank", "tokens", "experts")
+) -> set[str]:
     return {pick(draw, among) for _ in range(pick(draw, (0, 1, 1, 2)))}
 
 
-def model_for(draw: Draw, families: Sequence[str], layout: Layout, moe: bool, large: Collection[str] = ()) -> Model:
+def model_for(
+    draw: Draw, families: Sequence[str], layout: Layout, moe: bool, large: Collection[str] = ()
+) -> Model:
     family = pick(draw, families)
     kinds = models.layers(draw, family, moe or layout.ep > 1, most=1 if large else 2)
     return models.model(draw, family, kinds, layout, large)
@@ -66,17 +83,23 @@ def with_adapters(
     groups = adapters.target_groups(model, scope)
     groups = list(some(draw, groups)[-most_sites:] if len(groups) > most_sites else groups)
     # GPT-OSS's activation is never exact.
-    inexact = check == "logprobs" or (check == "layers" and model.family == "gpt_oss" and any("experts" in g[0] for g in groups))
+    inexact = check == "logprobs" or (
+        check == "layers" and model.family == "gpt_oss" and any("experts" in g[0] for g in groups)
+    )
     tier: Tier = "real" if inexact or (check in ("layers", "moe-kernels") and one_in(draw, 3)) else "exact"
     outer = bool(model.experts) and one_in(draw, 3)
     count = pick(draw, (1, 2, 2, 3))
-    drawn = tuple(adapters.ordinary(draw, model, groups, server.max_rank, outer, tier == "exact") for _ in range(count))
+    drawn = tuple(
+        adapters.ordinary(draw, model, groups, server.max_rank, outer, tier == "exact") for _ in range(count)
+    )
     on_experts = any(map(adapters.on_experts, drawn))
     server = replace(
         server,
         slots=count + pick(draw, (1, 1, 0, 2)),
         # Nobody serves float32, and the virtual-experts kernels are written for half precision.
-        virtual_experts=on_experts and server.backend != "triton_v2" and one_in(draw, 16 if server.dtype == "float32" else 2),
+        virtual_experts=on_experts
+        and server.backend != "triton_v2"
+        and one_in(draw, 16 if server.dtype == "float32" else 2),
         declare_shared_outer=on_experts and outer and one_in(draw, 2),
     )
     return ServingCase(check, model, layout, server, drawn, (), tier, space.seed(draw))
@@ -91,7 +114,9 @@ def with_last_adapter(case: ServingCase, adapter: Adapter) -> ServingCase:
 def all_pinned(case: ServingCase) -> ServingCase:
     """DP attention asks for this."""
     pinned = tuple(replace(adapter, pinned=True) for adapter in case.adapters)
-    return replace(case, adapters=pinned, server=replace(case.server, slots=max(case.server.slots, len(pinned) + 1)))
+    return replace(
+        case, adapters=pinned, server=replace(case.server, slots=max(case.server.slots, len(pinned) + 1))
+    )
 
 
 def loaded_late(case: ServingCase, indices: Collection[int]) -> ServingCase:
@@ -106,18 +131,24 @@ def history_of(case: ServingCase) -> History:
     return history
 
 
-def with_batches(draw: Draw, case: ServingCase, large: Collection[str] = (), graphs: bool = False) -> ServingCase:
+def with_batches(
+    draw: Draw, case: ServingCase, large: Collection[str] = (), graphs: bool = False
+) -> ServingCase:
     later: Mode = pick(draw, ("decode", "decode", "verify"))
     drafts, history = pick(draw, (2, 3, 5)), history_of(case)
     modes: tuple[Mode, ...] = (later, later, "prefill") if graphs else ("prefill", "prefill", later)
     count = pick(draw, (2, 3) if graphs else (1,) if large else (1, 1, 2))
-    drawn: list[Batch] = [batches.batch(draw, case.model, history, pick(draw, modes), large, drafts) for _ in range(count)]
+    drawn: list[Batch] = [
+        batches.batch(draw, case.model, history, pick(draw, modes), large, drafts) for _ in range(count)
+    ]
     server = case.server
     if graphs:
         drawn = [replace(batch, graph_padding=pick(draw, (0, 1, 3))) for batch in drawn]
         widest = max((len(batch.requests) for batch in drawn if batch.mode != "prefill"), default=0)
         longest = max((batch.tokens for batch in drawn if batch.mode == "prefill"), default=0)
         prefill_graph = longest and server.backend != "torch_native" and one_in(draw, 2)
-        server = replace(server, graph_batch=widest + pick(draw, (1, 4)), graph_tokens=longest + 3 if prefill_graph else 0)
+        server = replace(
+            server, graph_batch=widest + pick(draw, (1, 4)), graph_tokens=longest + 3 if prefill_graph else 0
+        )
     steps: tuple[Step, ...] = (*case.steps, *drawn)
     return replace(case, server=server, steps=steps)

@@ -22,15 +22,24 @@ _LOCATING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GI
 
 
 def _git(where: Path, *words: str, check: bool = True) -> str:
-    environment = {name: value for name, value in os.environ.items() if name not in _LOCATING} | {"LC_ALL": "C"}
+    environment = {name: value for name, value in os.environ.items() if name not in _LOCATING} | {
+        "LC_ALL": "C"
+    }
     try:
         done = subprocess.run(
-            ["git", "-C", str(where), *words], env=environment, capture_output=True, text=True, errors="replace", check=False
+            ["git", "-C", str(where), *words],
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
         )
     except FileNotFoundError:
         raise CannotTest("--repo needs git on the PATH") from None
     if check and done.returncode:
-        raise CannotTest(f"git {words[0]} failed: {(done.stderr.strip().splitlines() or ['no reason given'])[-1]}")
+        raise CannotTest(
+            f"git {words[0]} failed: {(done.stderr.strip().splitlines() or ['no reason given'])[-1]}"
+        )
     return done.stdout.strip()
 
 
@@ -44,7 +53,9 @@ class Commits:
 
     @staticmethod
     def _resolve(repository: Path, name: str) -> str:
-        commit = _git(repository, "rev-parse", "--verify", "-q", "--end-of-options", f"{name}^{{commit}}", check=False)
+        commit = _git(
+            repository, "rev-parse", "--verify", "-q", "--end-of-options", f"{name}^{{commit}}", check=False
+        )
         if not commit:
             raise BadInput(f"{repository} has no revision {name!r}")
         return commit
@@ -53,7 +64,9 @@ class Commits:
         return _git(self._repository, "show", "-s", "--no-show-signature", f"--format={placeholder}", commit)
 
     def _revision(self, commit: str, name: str = "") -> Revision:
-        label = f"{commit[:10]} {self._show(commit, '%s')}" + (f" ({name})" if not commit.startswith(name) else "")
+        label = f"{commit[:10]} {self._show(commit, '%s')}" + (
+            f" ({name})" if not commit.startswith(name) else ""
+        )
         return Revision(commit, label, lambda: self._exported(commit))
 
     @contextlib.contextmanager
@@ -73,7 +86,13 @@ class Commits:
             root, archive = Path(folder).resolve(), Path(folder, "package.tar")
             if present := _git(self._repository, "ls-tree", "-d", "--name-only", commit, *_PACKAGE).split():
                 # From the user's repository, since a partial clone fetches files as they are needed.
-                _git(self._repository, "archive", "--prefix=sglang/", f"--output={archive}", f"{commit}:{present[0]}")
+                _git(
+                    self._repository,
+                    "archive",
+                    "--prefix=sglang/",
+                    f"--output={archive}",
+                    f"{commit}:{present[0]}",
+                )
                 subprocess.run(["tar", "-xf", str(archive), "-C", folder], check=True)
             yield Target(root, None, folder)
 
@@ -97,7 +116,11 @@ class Commits:
         while not (found := re.search(r"^([0-9a-f]{40,}) is the first", said, re.MULTILINE)):
             if "could be any of" in said:
                 listed = set(re.findall(r"^[0-9a-f]{40,}$", said, re.MULTILINE))
-                return [c for c in _git(scratch, "rev-list", "--reverse", "--topo-order", new, f"^{old}").split() if c in listed]
+                return [
+                    c
+                    for c in _git(scratch, "rev-list", "--reverse", "--topo-order", new, f"^{old}").split()
+                    if c in listed
+                ]
             if "Bisecting:" not in said:
                 raise CannotTest(f"git cannot bisect between these revisions: {said or 'no reason given'}")
             commit, left = _git(scratch, "rev-parse", "BISECT_HEAD"), re.search(r"Bisecting: (\d+)", said)
@@ -112,4 +135,6 @@ class Commits:
             _git(scratch, "update-ref", "HEAD", new)
             commits = self._bisect(scratch, probe, old, new, is_fix)
         files = _git(self._repository, "diff", "--name-only", "-z", f"{commits[0]}^", commits[0], check=False)
-        return Conclusion(is_fix, [self._revision(commit) for commit in commits], files.strip("\0").split("\0"))
+        return Conclusion(
+            is_fix, [self._revision(commit) for commit in commits], files.strip("\0").split("\0")
+        )

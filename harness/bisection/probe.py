@@ -74,7 +74,10 @@ class Probe:
     def note(self, revision: Revision, answer: Answer, suffix: str = "") -> None:
         self.progress.answers[revision.id] = answer
         write_whole(self._path, msgspec.json.encode(self.progress))
-        self._show(f"{answer.state:<5} {revision.label}{suffix}" + (f"\n      {answer.reason}" if answer.reason else ""))
+        self._show(
+            f"{answer.state:<5} {revision.label}{suffix}"
+            + (f"\n      {answer.reason}" if answer.reason else "")
+        )
 
     def __call__(self, revision: Revision, left: int | None = None) -> Answer:
         case, fault, answers = self.progress.case, self.progress.fault, self.progress.answers

@@ -33,10 +33,16 @@ def compare(case: ServingCase, seen: Observation, tensor_cores: bool, outcome: O
                 got = seen.tensors[spot][prompt.local_rows]
                 adapter = -1 if prompt.request.adapter is None else prompt.request.adapter
                 if got.shape != prompt.logprobs.shape:
-                    outcome.discrepancies.append(Discrepancy("wrong-shape", "logprobs", f"rank {rank}: logprobs are missing"))
+                    outcome.discrepancies.append(
+                        Discrepancy("wrong-shape", "logprobs", f"rank {rank}: logprobs are missing")
+                    )
                     continue
                 difference, sure = np.abs(got - prompt.logprobs), np.isfinite(prompt.bounds)
-                drift = Drift(float(difference[sure].max()), float(difference[sure].mean()), int(sure.sum())) if sure.any() else Drift()
+                drift = (
+                    Drift(float(difference[sure].max()), float(difference[sure].mean()), int(sure.sum()))
+                    if sure.any()
+                    else Drift()
+                )
                 wrong = ~(difference <= prompt.bounds)
                 if np.isfinite(drift.largest):
                     outcome.drift += drift
@@ -48,4 +54,6 @@ def compare(case: ServingCase, seen: Observation, tensor_cores: bool, outcome: O
                         f"largest difference {drift.largest:.3g}, mean {drift.mean:.3g}; "
                         f"{_first_divergence(case, prompt, seen, spot, prompt.local_rows)}"
                     )
-                    outcome.discrepancies.append(Discrepancy("wrong-value", "logprobs", message, adapter, picture(wrong[None])))
+                    outcome.discrepancies.append(
+                        Discrepancy("wrong-value", "logprobs", message, adapter, picture(wrong[None]))
+                    )

@@ -12,18 +12,31 @@ from ..verdicts import Discrepancy
 from .values import picture
 
 
-def _entries(seen: Observation, step: int, name: str, allowed: list[set[int]], local: int) -> Iterator[Discrepancy]:
+def _entries(
+    seen: Observation, step: int, name: str, allowed: list[set[int]], local: int
+) -> Iterator[Discrepancy]:
     got = seen.tensors.get(Spot(0, step, None, "mapping", name))
     if got is None:
         return
     if got.shape != (len(allowed),):
-        yield Discrepancy("wrong-shape", f"mapping {name}", f"step {step}: {name} has {got.size} entries, not {len(allowed)}")
+        yield Discrepancy(
+            "wrong-shape",
+            f"mapping {name}",
+            f"step {step}: {name} has {got.size} entries, not {len(allowed)}",
+        )
         return
-    wrong = np.array([value not in options for value, options in zip(got.tolist(), allowed, strict=True)], dtype=bool)
+    wrong = np.array(
+        [value not in options for value, options in zip(got.tolist(), allowed, strict=True)], dtype=bool
+    )
     for signature, start, end in ((name, 0, local), ("foreign", local, len(allowed))):
         if wrong[start:end].any():
             position = start + int(np.argmax(wrong[start:end]))
-            what = {"tokens": "token", "foreign": "foreign token", "tail": "position past the tokens,", "enabled": "slot"}
+            what = {
+                "tokens": "token",
+                "foreign": "foreign token",
+                "tail": "position past the tokens,",
+                "enabled": "slot",
+            }
             message = f"step {step}, {what[signature]} {position}: expected {max(allowed[position])}, got {got[position]}"
             yield Discrepancy("wrong-value", f"mapping {signature}", message, picture=picture(wrong[None]))
 
@@ -31,7 +44,9 @@ def _entries(seen: Observation, step: int, name: str, allowed: list[set[int]], l
 def compare_mapping(case: MappingCase, seen: Observation) -> Iterator[Discrepancy]:
     for index, step in enumerate(case.steps):
         tail = [{routing.NO_ADAPTER}] * (case.buffer - step.tokens)
-        yield from _entries(seen, index, "tokens", routing.allowed_slots(case, step), step.tokens - step.foreign)
+        yield from _entries(
+            seen, index, "tokens", routing.allowed_slots(case, step), step.tokens - step.foreign
+        )
         yield from _entries(seen, index, "enabled", routing.allowed_flags(case, step), len(case.slot_ranks))
         yield from _entries(seen, index, "tail", tail, len(tail))
 
@@ -48,5 +63,7 @@ def compare_alignment(case: AlignmentCase, seen: Observation) -> Iterator[Discre
     for slot, expert in sorted(wanted.keys() | got.keys()):
         if sorted(got[slot, expert]) != wanted.get((slot, expert), []):
             message = f"slot {slot}, expert {expert}: expected routes {wanted.get((slot, expert), [])[:8]}"
-            yield Discrepancy("wrong-value", f"{case.path} aligner", f"{message}, got {sorted(got[slot, expert])[:8]}")
+            yield Discrepancy(
+                "wrong-value", f"{case.path} aligner", f"{message}, got {sorted(got[slot, expert])[:8]}"
+            )
             return

@@ -23,7 +23,11 @@ def _books(history: History, state: PoolState) -> Complaints:
     if state.disputed_slots or len(set(state.slots.values())) < len(state.slots):
         yield "disputed slot", f"the pool's tables disagree about who holds which slot: {state.slots}", None
     if state.pinned not in (None, len(history.pinned)):
-        yield "pinned count", f"{len(history.pinned)} adapters are pinned, and the manager counts {state.pinned}", None
+        yield (
+            "pinned count",
+            f"{len(history.pinned)} adapters are pinned, and the manager counts {state.pinned}",
+            None,
+        )
     if state.stale_routing:
         yield "stale routing", "this DP rank is idle, and keeps the routing of its last batch", None
 
@@ -52,7 +56,9 @@ def _residency(history: History, before: PoolState | None, state: PoolState) -> 
         yield "needless eviction", f"{whose(min(gone))} was evicted while a slot is free", min(gone)
 
 
-def _complaints(case: ServingCase, history: History, rank: int, step: Step, states: list[PoolState]) -> Complaints:
+def _complaints(
+    case: ServingCase, history: History, rank: int, step: Step, states: list[PoolState]
+) -> Complaints:
     *earlier, state = states
     if isinstance(step, Load):
         yield from _load(case, rank, step, state)
@@ -76,14 +82,18 @@ def compare(case: ServingCase, seen: Observation) -> Iterator[Discrepancy]:
             for signature, message, adapter in _complaints(case, history, rank, step, states):
                 if (signature, adapter) not in reported:
                     reported.add((signature, adapter))
-                    yield Discrepancy("wrong-state", signature, f"rank {rank}, after step {index}: {message}", adapter)
+                    yield Discrepancy(
+                        "wrong-state", signature, f"rank {rank}, after step {index}: {message}", adapter
+                    )
             if getattr(step, "flaw", None) and states[-1].refusal is None:
                 # The books are no longer what the history says.
                 break
 
 
 def compare_strays(case: ServingCase, seen: Observation) -> Iterator[Discrepancy]:
-    lost = sorted((index, position) for index, position, _ in seen.strays if (index, position, True) not in seen.strays)
+    lost = sorted(
+        (index, position) for index, position, _ in seen.strays if (index, position, True) not in seen.strays
+    )
     for index in dict.fromkeys(index for index, _ in lost):
         keys = tuple(case.adapters[index].strays[position].key for owner, position in lost if owner == index)
         more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
@@ -95,5 +105,7 @@ def compare_buffers(seen: Observation) -> Iterator[Discrepancy]:
     plain, packed = seen.buffers.pop("none"), next(iter(seen.buffers.values()))
     for name in sorted(plain.keys() | packed.keys()):
         if plain.get(name) != packed.get(name):
-            message = f"{name} is {packed.get(name)} over packed weights, and {plain.get(name)} over plain ones"
+            message = (
+                f"{name} is {packed.get(name)} over packed weights, and {plain.get(name)} over plain ones"
+            )
             yield Discrepancy("wrong-shape", "graph buffers", message)

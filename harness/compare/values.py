@@ -21,7 +21,11 @@ def place(spot: Spot) -> str:
 
 
 def numbers(values: NDArray[Any]) -> str:
-    return "[" + ", ".join(f"{value + 0:.6g}" for value in values[:_SHOWN]) + (", ...]" if len(values) > _SHOWN else "]")
+    return (
+        "["
+        + ", ".join(f"{value + 0:.6g}" for value in values[:_SHOWN])
+        + (", ...]" if len(values) > _SHOWN else "]")
+    )
 
 
 def picture(wrong: NDArray[np.bool_]) -> tuple[str, ...]:
@@ -62,11 +66,15 @@ def _hint(got: NDArray[Any], expected: Expected, wrong: NDArray[np.bool_], unit:
     return ""
 
 
-def _dropped_part(got: NDArray[Any], expected: Expected, own: NDArray[np.bool_], wrong: NDArray[np.bool_]) -> bool:
+def _dropped_part(
+    got: NDArray[Any], expected: Expected, own: NDArray[np.bool_], wrong: NDArray[np.bool_]
+) -> bool:
     """Whether some part is wrong, and shows no trace of the adapter in any of its rows."""
     parts = np.array(expected.parts)
     like_base = np.abs(got - expected.base) <= expected.bound
-    return any(wrong[..., parts == name].any() and like_base[own][..., parts == name].all() for name in set(parts))
+    return any(
+        wrong[..., parts == name].any() and like_base[own][..., parts == name].all() for name in set(parts)
+    )
 
 
 def _whereabouts(spot: Spot, expected: Expected, index: tuple[int, ...], adapter: int) -> str:
@@ -94,7 +102,9 @@ def compare(case: ServingCase, spot: Spot, expected: Expected, seen: Observation
         return
     got = _fitted(seen.tensors[spot], spot, expected)
     if got.shape != expected.value.shape:
-        message = f"{place(spot)}: {signature} has shape {list(got.shape)}, expected {list(expected.value.shape)}"
+        message = (
+            f"{place(spot)}: {signature} has shape {list(got.shape)}, expected {list(expected.value.shape)}"
+        )
         yield Discrepancy("wrong-shape", signature, message, spot.adapter)
         return
     # Written so that NaN counts as different.
@@ -112,9 +122,13 @@ def compare(case: ServingCase, spot: Spot, expected: Expected, seen: Observation
         ]
         # Under DP attention, the same sight is more likely a token that lost its adapter on the way.
         whole_layer = case.check == "layers" and case.layout.dp == 1 and adapter >= 0
-        kind: Kind = "dropped-weights" if whole_layer and _dropped_part(got, expected, own, wrong) else "wrong-value"
+        kind: Kind = (
+            "dropped-weights" if whole_layer and _dropped_part(got, expected, own, wrong) else "wrong-value"
+        )
         message = "\n".join(filter(None, lines))
-        yield Discrepancy(kind, signature, message, adapter, picture(differs), parts=_wrong_parts(expected, wrong))
+        yield Discrepancy(
+            kind, signature, message, adapter, picture(differs), parts=_wrong_parts(expected, wrong)
+        )
 
 
 def shows_an_effect(expected: Expected) -> bool:

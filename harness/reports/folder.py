@@ -67,7 +67,18 @@ class ReportFolder:
         }
 
     def _property(self, result: PropertyResult) -> dict[str, Any]:
-        shown = ("name", "verdict", "cases", "kernel_cases", "effective", "outcomes", "reasons", "error", "drift", "seconds")
+        shown = (
+            "name",
+            "verdict",
+            "cases",
+            "kernel_cases",
+            "effective",
+            "outcomes",
+            "reasons",
+            "error",
+            "drift",
+            "seconds",
+        )
         entry = {name: msgspec.to_builtins(getattr(result, name)) for name in shown}
         return entry | {"error_case": result.error_case and self.save(result.error_case)}
 
@@ -75,7 +86,11 @@ class ReportFolder:
         version = run.target.version
         report = {
             "format": FORMAT,
-            "target": {"version": version and str(version), "path": str(run.target.root), "spec": run.target.spec},
+            "target": {
+                "version": version and str(version),
+                "path": str(run.target.root),
+                "spec": run.target.spec,
+            },
             "device": run.device,
             "seed": run.seed,
             "profile": run.profile,
@@ -84,7 +99,9 @@ class ReportFolder:
             "compiled_specialisations": len({name for result in results for name in result.compiled}),
             "fixed": sorted({name for result in results for name in result.fixed}),
             "properties": [self._property(result) for result in results],
-            "findings": [self._finding(result.name, finding) for result in results for finding in result.findings],
+            "findings": [
+                self._finding(result.name, finding) for result in results for finding in result.findings
+            ],
         } | further
         write_whole(self.path / "report.json", json.dumps(report, indent=1).encode() + b"\n")
         table = tables.of_one_run(report, self.path)
@@ -107,7 +124,9 @@ class Journal:
         write_whole(self.path / f"{name}.result", msgspec.json.encode(result))
 
     def results(self) -> list[PropertyResult]:
-        found = [msgspec.json.decode(path.read_bytes(), type=PropertyResult) for path in self.path.glob("*.result")]
+        found = [
+            msgspec.json.decode(path.read_bytes(), type=PropertyResult) for path in self.path.glob("*.result")
+        ]
         return sorted(found, key=lambda result: result.name)
 
     def remove(self) -> None:

@@ -28,7 +28,9 @@ pre.command { user-select: all; }
 svg { max-width: 100%; } rect { fill: #8883; } rect.wrong { fill: var(--bad); }
 """
 MARKS = {"finding": "X", "known": "k", "pass": ".", "refused": "r", "absent": "-", "error": "E", "other": "o"}
-LEGEND = "X finding, k known finding, . not found, o fails in another way, r refused, - absent, E could not test"
+LEGEND = (
+    "X finding, k known finding, . not found, o fails in another way, r refused, - absent, E could not test"
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,9 @@ def write(table: Table, path: Path) -> None:
                 name = f"case-{len(panels)}"
                 panels.append(_panel(name, f"{row} on {column}", cell))
                 mark = f'<a href="#{name}">{mark}</a>'
-            cells.append(f'<td class="{cell.verdict}" title="{escape(cell.heading or cell.verdict)}">{mark}</td>')
+            cells.append(
+                f'<td class="{cell.verdict}" title="{escape(cell.heading or cell.verdict)}">{mark}</td>'
+            )
         body.append(f'<tr><th scope="row">{escape(row)}</th>{"".join(cells)}</tr>')
     head = "".join(f'<th scope="col">{escape(column)}</th>' for column in ("", *table.columns))
     page = (

@@ -47,7 +47,9 @@ def as_text(table: Table) -> str:
     width, height = max(map(len, table.rows), default=0), max(map(len, table.columns))
     names = [column.rjust(height) for column in table.columns]
     lines = [" " * width + "".join(f"  {name[line]}" for name in names) for line in range(height)]
-    lines += [row.ljust(width) + "".join(f"  {MARKS[c.verdict]}" for c in table.cells(row)) for row in table.rows]
+    lines += [
+        row.ljust(width) + "".join(f"  {MARKS[c.verdict]}" for c in table.cells(row)) for row in table.rows
+    ]
     return printable("\n".join([*lines, "", LEGEND]))
 
 
@@ -57,5 +59,7 @@ def _markdown_text(text: str) -> str:
 
 def as_markdown(table: Table) -> str:
     lines = [["", *map(_markdown_text, table.columns)], ["---", *[":-:"] * len(table.columns)]]
-    lines += [[_markdown_text(row), *(MARKS[cell.verdict] for cell in table.cells(row))] for row in table.rows]
+    lines += [
+        [_markdown_text(row), *(MARKS[cell.verdict] for cell in table.cells(row))] for row in table.rows
+    ]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{LEGEND}\n"

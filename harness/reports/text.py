@@ -42,7 +42,9 @@ def drift(measured: Drift) -> str:
 
 def _details(result: PropertyResult) -> str:
     known = sorted({finding.known for finding in result.findings if finding.known})
-    notes = [f"{count} {verdict}" for verdict in ("refused", "absent") if (count := result.outcomes.get(verdict))]
+    notes = [
+        f"{count} {verdict}" for verdict in ("refused", "absent") if (count := result.outcomes.get(verdict))
+    ]
     if result.drift:
         notes.append(drift(result.drift))
     if result.verdict in ("absent", "refused"):

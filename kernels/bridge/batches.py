@@ -14,7 +14,11 @@ def construct(runner: Blank, scheduled: Blank) -> Any:
 
     hidden_mode = scheduled.capture_hidden_mode
     return call(
-        ForwardBatch.init_new, scheduled, runner, capture_hidden_mode=hidden_mode, return_hidden_states_before_norm=False
+        ForwardBatch.init_new,
+        scheduled,
+        runner,
+        capture_hidden_mode=hidden_mode,
+        return_hidden_states_before_norm=False,
     )
 
 

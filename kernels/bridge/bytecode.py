@@ -15,7 +15,9 @@ from types import CodeType
 
 
 def _moved(code: CodeType, filename: str) -> CodeType:
-    constants = tuple(_moved(item, filename) if isinstance(item, CodeType) else item for item in code.co_consts)
+    constants = tuple(
+        _moved(item, filename) if isinstance(item, CodeType) else item for item in code.co_consts
+    )
     return code.replace(co_filename=filename, co_consts=constants)
 
 

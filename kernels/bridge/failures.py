@@ -21,8 +21,12 @@ _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
 # These only pass a call along.
 _TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
 _SHAPE_COMPLAINT = re.compile(r"not divisible|\bshape|\bsizes? mismatch", re.IGNORECASE)
-_NO_HARDWARE = re.compile(r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory")
-_DEVICE_FAULT = re.compile(r"illegal memory access|misaligned address|unspecified launch failure|device-side assert")
+_NO_HARDWARE = re.compile(
+    r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory"
+)
+_DEVICE_FAULT = re.compile(
+    r"illegal memory access|misaligned address|unspecified launch failure|device-side assert"
+)
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Read|Write) error", re.IGNORECASE)
 
 
@@ -32,7 +36,11 @@ def _headline(error: BaseException) -> str:
 
 
 def frames(error: BaseException) -> list[traceback.FrameSummary]:
-    return [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.endswith(_TRANSPARENT)]
+    return [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.endswith(_TRANSPARENT)
+    ]
 
 
 def _is_refusal(error: BaseException, raised_at: traceback.FrameSummary) -> bool:
@@ -69,12 +77,16 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple
     where = theirs[-1] if theirs else stack[-1]
     message = f"{_headline(error)} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
     signature = f"{type(error).__name__} in {where.name}"
-    if isinstance(error, StandInError | SetUpError | ImportError | MemoryError) or _NO_HARDWARE.search(str(error)):
+    if isinstance(error, StandInError | SetUpError | ImportError | MemoryError) or _NO_HARDWARE.search(
+        str(error)
+    ):
         return "error", message, signature
     if _LOST_PEER.search(str(error)):
         return "error", message, "lost a peer"
     # Only code that is about LoRA is on trial. The rest runs on our stand-ins, and may well trip over them.
-    in_lora = any("lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs)
+    in_lora = any(
+        "lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs
+    )
     if not in_lora and not (theirs and "WithLoRA" in str(error)):
         return "error", message, signature
     if may_refuse and stack[-1] is where and _is_refusal(error, where):

@@ -51,8 +51,12 @@ def _allocate(server: Server) -> None:
     moe = next((module for module in server.model.modules() if isinstance(module, FusedMoEWithLoRA)), None)
     if options.graph_batch:
         if moe and options.backend != "triton_v2":
-            manager.init_cuda_graph_moe_buffers(options.graph_batch * width, options.all_slots, torch_dtype(options.dtype), moe)
-        initialize = first_attribute(manager, "init_decode_cuda_graph_batch_info", "init_cuda_graph_batch_info")
+            manager.init_cuda_graph_moe_buffers(
+                options.graph_batch * width, options.all_slots, torch_dtype(options.dtype), moe
+            )
+        initialize = first_attribute(
+            manager, "init_decode_cuda_graph_batch_info", "init_cuda_graph_batch_info"
+        )
         initialize(options.graph_batch, width)
     if options.graph_tokens:
         if not getattr(manager.lora_backend, "supports_prefill_cuda_graph", False):
@@ -60,7 +64,11 @@ def _allocate(server: Server) -> None:
         if moe and not hasattr(manager.lora_backend, "prefill_moe_cg_buffers"):
             raise Absent("this release has no prefill graph for MoE LoRA")
         requests = max(len(batch.requests) for batch in server.case.batches)
-        call(manager.init_prefill_cuda_graph_batch_info, max_num_tokens=options.graph_tokens, max_num_requests=requests)
+        call(
+            manager.init_prefill_cuda_graph_batch_info,
+            max_num_tokens=options.graph_tokens,
+            max_num_requests=requests,
+        )
 
 
 class Graphs:
@@ -78,7 +86,11 @@ class Graphs:
         server = self._server
         allocate(server)
         steps = enumerate(server.case.steps)
-        needed = {shape: (i, step) for i, step in steps if isinstance(step, Batch) and (shape := padded(server, step))}
+        needed = {
+            shape: (i, step)
+            for i, step in steps
+            if isinstance(step, Batch) and (shape := padded(server, step))
+        }
         self.capturing = True
         for shape in sorted(needed, key=lambda shape: (shape.mode, -shape.tokens)):
             with capture_mode():

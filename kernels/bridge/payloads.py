@@ -72,7 +72,9 @@ class _Transport:
             # Opening a payload twice, or one that is not there, would only hide that it got this far.
             self.opened = (len(_payloads(request)), ())
             raise Undeliverable
-        runner = hollow(find("ModelRunner", "sglang.srt.model_executor.model_runner"), lora_manager=server.manager)
+        runner = hollow(
+            find("ModelRunner", "sglang.srt.model_executor.model_runner"), lora_manager=server.manager
+        )
         rank = server.seat.rank
         worker = hollow(
             find("TpModelWorker", "sglang.srt.managers.tp_worker"),
@@ -96,11 +98,16 @@ class Undeliverable(Exception):
 
 
 def _sent_tensors(server: Server, load: Load) -> tuple[Any, str | None]:
-    tensors = {key: value.to(server.seat.device) for key, value in adapters.tensors_of(server.case, load.adapter).items()}
+    tensors = {
+        key: value.to(server.seat.device)
+        for key, value in adapters.tensors_of(server.case, load.adapter).items()
+    }
     if server.case.adapters[load.adapter].source == "tensors" and load.flaw != "payload-count":
         return tensors, None
     # With buckets the caller serializes, so only here can it get the count wrong.
-    bucket = find("FlattenedTensorBucket", "sglang.srt.weight_sync.tensor_bucket")(named_tensors=list(tensors.items()))
+    bucket = find("FlattenedTensorBucket", "sglang.srt.weight_sync.tensor_bucket")(
+        named_tensors=list(tensors.items())
+    )
     flat = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
     count = server.case.layout.tp + (load.flaw == "payload-count")
     payloads = [_serializer().serialize(flat, output_str=True) for _ in range(count)]
@@ -126,7 +133,9 @@ def _ask_engine(server: Server, load: Load, transport: _Transport, arguments: An
         pinned = server.case.adapters[load.adapter].pinned
         try:
             method = engine.load_lora_adapter_from_tensors
-            return call(method, adapters.name_for(load), tensors, config, load_format=load_format, pinned=pinned)
+            return call(
+                method, adapters.name_for(load), tensors, config, load_format=load_format, pinned=pinned
+            )
         except AssertionError as error:
             # Older releases decline a layout with an assertion.
             if transport.opened or "dp_size" not in str(error):
@@ -150,7 +159,9 @@ def load(server: Server, load: Load) -> tuple[Any, Opened | None]:
     replicas = runtime.with_replicas(server.case, server.seat, server.arguments)
     try:
         if server.seat.rank == 0:
-            with replicas if load.flaw == "replicas" else contextlib.nullcontext(server.arguments) as arguments:
+            with (
+                replicas if load.flaw == "replicas" else contextlib.nullcontext(server.arguments) as arguments
+            ):
                 result = _ask_engine(server, load, transport, arguments)
             transport.share(result)
         else:

@@ -178,7 +178,9 @@ def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
         _join(seat)
         _taken = seat
     text = config.get_text_config()
-    model_config = SimpleNamespace(hf_config=config, hidden_size=text.hidden_size, dtype=torch_dtype(case.server.dtype))
+    model_config = SimpleNamespace(
+        hf_config=config, hidden_size=text.hidden_size, dtype=torch_dtype(case.server.dtype)
+    )
     initializers: list[Callable[..., None] | None] = [
         find("initialize_dp_attention", _DP_ATTENTION),
         find("init_dp_gathered_buffer", _DP_ATTENTION),

@@ -26,7 +26,9 @@ def _target_modules(case: ServingCase) -> set[str] | None:
 class Server:
     def __init__(self, case: ServingCase, seat: Seat, folder: Path) -> None:
         self.case, self.seat, self.folder = case, seat, folder
-        if case.server.backend not in find("LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"):
+        if case.server.backend not in find(
+            "LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"
+        ):
             raise Absent(f"this release has no {case.server.backend} backend")
         if seat.device == "cpu":
             cpu.use_tiles_of(case.server.tiles_of)
@@ -62,7 +64,9 @@ class Server:
         path = self.folder / f"rank{self.seat.rank}-{serial}"
         adapters.write(self.case, load.adapter, path, load.flaw)
         pinned = self.case.adapters[load.adapter].pinned
-        reference = LoRARef(lora_id=serial, lora_name=adapters.name_for(load), lora_path=str(path), pinned=pinned)
+        reference = LoRARef(
+            lora_id=serial, lora_name=adapters.name_for(load), lora_path=str(path), pinned=pinned
+        )
         return self.register(load.adapter, reference)
 
     def register(self, index: int, reference: Any) -> Any:
@@ -131,7 +135,11 @@ class Server:
         index_of, manager, buffers = self._owners, self.manager, self.manager.memory_pool
         tables = [set(manager.configs), set(manager.loras), set(manager.lora_refs)]
         holders = {slot: uid for uid, slot in buffers.uid_to_buffer_id.items()}
-        listed = {slot: uid for slot, uid in enumerate(buffers.buffer_id_to_uid) if uid is None or isinstance(uid, str)}
+        listed = {
+            slot: uid
+            for slot, uid in enumerate(buffers.buffer_id_to_uid)
+            if uid is None or isinstance(uid, str)
+        }
         return PoolState(
             mentioned=frozenset(index_of[uid] for uid in set.union(*tables) if uid in index_of),
             loaded=frozenset(index_of[uid] for uid in set.intersection(*tables) if uid in index_of),

@@ -15,7 +15,17 @@ import torch
 
 from .. import gpu
 from ..interpreter import launches
-from ..stand_ins import aligners, attention, collectives, cpu, elementwise, hopper, native_ops, packages, vision
+from ..stand_ins import (
+    aligners,
+    attention,
+    collectives,
+    cpu,
+    elementwise,
+    hopper,
+    native_ops,
+    packages,
+    vision,
+)
 from . import adapters, bytecode, models
 from .probes import SetUpError, find_module
 
@@ -33,7 +43,11 @@ _IMPORTED_LATE = (
     "sglang.srt.layers.moe.fused_moe_triton.moe_align_block_size",
     "torch.testing._internal.distributed.fake_pg",
     "numpy.ma",
-    *(f"{home}.{name}" for home in _MOE_KERNEL_HOMES for name in ("virtual_experts", "fused_moe_lora_kernel")),
+    *(
+        f"{home}.{name}"
+        for home in _MOE_KERNEL_HOMES
+        for name in ("virtual_experts", "fused_moe_lora_kernel")
+    ),
 )
 
 

@@ -47,7 +47,9 @@ def _counting(methods: list[Any], calls: Counter[tuple[str, int]]) -> Iterator[N
 
 
 def update(case: ServingCase, model: Any, step: Update, device: str) -> Visits:
-    quantized = {name: module for name, module in model.named_modules() if getattr(module, "quant_method", None)}
+    quantized = {
+        name: module for name, module in model.named_modules() if getattr(module, "quant_method", None)
+    }
     methods = list({id(module.quant_method): module.quant_method for module in quantized.values()}.values())
     # A packed model's weights are never read, so its update only restores and repacks.
     tensors = noise.reordered(models.checkpoint_tensors(case), step.order) if case.live else []

@@ -19,7 +19,9 @@ def _integers(values: Any) -> torch.Tensor:
     return torch.tensor(np.asarray(values), dtype=torch.int32, device="cuda")
 
 
-def _blocks(order: torch.Tensor, experts: torch.Tensor, count: int, size: int) -> Iterator[tuple[int, list[int]]]:
+def _blocks(
+    order: torch.Tensor, experts: torch.Tensor, count: int, size: int
+) -> Iterator[tuple[int, list[int]]]:
     return zip(experts[: count // size].tolist(), order[:count].view(-1, size).tolist(), strict=True)
 
 
@@ -30,24 +32,43 @@ def _classic(case: AlignmentCase) -> Blocks:
     starts = _integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)])
     slots = _integers([segment.slot for segment in case.segments])
     order, experts, counts = (
-        torch.empty(case.slots * size, dtype=torch.int32, device="cuda") for size in (blocks * case.block, blocks, 1)
+        torch.empty(case.slots * size, dtype=torch.int32, device="cuda")
+        for size in (blocks * case.block, blocks, 1)
     )
     sizes = (case.experts, case.block, case.slots, blocks * case.block, blocks)
-    align(routes, starts, slots, *sizes, order, experts, counts, _integers([1] * case.slots), _integers(range(case.slots)))
+    align(
+        routes,
+        starts,
+        slots,
+        *sizes,
+        order,
+        experts,
+        counts,
+        _integers([1] * case.slots),
+        _integers(range(case.slots)),
+    )
     for slot, count in enumerate(counts.tolist()):
         own = _blocks(order.view(case.slots, -1)[slot], experts.view(case.slots, -1)[slot], count, case.block)
         yield from ([slot, expert, *members] for expert, members in own)
 
 
 def _virtual(case: AlignmentCase) -> Blocks:
-    module = next((module for module in modules_named("virtual_experts") if "temp" not in module.__name__), None)
+    module = next(
+        (module for module in modules_named("virtual_experts") if "temp" not in module.__name__), None
+    )
     if module is None:
         raise Absent("this release has no virtual experts")
     routes, total = alignment_routes(case), case.experts * case.slots
-    slots = np.repeat([segment.slot for segment in case.segments], [segment.tokens for segment in case.segments])
-    virtual = np.where(routes < 0, -1, np.where(routes < case.experts, routes + slots[:, None] * case.experts, total))
+    slots = np.repeat(
+        [segment.slot for segment in case.segments], [segment.tokens for segment in case.segments]
+    )
+    virtual = np.where(
+        routes < 0, -1, np.where(routes < case.experts, routes + slots[:, None] * case.experts, total)
+    )
     if total < 1024:
-        align = next(m for m in modules_named("moe_align_block_size") if ".srt." in m.__name__).moe_align_block_size
+        align = next(
+            m for m in modules_named("moe_align_block_size") if ".srt." in m.__name__
+        ).moe_align_block_size
     else:
         align = getattr(module, "_align_block_size_large", None) or module._align_block_size_torch
     order, experts, count = align(_integers(virtual), case.block, total)

@@ -26,7 +26,9 @@ def read_slots(server: Server, seen: Observation) -> None:
 
 
 def look_for_strays(server: Server, batch: Batch, seen: Observation) -> None:
-    for index in {request.adapter for request in batch.on_rank(server.seat.dp_rank) if request.adapter is not None}:
+    for index in {
+        request.adapter for request in batch.on_rank(server.seat.dp_rank) if request.adapter is not None
+    }:
         for position in range(len(server.case.adapters[index].strays)):
             held = pool.holds(server.manager.memory_pool, server.slot_of(index), stray_value(position))
             seen.strays.add((index, position, held))
@@ -37,6 +39,8 @@ def read_graph_buffers(server: Server, seen: Observation) -> None:
     if not buffers:
         raise Absent("this release keeps no graph buffers for MoE LoRA")
     seen.buffers[server.case.model.packing] = {
-        name: f"{value.dtype}{list(value.shape)} on {value.device.type}" if hasattr(value, "shape") else repr(value)
+        name: f"{value.dtype}{list(value.shape)} on {value.device.type}"
+        if hasattr(value, "shape")
+        else repr(value)
         for name, value in buffers.items()
     }

@@ -45,7 +45,10 @@ def _tapped(server: Server, tap: Tap, site: Site, local: Rows, gathered: Rows) -
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         replaced = ("hidden_states", "topk_output")
-        rest, keywords = args[2 if site.experts else 1 :], {k: v for k, v in kwargs.items() if k not in replaced}
+        rest, keywords = (
+            args[2 if site.experts else 1 :],
+            {k: v for k, v in kwargs.items() if k not in replaced},
+        )
         rows = local if site.group == "attention" else gathered
         return tap.feed(site, rows, lambda *planted: stock(*planted, *rest, **keywords))
 
@@ -61,7 +64,9 @@ def run_decoder(server: Server, forward_batch: Any, step: int, batch: Batch, see
     counts = list(forward_batch.global_num_tokens_cpu)
     starts = [0, *itertools.accumulate(counts)]
     lengths = [sum(request.tokens for request in batch.on_rank(rank)) for rank in range(len(counts))]
-    placed = [start + offset for start, length in zip(starts, lengths, strict=False) for offset in range(length)]
+    placed = [
+        start + offset for start, length in zip(starts, lengths, strict=False) for offset in range(length)
+    ]
     gathered = Rows(starts[-1], list(range(batch.tokens)), placed)
     local = Rows.leading(server.own_rows(batch), counts[server.seat.dp_rank])
     tap = Tap(server, step, seen)

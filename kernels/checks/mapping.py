@@ -23,7 +23,9 @@ def _longest(step: MappingStep) -> int:
     return max([share, *(segment.tokens for segment in step.segments)])
 
 
-def _call_early_wrapper(case: MappingCase, step: MappingStep, starts: Any, slots: Any) -> dict[str, torch.Tensor]:
+def _call_early_wrapper(
+    case: MappingCase, step: MappingStep, starts: Any, slots: Any
+) -> dict[str, torch.Tensor]:
     """Before the backend took the mapping over, the MoE runner computed it, with torch alone."""
     wrapper = find("_compute_token_lora_mapping", "sglang.srt.lora.lora_moe_runners")
     if wrapper is None or case.path == "kernel" or case.buffer:
@@ -45,7 +47,9 @@ def run(case: MappingCase, device: str, seen: Observation) -> None:
     buffer = placed(_integers([-1] * case.buffer, device)) if case.buffer else None
     enabled_buffer = placed(_integers([0] * len(case.slot_ranks), device)) if case.buffer else None
     for index, step in enumerate(case.steps):
-        starts = placed(_integers([0, *itertools.accumulate(segment.tokens for segment in step.segments)], device))
+        starts = placed(
+            _integers([0, *itertools.accumulate(segment.tokens for segment in step.segments)], device)
+        )
         slots = placed(_integers((segment.slot for segment in step.segments), device))
         launches = seen.launches
         if wrapper is None:
@@ -54,11 +58,15 @@ def run(case: MappingCase, device: str, seen: Observation) -> None:
             with cpu.pretend_cuda() if disguised else contextlib.nullcontext():
                 arguments = (step.tokens, starts, ranks, slots, enabled_buffer, buffer)
                 bucket = case.buffer if index % 2 else None
-                enabled, mapping = call(wrapper, *arguments, max_len=_longest(step), bucket_len=bucket or None)
+                enabled, mapping = call(
+                    wrapper, *arguments, max_len=_longest(step), bucket_len=bucket or None
+                )
             results = {"tokens": mapping, "enabled": enabled}
             if buffer is not None:
                 results["tail"] = buffer[step.tokens :]
         if case.path == "kernel" and step.tokens and step.segments and seen.launches == launches:
             raise SetUpError("the mapping wrapper did not launch its kernel")
         for name, tensor in results.items():
-            seen.tensors[Spot(0, index, None, "mapping", name)] = tensor.as_subclass(torch.Tensor).cpu().numpy().copy()
+            seen.tensors[Spot(0, index, None, "mapping", name)] = (
+                tensor.as_subclass(torch.Tensor).cpu().numpy().copy()
+            )

@@ -19,7 +19,9 @@ from ..guard_bands import guard
 from .taps import Rows, as_array
 
 
-def _run_layer(server: Server, graphs: Graphs, step: int, batch: Batch, sites: list[Site], seen: Observation) -> None:
+def _run_layer(
+    server: Server, graphs: Graphs, step: int, batch: Batch, sites: list[Site], seen: Observation
+) -> None:
     case, device = server.case, server.seat.device
     build_hooks = find("build_lora_hooks", "sglang.srt.lora.lora_moe_runners")
     if build_hooks is None:
@@ -27,7 +29,9 @@ def _run_layer(server: Server, graphs: Graphs, step: int, batch: Batch, sites: l
     rows = Rows.leading(list(range(batch.tokens)), graphs.rows(batch))
 
     def placed(values: Floats) -> torch.Tensor:
-        return guard(models.as_tensor(rows.spread(values), case.server.dtype, device), "a hook's input or output")
+        return guard(
+            models.as_tensor(rows.spread(values), case.server.dtype, device), "a hook's input or output"
+        )
 
     def add_updates(hiddens: list[Any], outputs: list[Any], weights: Any, experts: Any) -> list[Any]:
         info = server.modules.at(sites[0])._get_lora_info()
@@ -41,16 +45,21 @@ def _run_layer(server: Server, graphs: Graphs, step: int, batch: Batch, sites: l
         return outputs
 
     routing = activations.routing(case, step, sites[0].layer)
-    experts = torch.from_numpy(rows.spread(routing.experts, np.arange(routing.experts.shape[1]))).to(device, torch.int32)
+    experts = torch.from_numpy(rows.spread(routing.experts, np.arange(routing.experts.shape[1]))).to(
+        device, torch.int32
+    )
     weights = torch.from_numpy(rows.spread(routing.weights)).to(device, torch.float32)
     hiddens = [
-        placed(activations.site_input(case, step, site).reshape(batch.tokens, -1)).view(-1, site.inputs) for site in sites
+        placed(activations.site_input(case, step, site).reshape(batch.tokens, -1)).view(-1, site.inputs)
+        for site in sites
     ]
     outputs = [placed(activations.hook_output(case, step, site)) for site in sites]
     originals = [tensor.clone() for tensor in (*hiddens, weights, experts)]
     outputs = graphs.run(batch, sites[0], add_updates, hiddens, outputs, weights, experts)
     spots = [Spot(server.seat.rank, step, site.layer, site.name) for site in sites]
-    seen.tensors |= {spot: as_array(output[: batch.tokens]) for spot, output in zip(spots, outputs, strict=True)}
+    seen.tensors |= {
+        spot: as_array(output[: batch.tokens]) for spot, output in zip(spots, outputs, strict=True)
+    }
     if not all(map(torch.equal, (*hiddens, weights, experts), originals)):
         seen.overwritten.append(spots[0])
 

@@ -53,7 +53,9 @@ class Run:
             raise Halt(Stop("refused", result.error_message, rank=self.seat.rank, step=self.step))
         return {"refusal": result.error_message}
 
-    def _call_layers(self, server: Server, graphs: Graphs, step: int, batch: Batch, seen: Observation) -> None:
+    def _call_layers(
+        self, server: Server, graphs: Graphs, step: int, batch: Batch, seen: Observation
+    ) -> None:
         call = moe_kernels.call_hooks if self.case.check == "moe-kernels" else layers.call_each_layer
         call(server, graphs, step, batch, seen)
 
@@ -63,7 +65,9 @@ class Run:
         rows = server.own_rows(batch)
         ids = torch.from_numpy(activations.token_ids(self.case, step)[rows])
         scored = torch.from_numpy(activations.scored_ids(self.case, step)[rows])
-        forward_batch = server.begin(batch, ids, scored.to(self.seat.device) if self.case.check == "logprobs" and rows else None)
+        forward_batch = server.begin(
+            batch, ids, scored.to(self.seat.device) if self.case.check == "logprobs" and rows else None
+        )
         idle = not batch.on_rank(self.seat.dp_rank)
         stale = idle and routing_before is not None and backend.batch_info is routing_before
         self.seen.states[self.seat.rank, step] = server.state(stale_routing=stale)
@@ -89,7 +93,9 @@ class Run:
                 visits = updates.update(case, server.model, step, self.seat.device)
                 self.seen.states[self.seat.rank, self.step] = server.state(visits=visits)
             else:
-                self.seen.states[self.seat.rank, self.step] = server.state(**self._change_adapters(server, step))
+                self.seen.states[self.seat.rank, self.step] = server.state(
+                    **self._change_adapters(server, step)
+                )
 
     def __call__(self, folder: Path) -> None:
         adapters.load_errors.clear()

@@ -71,7 +71,9 @@ class Tap:
 
     def _input(self, site: Site, rows: Rows) -> torch.Tensor:
         if site.name == "embed_tokens":
-            return torch.from_numpy(rows.spread(activations.token_ids(self.case, self.step))).to(self.server.seat.device)
+            return torch.from_numpy(rows.spread(activations.token_ids(self.case, self.step))).to(
+                self.server.seat.device
+            )
         values = rows.spread(activations.site_input(self.case, self.step, site))
         if site.split == "inputs":
             group = self._group(site)
@@ -80,7 +82,9 @@ class Tap:
 
     def _routes(self, site: Site, rows: Rows, hidden: torch.Tensor) -> Any:
         routing = activations.routing(self.case, self.step, site.layer)
-        logits = torch.from_numpy(rows.spread(routing.logits, np.arange(site.experts))).to(hidden.device, torch.float32)
+        logits = torch.from_numpy(rows.spread(routing.logits, np.arange(site.experts))).to(
+            hidden.device, torch.float32
+        )
         if self.case.tier == "real":
             return self.server.modules.router_at(site)(hidden, logits)
         weights = torch.from_numpy(rows.spread(routing.weights)).to(hidden.device, torch.float32)

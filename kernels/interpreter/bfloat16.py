@@ -53,7 +53,11 @@ def _computed_in_float32(method: Any, result_like: int) -> Any:
 
 def install() -> None:
     builder = interpreter.InterpreterBuilder
-    stock_cast, stock_atomic, stock_sum = builder.cast_impl, builder.create_atomic_rmw, interpreter.ReduceOps.sum
+    stock_cast, stock_atomic, stock_sum = (
+        builder.cast_impl,
+        builder.create_atomic_rmw,
+        interpreter.ReduceOps.sum,
+    )
 
     def cast(self: Any, source: Any, target: Any) -> Any:
         source = _widened(source)
@@ -84,6 +88,12 @@ def install() -> None:
 
     builder.cast_impl, builder.create_atomic_rmw = cast, atomic
     builder.get_bf16 = lambda _, value: interpreter.TensorHandle(narrow(np.array([value])), tl.bfloat16)
-    for name, result_like in {"binary_op": 0, "unary_op": 0, "ternary_op": 2, "create_fma": 2, "create_dot": 2}.items():
+    for name, result_like in {
+        "binary_op": 0,
+        "unary_op": 0,
+        "ternary_op": 2,
+        "create_fma": 2,
+        "create_dot": 2,
+    }.items():
         setattr(builder, name, _computed_in_float32(getattr(builder, name), result_like))
     interpreter.ReduceOps.sum = total

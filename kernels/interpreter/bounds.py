@@ -35,7 +35,11 @@ class Region:
     def elements(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         if self._bytes is None:
             # Unlike Tensor.numpy(), this leaves the storage resizable.
-            layout = {"data": (self._memory.data_ptr(), False), "shape": (self.end - self.start,), "typestr": "|u1"}
+            layout = {
+                "data": (self._memory.data_ptr(), False),
+                "shape": (self.end - self.start,),
+                "typestr": "|u1",
+            }
             self._bytes = np.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3}))
         return self._bytes[: len(self._bytes) // dtype.itemsize * dtype.itemsize].view(dtype)
 
@@ -49,7 +53,9 @@ _address_of = torch.Tensor.data_ptr
 
 
 def begin_launch(arguments: dict[str, Any]) -> None:
-    _names.update({_address_of(value): name for name, value in arguments.items() if isinstance(value, torch.Tensor)})
+    _names.update(
+        {_address_of(value): name for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    )
 
 
 def end_launch() -> None:
@@ -86,7 +92,9 @@ def region_of(low: int, high: int, width: int, verb: str) -> Region:
     if low < region.start or high + width > region.end:
         element = ((low if low < region.start else high) - region.start) // width
         size = (region.end - region.start) // width
-        message = f"{verb} element {element} of {region.name}, which spans {size} (shape {list(region.shape)})"
+        message = (
+            f"{verb} element {element} of {region.name}, which spans {size} (shape {list(region.shape)})"
+        )
         raise OutOfBounds(message, region.name)
     return region
 
@@ -122,7 +130,10 @@ def _table_pointer(address: int) -> int:
 
 
 def install() -> None:
-    stock_convert, stock_to_pointer = interpreter._implicit_cvt, interpreter.InterpreterBuilder.create_int_to_ptr
+    stock_convert, stock_to_pointer = (
+        interpreter._implicit_cvt,
+        interpreter.InterpreterBuilder.create_int_to_ptr,
+    )
 
     def convert(argument: Any) -> Any:
         converted = stock_convert(argument)

@@ -11,7 +11,6 @@ from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
 from .usage import StandInError, note
 
-
 Ints = NDArray[Any]
 
 
@@ -23,21 +22,27 @@ def _fill_blocks(routes: Ints, wanted: Ints, block: int, order: Ints, experts: I
         members = np.flatnonzero((routes == expert) & wanted)
         blocks = -(-members.size // block)
         if end + blocks * block > min(order.size, experts.size * block):
-            raise KernelError("the aligner") from OutOfBounds("writes past the buffers that it was given", "outputs")
+            raise KernelError("the aligner") from OutOfBounds(
+                "writes past the buffers that it was given", "outputs"
+            )
         order[end : end + members.size] = members
         experts[end // block : end // block + blocks] = expert
         end += blocks * block
     return end
 
 
-def _align(routes: Any, _buckets: int, block: int, order: Any, experts: Any, length: Any, *_: Any, **__: Any) -> None:
+def _align(
+    routes: Any, _buckets: int, block: int, order: Any, experts: Any, length: Any, *_: Any, **__: Any
+) -> None:
     """Like sgl_kernel's, where expert -1 has blocks too, and comes first."""
     note("moe-aligner")
     flat = routes.reshape(-1).numpy()
     length[0] = _fill_blocks(flat, np.ones(flat.size, dtype=bool), block, order.numpy(), experts.numpy())
 
 
-def _align_by_adapter(routes: Any, starts: Any, slots: Any, count: int, block: int, *rest: Any, **_: Any) -> None:
+def _align_by_adapter(
+    routes: Any, starts: Any, slots: Any, count: int, block: int, *rest: Any, **_: Any
+) -> None:
     """Like SGLang's JIT-built one, which leaves out disabled slots and ids that are no expert's."""
     note("lora-aligner")
     all_slots, _, _, order, experts, lengths, enabled = rest[:7]

@@ -11,7 +11,9 @@ from .usage import note
 request_lengths: list[int] = []
 
 
-def _attend(layer: Any, query: Any, key: Any, value: Any, *_: Any, q_rope: Any = None, k_rope: Any = None, **__: Any) -> Any:
+def _attend(
+    layer: Any, query: Any, key: Any, value: Any, *_: Any, q_rope: Any = None, k_rope: Any = None, **__: Any
+) -> Any:
     note("attention")
     rows, heads, kv_heads = query.shape[0], layer.tp_q_head_num, layer.tp_k_head_num
     queries, keys = query.reshape(rows, heads, -1), key.reshape(rows, kv_heads, -1)

@@ -20,7 +20,9 @@ def snapshot(backend: Any) -> Snapshot:
     waiting = [backend]
     while waiting:
         owner = waiting.pop()
-        belongs = type(owner).__module__.startswith("sglang.srt.lora") and not isinstance(owner, torch.nn.Module)
+        belongs = type(owner).__module__.startswith("sglang.srt.lora") and not isinstance(
+            owner, torch.nn.Module
+        )
         if belongs and hasattr(owner, "__dict__") and id(owner) not in found:
             found[id(owner)] = (owner, dict(vars(owner)))
             waiting += vars(owner).values()

@@ -8,7 +8,9 @@ from typing import Any
 from ..bridge.probes import sglang_modules
 from .usage import note
 
-_HOMES = tuple(f"sglang.srt.layers.{name}" for name in ("layernorm", "activation", "rotary_embedding", "moe.topk"))
+_HOMES = tuple(
+    f"sglang.srt.layers.{name}" for name in ("layernorm", "activation", "rotary_embedding", "moe.topk")
+)
 
 
 def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -19,5 +21,9 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
 def install() -> None:
     for module in sglang_modules():
         for value in vars(module).values() if module.__name__.startswith(_HOMES) else ():
-            if isinstance(value, type) and value.__module__ == module.__name__ and hasattr(value, "forward_native"):
+            if (
+                isinstance(value, type)
+                and value.__module__ == module.__name__
+                and hasattr(value, "forward_native")
+            ):
                 value.forward = _forward  # type: ignore[attr-defined]

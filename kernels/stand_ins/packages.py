@@ -96,7 +96,9 @@ def _guarded_lines(filename: str) -> list[range]:
 def install() -> None:
     stock_import = builtins.__import__
 
-    def importing(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def importing(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
         package = name.partition(".")[0]
         if name.startswith(_UNNEEDED) and fromlist:
             try:
@@ -104,7 +106,12 @@ def install() -> None:
             except (ImportError, StandInError):
                 note("missing-packages")
                 return placeholder(name)
-        if level or package == "sglang" or not globals or not globals.get("__name__", "").startswith("sglang"):
+        if (
+            level
+            or package == "sglang"
+            or not globals
+            or not globals.get("__name__", "").startswith("sglang")
+        ):
             return stock_import(name, globals, locals, fromlist, level)
         if package not in _missing:
             try:

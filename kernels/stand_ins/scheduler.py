@@ -44,7 +44,12 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blan
     )
     vars(attention)["resolve"] = lambda _: attention
     no_context_parallelism = {"dcp_size": 1, "attn_dcp_size": 1}
-    gathered = find("require_gathered_buffer", "sglang.srt.layers.dp_attention", "sglang.srt.utils", "sglang.srt.utils.common")
+    gathered = find(
+        "require_gathered_buffer",
+        "sglang.srt.layers.dp_attention",
+        "sglang.srt.utils",
+        "sglang.srt.utils.common",
+    )
     return Blank(
         device=device,
         server_args=arguments,
@@ -64,14 +69,18 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blan
 
 def forward_mode(mode: Mode | None) -> Any:
     modes = find("ForwardMode", _FORWARD_BATCH)
-    return {"prefill": modes.EXTEND, "decode": modes.DECODE, "verify": modes.TARGET_VERIFY, None: modes.IDLE}[mode]
+    return {"prefill": modes.EXTEND, "decode": modes.DECODE, "verify": modes.TARGET_VERIFY, None: modes.IDLE}[
+        mode
+    ]
 
 
 def _scored(batch: Batch, request: Request) -> int:
     return request.tokens if batch.scores_prompt or batch.mode_on(request.dp_rank) != "prefill" else 1
 
 
-def schedule_batch(batch: Batch, dp_rank: int, dp: int, lora_ids: list[str | None], ids: torch.Tensor) -> Blank:
+def schedule_batch(
+    batch: Batch, dp_rank: int, dp: int, lora_ids: list[str | None], ids: torch.Tensor
+) -> Blank:
     requests, device = batch.on_rank(dp_rank), ids.device
     mode = batch.mode_on(dp_rank) if requests else None
     lengths = [request.tokens for request in requests]
@@ -113,11 +122,15 @@ def schedule_batch(batch: Batch, dp_rank: int, dp: int, lora_ids: list[str | Non
     if mode == "verify":
         width = lengths[0]
         positions = torch.arange(len(ids), device=device) % width
-        vars(scheduled)["spec_info"] = Blank(draft_token_num=width, num_tokens_per_req=width, positions=positions)
+        vars(scheduled)["spec_info"] = Blank(
+            draft_token_num=width, num_tokens_per_req=width, positions=positions
+        )
     if dp > 1:
         by_rank = [batch.on_rank(rank) for rank in range(dp)]
         vars(scheduled).update(
             global_num_tokens=[sum(request.tokens for request in own) for own in by_rank],
-            global_num_tokens_for_logprob=[sum(_scored(batch, request) for request in own) for own in by_rank],
+            global_num_tokens_for_logprob=[
+                sum(_scored(batch, request) for request in own) for own in by_rank
+            ],
         )
     return scheduled

@@ -33,7 +33,9 @@ def row_requests(batch: Batch, site: Site | None = None) -> list[Request]:
 
 
 def row_adapters(batch: Batch, site: Site | None = None) -> Ints:
-    return np.array([BASE if r.adapter is None else r.adapter for r in row_requests(batch, site)], dtype=np.int64)
+    return np.array(
+        [BASE if r.adapter is None else r.adapter for r in row_requests(batch, site)], dtype=np.int64
+    )
 
 
 def token_ids(case: ServingCase, step: int) -> Ints:

@@ -51,7 +51,9 @@ def _peft_expert_tensors(case: ServingCase, site: Site, a: Floats, b: Floats) ->
     }
 
 
-def _module_tensors(case: ServingCase, index: int, site: Site, name: str, parts: tuple[Part, ...]) -> dict[str, Floats]:
+def _module_tensors(
+    case: ServingCase, index: int, site: Site, name: str, parts: tuple[Part, ...]
+) -> dict[str, Floats]:
     adapter = case.adapters[index]
     updates = [update for part in parts if (update := low_rank(case, index, site, part))]
     a, b = updates[0].a, np.concatenate([update.b for update in updates], axis=-2)
@@ -95,7 +97,10 @@ def adapter_tensors(case: ServingCase, index: int) -> dict[str, Floats]:
         for site, name, parts in _modules(case.model, adapter)
         for key, tensor in _module_tensors(case, index, site, name, parts).items()
     ]
-    items += [(stray.key, np.full(stray.shape, stray_value(position))) for position, stray in enumerate(adapter.strays)]
+    items += [
+        (stray.key, np.full(stray.shape, stray_value(position)))
+        for position, stray in enumerate(adapter.strays)
+    ]
     return dict(noise.reordered(items, adapter.key_order))
 
 
@@ -112,7 +117,9 @@ def _pattern(model: Model, adapter: Adapter, entries: tuple[Override, ...]) -> d
     """PEFT matches each key, as a regular expression, against the end of a module's path."""
     values = {entry.target: _number(entry.value) for entry in entries}
     return {
-        ".".join(filter(None, (site.parent.rpartition(".")[2], r"(\d+\.)?" * bool(site.experts) + name))): values[part.target]
+        ".".join(
+            filter(None, (site.parent.rpartition(".")[2], r"(\d+\.)?" * bool(site.experts) + name))
+        ): values[part.target]
         for site, name, parts in _modules(model, adapter)
         for part in parts
         if part.target in values

@@ -14,7 +14,9 @@ def _updates(case: ServingCase) -> list[Update]:
 def _wraps_experts(case: ServingCase) -> bool:
     """SGLang goes by a module's last name, which the experts share with the dense MLPs."""
     named = any(site.module in ("gate_up_proj", "up_proj", "down_proj") for site in targeted_sites(case))
-    spelled_all = case.server.targets == "all" or any(a.target_spelling == "all-linear" for a in case.adapters)
+    spelled_all = case.server.targets == "all" or any(
+        a.target_spelling == "all-linear" for a in case.adapters
+    )
     return bool(case.model.experts) and (named or spelled_all)
 
 
@@ -29,7 +31,9 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "ep": lambda c: c.layout.ep > 1,
     "dp": lambda c: c.layout.dp > 1,
     "moe-tp": lambda c: c.model.experts and c.layout.moe_tp > 1,
-    "replicated-kv": lambda c: c.model.kv_heads < c.layout.attention_tp and not FAMILIES[c.model.family].latent_attention,
+    "replicated-kv": lambda c: (
+        c.model.kv_heads < c.layout.attention_tp and not FAMILIES[c.model.family].latent_attention
+    ),
     "experts": lambda c: c.model.experts,
     "wrapped-experts": _wraps_experts,
     "gated-experts": lambda c: c.model.experts and FAMILIES[c.model.family].gated,
@@ -64,7 +68,9 @@ def _is_one_sided(case: ServingCase, adapter: Adapter) -> bool:
     return ("experts.down_proj" in adapter.targets) != any(name in adapter.targets for name in first)
 
 
-def _is_up_without_gate(case: ServingCase, adapter: Adapter, scopes: tuple[str, ...] = ("", "shared.")) -> bool:
+def _is_up_without_gate(
+    case: ServingCase, adapter: Adapter, scopes: tuple[str, ...] = ("", "shared.")
+) -> bool:
     alone = any(_has_only(adapter, (f"{scope}up_proj",), f"{scope}gate_proj") for scope in scopes)
     return alone and FAMILIES[case.model.family].gated
 
@@ -105,8 +111,15 @@ def is_fact(text: str) -> bool:
 
 
 def _serving_facts(case: ServingCase, adapter: int | None) -> set[str]:
-    adapters = case.adapters if adapter is None else case.adapters[adapter : adapter + 1] if adapter >= 0 else ()
-    settings = {"check": case.check, "family": case.model.family, "backend": case.server.backend, "dtype": case.server.dtype}
+    adapters = (
+        case.adapters if adapter is None else case.adapters[adapter : adapter + 1] if adapter >= 0 else ()
+    )
+    settings = {
+        "check": case.check,
+        "family": case.model.family,
+        "backend": case.server.backend,
+        "dtype": case.server.dtype,
+    }
     return (
         {name for name, holds in OF_CASES.items() if holds(case)}
         | {name for name, holds in OF_ADAPTERS.items() if any(holds(case, one) for one in adapters)}
@@ -120,11 +133,16 @@ def facts(case: Case, adapter: int | None = None) -> frozenset[str]:
     if isinstance(case, ServingCase):
         return frozenset(_serving_facts(case, adapter))
     if isinstance(case, MappingCase):
-        flags = {"foreign-tokens": any(step.foreign for step in case.steps), "reused-buffer": bool(case.buffer)}
+        flags = {
+            "foreign-tokens": any(step.foreign for step in case.steps),
+            "reused-buffer": bool(case.buffer),
+        }
     else:
         flags = {"remote-routes": case.remote_routes, "routes-past-end": case.routes_past_end}
     check = "alignment" if isinstance(case, AlignmentCase) else "mapping"
-    return frozenset({f"check={check}", f"path={case.path}", *(name for name, holds in flags.items() if holds)})
+    return frozenset(
+        {f"check={check}", f"path={case.path}", *(name for name, holds in flags.items() if holds)}
+    )
 
 
 def traits(case: Case, adapter: int | None) -> frozenset[str]:

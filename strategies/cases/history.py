@@ -53,6 +53,9 @@ class History:
             elif isinstance(step, Unload):
                 yield step.adapter in self.names, "an unload names an adapter that is not loaded"
             else:
-                yield case.check in ("layers", "logprobs", "packing"), "this check has no base weights to update"
+                yield (
+                    case.check in ("layers", "logprobs", "packing"),
+                    "this check has no base weights to update",
+                )
                 stale_weights = False
             self.apply(step)

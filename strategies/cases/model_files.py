@@ -99,7 +99,12 @@ def hf_config(model: Model, dtype: Dtype) -> dict[str, Any]:
         config |= {"num_experts_per_tok": model.top_k, "moe_intermediate_size": model.expert_inner}
         config["norm_topk_prob"] = True
     if FAMILIES[model.family].router == "sigmoid":
-        config |= {"n_routed_experts": model.experts or 1, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0}
+        config |= {
+            "n_routed_experts": model.experts or 1,
+            "n_group": 1,
+            "topk_group": 1,
+            "routed_scaling_factor": 1.0,
+        }
     match model.family:
         case "qwen3_5":
             return _qwen3_5(model, config)

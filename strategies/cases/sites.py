@@ -48,7 +48,9 @@ class Site:
 
 def _attention(model: Model, layer: int, parent: str) -> list[Site]:
     query = Part("q_proj", model.heads * model.head_size * (1 + model.output_gate))
-    key, value = (Part(name, model.kv_heads * model.head_size, model.kv_heads) for name in ("k_proj", "v_proj"))
+    key, value = (
+        Part(name, model.kv_heads * model.head_size, model.kv_heads) for name in ("k_proj", "v_proj")
+    )
     output = (Part("o_proj", model.hidden),)
     return [
         Site("qkv_proj", layer, parent, (query, key, value), model.hidden, "outputs", "attention"),
@@ -57,7 +59,10 @@ def _attention(model: Model, layer: int, parent: str) -> list[Site]:
 
 
 def _latent_attention(model: Model, layer: int, parent: str) -> list[Site]:
-    latents = (Part("q_a_proj", model.q_latent), Part("kv_a_proj_with_mqa", model.kv_latent + model.rope_size))
+    latents = (
+        Part("q_a_proj", model.q_latent),
+        Part("kv_a_proj_with_mqa", model.kv_latent + model.rope_size),
+    )
     query = (Part("q_b_proj", model.heads * (model.head_size + model.rope_size)),)
     key_value = (Part("kv_b_proj", model.heads * 2 * model.head_size),)
     return [
@@ -105,13 +110,17 @@ def _layer_sites(model: Model, index: int, layer: Layer) -> list[Site]:
     if layer.mixer == "attention":
         found += (_latent_attention if family.latent_attention else _attention)(model, index, mixer)
     elif layer.mixer != "none":
-        found += _recurrent(model, index, f"{prefix}.linear_attn" if layer.mixer == "linear" else mixer, layer.mixer)
+        found += _recurrent(
+            model, index, f"{prefix}.linear_attn" if layer.mixer == "linear" else mixer, layer.mixer
+        )
     if layer.ffn == "dense":
         found += _feed_forward(model, index, ffn, "", model.inner)
     elif layer.ffn == "moe":
         found += _feed_forward(model, index, f"{ffn}.experts", "experts.", model.expert_inner)
         if model.shared_inner:
-            found += _feed_forward(model, index, f"{ffn}.{family.shared_expert}", "shared.", model.shared_inner)
+            found += _feed_forward(
+                model, index, f"{ffn}.{family.shared_expert}", "shared.", model.shared_inner
+            )
     return found
 
 

@@ -59,7 +59,9 @@ def _edits(value: Any, path: Path, default: Any) -> Iterator[Edit]:
         if value > default:
             yield path, default
             if path[-1] not in ("seed", "key_order", "order"):
-                yield from ((path, size) for size in (*_COARSE_SIZES, value - 8, value - 1) if default < size < value)
+                yield from (
+                    (path, size) for size in (*_COARSE_SIZES, value - 8, value - 1) if default < size < value
+                )
             elif value > 1:
                 yield path, 1
     elif default is not msgspec.NODEFAULT and value != default:
@@ -94,7 +96,9 @@ def _fitted(case: ServingCase) -> ServingCase:
     model = replace(model, inner=math.lcm(model.inner, layout.tp))
     ranks = tuple(rank for rank in layout.sampled_ranks if rank < layout.tp)
     layout = Layout(layout.tp, min(layout.ep, layout.tp), min(layout.dp, layout.tp), ranks)
-    present = {part.target for site in sites(model) for part in site.parts} if model.family in FAMILIES else set()
+    present = (
+        {part.target for site in sites(model) for part in site.parts} if model.family in FAMILIES else set()
+    )
     adapters, on_experts = [], False
     for adapter in case.adapters:
         targets = tuple(target for target in adapter.targets if target in present)
@@ -105,7 +109,9 @@ def _fitted(case: ServingCase) -> ServingCase:
             name: tuple(entry for entry in getattr(adapter, name) if entry.target in targets)
             for name in ("rank_pattern", "alpha_pattern")
         }
-        adapters.append(replace(adapter, **patterns, targets=targets, rank=min(adapter.rank, case.server.max_rank)))
+        adapters.append(
+            replace(adapter, **patterns, targets=targets, rank=min(adapter.rank, case.server.max_rank))
+        )
 
     def placed(batch: Batch) -> Batch:
         requests = tuple(replace(r, dp_rank=min(r.dp_rank, layout.dp - 1)) for r in batch.requests)
@@ -113,7 +119,9 @@ def _fitted(case: ServingCase) -> ServingCase:
         return replace(batch, requests=requests, busy_experts=busy)
 
     steps = tuple(placed(step) if isinstance(step, Batch) else step for step in case.steps)
-    server = case.server if on_experts else replace(case.server, virtual_experts=False, declare_shared_outer=False)
+    server = (
+        case.server if on_experts else replace(case.server, virtual_experts=False, declare_shared_outer=False)
+    )
     return replace(case, model=model, layout=layout, server=server, adapters=tuple(adapters), steps=steps)
 
 
@@ -137,13 +145,17 @@ def _leaps(case: ServingCase) -> Iterator[ServingCase]:
     for family in ("llama", "qwen3_moe"):
         if family == model.family:
             break
-        plainer = replace(model, family=family, layers=FAMILIES[family].layer_kinds, shared_inner=0, output_gate=False)
+        plainer = replace(
+            model, family=family, layers=FAMILIES[family].layer_kinds, shared_inner=0, output_gate=False
+        )
         yield replace(case, model=plainer)
     groups = dict.fromkeys("experts." if site.experts else site.name for site in targeted_sites(case))
     for group in groups if len(groups) > 1 else ():
         kept = {part.target for site in sites(model) if site.name.startswith(group) for part in site.parts}
         alike = [tuple(name for name in adapter.targets if name in kept) for adapter in case.adapters]
-        yield replace(case, adapters=tuple(replace(a, targets=t) for a, t in zip(case.adapters, alike, strict=True)))
+        yield replace(
+            case, adapters=tuple(replace(a, targets=t) for a, t in zip(case.adapters, alike, strict=True))
+        )
 
 
 def _candidates(case: Case) -> Iterator[tuple[object, Case]]:
@@ -162,7 +174,9 @@ def reduce(case: Case, still_fails: Callable[[Case], bool], budget: int) -> Case
     turned_down: set[object] = set()
     improved = False
     while budget:
-        fresh = ((e, c) for e, c in _candidates(case) if e not in turned_down and c not in tried and not problem(c))
+        fresh = (
+            (e, c) for e, c in _candidates(case) if e not in turned_down and c not in tried and not problem(c)
+        )
         for edit, candidate in fresh:
             tried.add(candidate)
             budget -= 1

@@ -29,31 +29,56 @@ def _model_rules(model: Model) -> Rules:
     yield set(model.layers) <= set(family.layer_kinds), f"{model.family} has no layer of that kind"
     kinds = [layer.ffn for layer in model.layers]
     yield ("moe" in kinds) == bool(model.experts), "a model has experts if and only if it has a MoE layer"
-    yield bool(model.top_k) == bool(model.experts) and model.top_k <= model.experts, "top_k must be 1 to experts"
-    yield model.experts or not (model.fused_shared_expert or model.packing != "none"), "that option needs experts"
-    yield not model.shared_inner or (model.experts and family.shared_expert), "this model has no shared expert"
+    yield (
+        bool(model.top_k) == bool(model.experts) and model.top_k <= model.experts,
+        "top_k must be 1 to experts",
+    )
+    yield (
+        model.experts or not (model.fused_shared_expert or model.packing != "none"),
+        "that option needs experts",
+    )
+    yield (
+        not model.shared_inner or (model.experts and family.shared_expert),
+        "this model has no shared expert",
+    )
     yield not model.output_gate or model.family == "qwen3_5", "only qwen3_5 gates its attention output"
     yield model.heads % model.kv_heads == 0, "KV heads must divide query heads"
     yield model.state_heads % model.state_key_heads == 0, "state key heads must divide state heads"
-    widths = (model.hidden, model.head_size, model.rope_size, model.q_latent, model.kv_latent, model.state_size)
+    widths = (
+        model.hidden,
+        model.head_size,
+        model.rope_size,
+        model.q_latent,
+        model.kv_latent,
+        model.state_size,
+    )
     yield all(width % 8 == 0 for width in widths), "widths must be multiples of 8"
     if model.family == "llama":
         yield model.hidden % model.heads == 0, "Llama's query heads must divide its hidden size"
     if model.family == "deepseek_v3":
         yield kinds == sorted(kinds), "DeepSeek's dense layers come first"
         yield model.shared_inner or not model.experts, "DeepSeek's MoE layers have a shared expert"
-        yield model.shared_inner % model.expert_inner == 0, "DeepSeek's shared experts are as wide as the others"
+        yield (
+            model.shared_inner % model.expert_inner == 0,
+            "DeepSeek's shared experts are as wide as the others",
+        )
     if model.family == "qwen3_5":
         yield len(set(kinds)) == 1, "Qwen3.5 is either dense or MoE throughout"
         full = [layer.mixer == "attention" for layer in model.layers]
         period = (*full, True).index(True) + 1
-        yield full == [(i + 1) % period == 0 for i in range(len(full))], "Qwen3.5's full attention comes at intervals"
+        yield (
+            full == [(i + 1) % period == 0 for i in range(len(full))],
+            "Qwen3.5's full attention comes at intervals",
+        )
 
 
 def _layout_rules(model: Model, layout: Layout) -> Rules:
     tp = layout.tp
     yield tp <= 64, "tp is at most 64"
-    yield tp % layout.ep == 0 and tp % layout.dp == 0, f"ep {layout.ep} and dp {layout.dp} must divide tp {tp}"
+    yield (
+        tp % layout.ep == 0 and tp % layout.dp == 0,
+        f"ep {layout.ep} and dp {layout.dp} must divide tp {tp}",
+    )
     yield all(rank < tp for rank in layout.sampled_ranks), "sampled ranks must be below tp"
     yield layout.dp == 1 or model.family in DP_ATTENTION, f"{model.family} has no DP attention"
     yield layout.ep == 1 or model.experts, "expert parallelism needs a model with experts"
@@ -64,11 +89,17 @@ def _layout_rules(model: Model, layout: Layout) -> Rules:
         fits = model.kv_heads % ranks == 0 or ranks % model.kv_heads == 0
         yield fits, f"{model.kv_heads} KV heads can be neither split nor replicated over {ranks} ranks"
     if mixers & {"linear", "mamba"}:
-        yield model.state_key_heads % ranks == 0, f"{model.state_key_heads} state groups do not divide among {ranks} ranks"
+        yield (
+            model.state_key_heads % ranks == 0,
+            f"{model.state_key_heads} state groups do not divide among {ranks} ranks",
+        )
     yield model.inner % tp == 0, f"the MLP's width {model.inner} does not divide among tp {tp}"
     if model.experts:
         yield model.experts >= tp, f"there are fewer experts ({model.experts}) than ranks ({tp})"
-        yield model.expert_inner % layout.moe_tp == 0, f"the experts' width does not divide among {layout.moe_tp} ranks"
+        yield (
+            model.expert_inner % layout.moe_tp == 0,
+            f"the experts' width does not divide among {layout.moe_tp} ranks",
+        )
         yield model.shared_inner % tp == 0, f"the shared expert's width does not divide among tp {tp}"
     padded = padded_vocab(model)
     yield padded % tp == 0, f"the padded vocabulary of {padded} does not divide among tp {tp}"
@@ -91,28 +122,52 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
     model = case.model
     adapted = [(site, part) for site in sites(model) for part in site.parts if adapts(adapter, site, part)]
     yield adapted, "an adapter needs a target"
-    yield {part.target for _, part in adapted} == set(adapter.targets), "an adapter targets something that is not there"
-    yield all(layer < len(model.layers) for layer in adapter.layers), "an adapter names a layer that is not there"
+    yield (
+        {part.target for _, part in adapted} == set(adapter.targets),
+        "an adapter targets something that is not there",
+    )
+    yield (
+        all(layer < len(model.layers) for layer in adapter.layers),
+        "an adapter names a layer that is not there",
+    )
     largest = max(adapter.rank, *(rank_of(adapter, part) for _, part in adapted))
     yield largest <= case.server.max_rank, "an adapter's rank is above the server's maximum"
     for site in {site for site, _ in adapted}:
         if shares_one_a(adapter, site) or site.module.startswith("in_proj"):
-            yield all(part.target in adapter.targets for part in site.parts), f"{site.name} is adapted as a whole"
+            yield (
+                all(part.target in adapter.targets for part in site.parts),
+                f"{site.name} is adapted as a whole",
+            )
             alike = {(rank_of(adapter, part), scale_of(adapter, part)) for part in site.parts}
             yield len(alike) == 1, f"the parts of {site.name} have one rank and one scale"
     patterns = (*adapter.rank_pattern, *adapter.alpha_pattern)
-    yield all(entry.target in adapter.targets for entry in patterns), "a pattern names something that is not adapted"
+    yield (
+        all(entry.target in adapter.targets for entry in patterns),
+        "a pattern names something that is not adapted",
+    )
     yield all(entry.value % 1 == 0 for entry in adapter.rank_pattern), "a rank is a whole number"
     yield all(_is_json(value) for _, value in adapter.settings), "a setting's value is not JSON"
     on_experts = any(site.experts for site, _ in adapted)
     plain = adapter.expert_format == "numbered"
     yield on_experts or (plain and not adapter.shared_outer and not adapter.experts), "no expert is adapted"
     yield not adapter.experts or (plain and max(adapter.experts) < model.experts), "bad list of experts"
-    yield plain or adapter.shared_outer or model.experts > 1, "one packed expert cannot be told from a shared one"
+    yield (
+        plain or adapter.shared_outer or model.experts > 1,
+        "one packed expert cannot be told from a shared one",
+    )
     yield not (adapter.shared_outer and adapter.expert_format == "peft"), "PEFT has no shared-outer form"
-    yield not adapter.plain_up_name or not FAMILIES[model.family].gated, "plain_up_name is for non-gated experts"
-    yield all(old.count("{}") == new.count("{}") for old, new in adapter.renames), "a rename loses an expert's number"
-    yield adapter.source in ("safetensors", "bin") or not adapter.at_startup, "tensors cannot be sent at start-up"
+    yield (
+        not adapter.plain_up_name or not FAMILIES[model.family].gated,
+        "plain_up_name is for non-gated experts",
+    )
+    yield (
+        all(old.count("{}") == new.count("{}") for old, new in adapter.renames),
+        "a rename loses an expert's number",
+    )
+    yield (
+        adapter.source in ("safetensors", "bin") or not adapter.at_startup,
+        "tensors cannot be sent at start-up",
+    )
     yield adapter.source in ("safetensors", "bin") or case.live, "tensors are sent to live ranks"
     yield adapter.at_startup or case.check != "slicing", "the slicing check loads at start-up"
 
@@ -121,24 +176,42 @@ def _batch_rules(case: ServingCase, batch: Batch) -> Rules:
     model, dp = case.model, case.layout.dp
     yield batch.tokens, "a batch needs a token"
     yield batch.tokens <= 1 << 16, "a batch has at most 65,536 tokens"
-    yield all(request.dp_rank < dp for request in batch.requests), "a request is on a DP rank that is not there"
-    yield not batch.decoding_ranks or (dp > 1 and batch.mode == "prefill"), "only a DP prefill has decoding ranks"
-    yield all(request.tokens == 1 for request in batch.requests if batch.mode_on(request.dp_rank) == "decode"), (
-        "a decode has one token a request"
+    yield (
+        all(request.dp_rank < dp for request in batch.requests),
+        "a request is on a DP rank that is not there",
     )
-    yield all(request.tokens for request in batch.requests) or (dp == 1 and case.check != "logprobs"), (
-        "empty requests need one DP rank"
+    yield (
+        not batch.decoding_ranks or (dp > 1 and batch.mode == "prefill"),
+        "only a DP prefill has decoding ranks",
+    )
+    yield (
+        all(request.tokens == 1 for request in batch.requests if batch.mode_on(request.dp_rank) == "decode"),
+        ("a decode has one token a request"),
+    )
+    yield (
+        all(request.tokens for request in batch.requests) or (dp == 1 and case.check != "logprobs"),
+        ("empty requests need one DP rank"),
     )
     if batch.mode == "verify":
-        widths = {request.tokens for other in case.batches if other.mode == "verify" for request in other.requests}
+        widths = {
+            request.tokens for other in case.batches if other.mode == "verify" for request in other.requests
+        }
         yield len(widths) == 1 and dp == 1, "a server verifies one number of draft tokens, on one DP rank"
         mixed = any(other.mode == "decode" for other in case.batches)
         yield not (mixed and case.server.graph_batch), "a speculating server has no decode graph"
     busy = batch.busy_experts
-    yield not busy or (model.top_k <= len(set(busy)) == len(busy) and max(busy) < model.experts), "bad busy experts"
-    yield not batch.remote_routes or case.check == "moe-kernels", "remote routes are for the moe-kernels check"
-    yield case.check != "logprobs" or (batch.mode == "prefill" and batch.scores_prompt and not batch.decoding_ranks), (
-        "logprobs score whole prompts"
+    yield (
+        not busy or (model.top_k <= len(set(busy)) == len(busy) and max(busy) < model.experts),
+        "bad busy experts",
+    )
+    yield (
+        not batch.remote_routes or case.check == "moe-kernels",
+        "remote routes are for the moe-kernels check",
+    )
+    yield (
+        case.check != "logprobs"
+        or (batch.mode == "prefill" and batch.scores_prompt and not batch.decoding_ranks),
+        ("logprobs score whole prompts"),
     )
 
 
@@ -146,34 +219,64 @@ def _serving_rules(case: ServingCase) -> Rules:
     model, layout, server, check = case.model, case.layout, case.server, case.check
     yield from _model_rules(model)
     yield from _layout_rules(model, layout)
-    yield 0 < len(case.adapters) <= 64 and len(case.steps) <= 1024, "a case has 1 to 64 adapters and up to 1,024 steps"
+    yield (
+        0 < len(case.adapters) <= 64 and len(case.steps) <= 1024,
+        "a case has 1 to 64 adapters and up to 1,024 steps",
+    )
     for adapter in case.adapters:
         yield from _adapter_rules(case, adapter)
     yield server.slots <= 1024 and server.max_rank <= 1024, "slots and the maximum rank are at most 1,024"
     late = not any(adapter.at_startup for adapter in case.adapters)
-    roomy = server.slots > len(case.adapters) and server.slots_before <= 1 << 13 and check in ("layers", "moe-kernels")
-    yield not server.slots_before or (late and roomy), "slots_before needs late loads, and a slot for every adapter"
+    roomy = (
+        server.slots > len(case.adapters)
+        and server.slots_before <= 1 << 13
+        and check in ("layers", "moe-kernels")
+    )
+    yield (
+        not server.slots_before or (late and roomy),
+        "slots_before needs late loads, and a slot for every adapter",
+    )
     yield server.chunk in (16, 32, 64, 128), "the chunk size is 16, 32, 64 or 128"
     yield server.targets in ("listed", "all") or not late, "nothing to infer targets from"
     yield server.targets == "listed" or not server.listed_targets, "listed_targets needs targets to be listed"
-    yield not server.virtual_experts or (model.experts and server.backend != "triton_v2"), "no virtual experts here"
-    expert_adapters = [a for a in case.adapters if any(target.startswith("experts.") for target in a.targets)]
-    yield not server.declare_shared_outer or all(a.shared_outer for a in expert_adapters), "not all are shared-outer"
-    yield not server.declare_shared_outer or expert_adapters, "no expert is adapted"
-    yield not case.live or (layout.tp <= MOST_LIVE_RANKS and not layout.sampled_ranks), "live ranks: up to 16, all run"
-    yield not (case.live and layout.dp > 1 or check == "logprobs") or model.family in WHOLE_FORWARD, (
-        f"the suite cannot run {model.family}'s whole forward pass"
+    yield (
+        not server.virtual_experts or (model.experts and server.backend != "triton_v2"),
+        "no virtual experts here",
     )
-    yield not (case.live and layout.ep > 1 and model.family == "gpt_oss"), (
-        "SGLang cannot load unquantized GPT-OSS weights under EP"
+    expert_adapters = [a for a in case.adapters if any(target.startswith("experts.") for target in a.targets)]
+    yield (
+        not server.declare_shared_outer or all(a.shared_outer for a in expert_adapters),
+        "not all are shared-outer",
+    )
+    yield not server.declare_shared_outer or expert_adapters, "no expert is adapted"
+    yield (
+        not case.live or (layout.tp <= MOST_LIVE_RANKS and not layout.sampled_ranks),
+        "live ranks: up to 16, all run",
+    )
+    yield (
+        not ((case.live and layout.dp > 1) or check == "logprobs") or model.family in WHOLE_FORWARD,
+        (f"the suite cannot run {model.family}'s whole forward pass"),
+    )
+    yield (
+        not (case.live and layout.ep > 1 and model.family == "gpt_oss"),
+        ("SGLang cannot load unquantized GPT-OSS weights under EP"),
     )
     graphs = server.graph_batch or server.graph_tokens
     yield not graphs or (layout.dp == 1 and check != "logprobs"), "graphs are run a layer at a time"
-    yield not (graphs and model.fused_shared_expert), "graph buffers are not sized for a fused shared expert here"
+    yield (
+        not (graphs and model.fused_shared_expert),
+        "graph buffers are not sized for a fused shared expert here",
+    )
     yield (model.packing != "none") == (check == "packing"), "packed weights are for the packing check"
-    yield not model.fused_shared_expert or check == "moe-kernels", "a fused shared expert is for the moe-kernels check"
+    yield (
+        not model.fused_shared_expert or check == "moe-kernels",
+        "a fused shared expert is for the moe-kernels check",
+    )
     if check in ("moe-kernels", "packing"):
-        yield layout.tp == 1 and any(site.experts for site in targeted_sites(case)), f"{check} needs experts, at tp 1"
+        yield (
+            layout.tp == 1 and any(site.experts for site in targeted_sites(case)),
+            f"{check} needs experts, at tp 1",
+        )
         yield server.backend != "triton_v2", "triton_v2 has no MoE hooks"
     if check == "packing":
         yield server.graph_batch and not case.batches, "the packing check needs a graph, and runs no batch"
@@ -193,7 +296,10 @@ def _serving_rules(case: ServingCase) -> Rules:
 def _mapping_rules(case: MappingCase) -> Rules:
     yield case.slot_ranks and case.steps, "a mapping case needs a slot and a step"
     for step in case.steps:
-        yield all(segment.slot < len(case.slot_ranks) for segment in step.segments), "a segment's slot is not there"
+        yield (
+            all(segment.slot < len(case.slot_ranks) for segment in step.segments),
+            "a segment's slot is not there",
+        )
         yield not case.buffer or step.tokens <= case.buffer, "a step does not fit the buffer"
 
 

@@ -36,14 +36,18 @@ def rank_of(adapter: Adapter, part: Part) -> int:
 
 def scale_of(adapter: Adapter, part: Part) -> float:
     rank = rank_of(adapter, part)
-    return _overridden(adapter.alpha_pattern, part, adapter.alpha) / (math.sqrt(rank) if adapter.rslora else rank)
+    return _overridden(adapter.alpha_pattern, part, adapter.alpha) / (
+        math.sqrt(rank) if adapter.rslora else rank
+    )
 
 
 def shares_one_a(adapter: Adapter, site: Site) -> bool:
     """Whether the adapter treats the site's parts as one matrix."""
     if site.experts and adapter.expert_format == "peft":
         return True
-    return adapter.fused and site.module in ("qkv_proj", "gate_up_proj", "in_proj_qkvz") and len(site.parts) > 1
+    return (
+        adapter.fused and site.module in ("qkv_proj", "gate_up_proj", "in_proj_qkvz") and len(site.parts) > 1
+    )
 
 
 def _matrix(case: ServingCase, site: Site, role: str, name: str, shape: tuple[int, ...]) -> Floats:
@@ -64,7 +68,9 @@ def _matrix(case: ServingCase, site: Site, role: str, name: str, shape: tuple[in
 
 
 def _stretch(case: ServingCase, site: Site, part: Part) -> float:
-    exact_silu = case.check == "layers" and case.tier == "exact" and FAMILIES[case.model.family].activation == "silu"
+    exact_silu = (
+        case.check == "layers" and case.tier == "exact" and FAMILIES[case.model.family].activation == "silu"
+    )
     if not (exact_silu and site.experts):
         return 1.0
     return {"gate_proj": GATE_STRETCH, "up_proj": 1 / GATE_STRETCH}.get(part.name, 1.0)
@@ -74,7 +80,9 @@ def _stretch(case: ServingCase, site: Site, part: Part) -> float:
 def base_weight(case: ServingCase, site: Site, part: Part) -> Floats:
     """[rows, inputs], behind an expert axis at an expert site. The embedding table is stored transposed."""
     experts = (site.experts,) if site.experts else ()
-    return _matrix(case, site, "W", part.target, (*experts, part.rows, site.inputs)) * _stretch(case, site, part)
+    return _matrix(case, site, "W", part.target, (*experts, part.rows, site.inputs)) * _stretch(
+        case, site, part
+    )
 
 
 @lru_cache(maxsize=256)
@@ -87,10 +95,14 @@ def low_rank(case: ServingCase, index: int, site: Site, part: Part) -> LowRank |
     b_lead: tuple[int, ...] = ()
     if site.experts:
         outer = 1 if adapter.shared_outer else site.experts
-        a_lead, b_lead = ((outer,), (site.experts,)) if site.split == "outputs" else ((site.experts,), (outer,))
+        a_lead, b_lead = (
+            ((outer,), (site.experts,)) if site.split == "outputs" else ((site.experts,), (outer,))
+        )
     a_name = site.name if shares_one_a(adapter, site) else part.target
     a = _matrix(case, site, "A", f"{index}/{a_name}", (*a_lead, rank, site.inputs))
-    b = _matrix(case, site, "B", f"{index}/{part.target}", (*b_lead, part.rows, rank)) * _stretch(case, site, part)
+    b = _matrix(case, site, "B", f"{index}/{part.target}", (*b_lead, part.rows, rank)) * _stretch(
+        case, site, part
+    )
     scale = scale_of(adapter, part)
     # B makes up for a far-off scale, which would overflow float16 or be lost in bfloat16's rounding.
     b = b if 0.5 <= scale <= 2 else b / 2.0 ** math.frexp(scale / 2)[1]

@@ -31,7 +31,8 @@ def _settings(struct: msgspec.Struct, always: tuple[str, ...] = (), never: tuple
     shown = [
         field.name if value is True else f"{field.name}={_text(value)}"
         for field in fields(struct)
-        if ((value := getattr(struct, field.name)) != field.default or field.name in always) and field.name not in never
+        if ((value := getattr(struct, field.name)) != field.default or field.name in always)
+        and field.name not in never
     ]
     return " ".join(shown)
 

@@ -41,7 +41,9 @@ def _trim_builder() -> None:
     # The sanitizer's verdicts are only read with debug=True, which the interpreter never sets.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     numpy_type, by_name = interpreter._get_np_dtype, dict[str, Any]()
-    interpreter._get_np_dtype = lambda kind: by_name.get(kind.name) or by_name.setdefault(kind.name, numpy_type(kind))
+    interpreter._get_np_dtype = lambda kind: (
+        by_name.get(kind.name) or by_name.setdefault(kind.name, numpy_type(kind))
+    )
 
     def make_handle(handle: Any, data: Any, dtype: Any) -> None:
         handle.data, handle.dtype, handle.attr = data, dtype, {}
@@ -70,8 +72,12 @@ def _trim_launches() -> None:
 
     interpreter.inspect = SimpleNamespace(**vars(inspect) | {"getfullargspec": describe, "getcallargs": bind})
     convert = interpreter._implicit_cvt
-    convert_integer = functools.lru_cache(maxsize=4096, typed=True)(lambda value: values.numbered(convert(value)))
-    interpreter._implicit_cvt = lambda v: convert_integer(v) if type(v) is int else values.numbered(convert(v))
+    convert_integer = functools.lru_cache(maxsize=4096, typed=True)(
+        lambda value: values.numbered(convert(value))
+    )
+    interpreter._implicit_cvt = lambda v: (
+        convert_integer(v) if type(v) is int else values.numbered(convert(v))
+    )
 
 
 def install() -> None:

@@ -70,7 +70,9 @@ class _Recorder:
             result = member(*args)
             if any(id(arg) in self.variables for arg in args) or any(word in name for word in _IMPURE):
                 variable = f"value{len(self.lines)}"
-                self.lines.append(f"{variable} = {self.source_of(member)}({', '.join(map(self.source_of, args))})")
+                self.lines.append(
+                    f"{variable} = {self.source_of(member)}({', '.join(map(self.source_of, args))})"
+                )
                 if result is not None:
                     self.variables[id(result)] = variable
                     self.alive.append(result)
