@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..reference import expected
-from ..strategies.cases.observations import Observation, Stop
+from ..strategies.cases.observations import Observation, ParsedFlags, Stop
 from ..strategies.cases.types import AlignmentCase, Case, Compilation, MappingCase, ServingCase
 from . import compilation
 from .compare import routing, states, values
 from .crew import Crew
+from .errors import CannotTest
 from .gpus import GpuPool, visible_count
-from .messages import Hello
+from .messages import Hello, ParseFlags
 from .nursery import nursery
 from .targets import Target
 from .verdicts import Discrepancy, Outcome, not_recurring
@@ -93,6 +94,15 @@ class Evaluator:
 
     def environment(self) -> dict[str, str]:
         return self._crew.hire(1)[0].environment
+
+    def parse_flags(self, words: Sequence[str]) -> ParsedFlags:
+        (worker,) = self._crew.hire(1)
+        worker.connection.send(ParseFlags(tuple(words)))
+        try:
+            parsed: ParsedFlags = worker.connection.recv()
+        except (EOFError, OSError):
+            raise CannotTest(f"cannot ask SGLang to parse the flags: {worker.death(0).message}") from None
+        return parsed
 
     def observe(self, case: Case, fresh: bool = False) -> Observation:
         """`fresh` runs the case in new workers, on Triton's interpreter as it ships."""

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from .errors import one_line
-from .messages import Compile, Hello, Ready
+from .messages import Compile, Hello, ParseFlags, Ready
 
 
 class Forkserver:
@@ -68,12 +68,15 @@ class Forkserver:
         if ready.failure:
             return
         from ..kernels import compiler, runner
+        from ..kernels.bridge import server_flags
 
         while True:
             job = connection.recv()
             # The log is only read for the job that a worker dies in.
             os.ftruncate(2, 0)
-            if isinstance(job, Compile):
+            if isinstance(job, ParseFlags):
+                connection.send(server_flags.parse(job.words))
+            elif isinstance(job, Compile):
                 connection.send(compiler.compile_one(job.specialisation, job.architecture))
             else:
                 place = runner.Place(self.root, self.device, self.home, job.rank, job.rendezvous, job.gpus)

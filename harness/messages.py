@@ -34,6 +34,11 @@ class RunCase:
 
 
 @dataclass(frozen=True)
+class ParseFlags:
+    words: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Compile:
     specialisation: str
     architecture: str

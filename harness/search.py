@@ -6,30 +6,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from ..strategies.cases import smaller
 from ..strategies.cases.facts import facts, traits
-from ..strategies.cases.sites import Site, targeted_sites
-from ..strategies.cases.types import Case, ServingCase
+from ..strategies.cases.types import Case
 from .evaluate import Evaluator
-from .known import Entry, KnownFindings
+from .excuses import Excuses
+from .pursuit import Pursuit
 from .results import Finding, PropertyResult
 from .targets import PINNED
 from .verdicts import Discrepancy, Outcome, not_recurring
 
 # A property is vacuous if less than this share of the cases that ran could have failed.
 _LEAST_EFFECTIVE = 0.25
-# Each try at a smaller hang waits for the hang.
-_HANG_REDUCTIONS = 3
-_PAPER_REDUCTIONS = 300
-
-
-def _sites_at(case: Case, found: Discrepancy) -> list[Site]:
-    """The targeted sites that a signature names, as "qkv_proj B" does."""
-    name = found.signature.partition(" ")[0]
-    sites = targeted_sites(case) if isinstance(case, ServingCase) else ()
-    return [site for site in sites if name in (site.name, site.name.partition(".")[0])]
 
 
 @dataclass(frozen=True)
@@ -39,39 +26,6 @@ class Effort:
     # New findings that one property reports. Further failing cases are counted.
     findings: int = 12
     stop_at_first: bool = False
-
-
-class Excuses:
-    """The known findings that hold on this target. An entry whose pinned cases all pass excuses nothing."""
-
-    def __init__(self, known: KnownFindings, evaluator: Evaluator) -> None:
-        self.known, self._evaluator = known, evaluator
-        self._states: dict[str, str] = {}
-
-    def state(self, entry: Entry) -> str:
-        """ "present", "fixed", or "untested" if no pinned case can run here."""
-        if entry.id not in self._states:
-            state = "untested"
-            for case in self.known.pinned[entry.id]:
-                outcome = self._evaluator.evaluate(case)
-                if any(entry.covers(case, found) for found in outcome.discrepancies):
-                    state = "present"
-                    break
-                state = "fixed" if outcome.verdict in ("pass", "refused") else state
-            self._states[entry.id] = state
-        return self._states[entry.id]
-
-    def ids(self, case: Case, found: Discrepancy) -> list[str]:
-        entries = self.known.explaining(case, found, self._evaluator.target.version)
-        return [entry.id for entry in entries if self.state(entry) == "present"]
-
-    def might_explain(self, name: str, case: Case, found: Discrepancy) -> bool:
-        """Whether the entry would cover this discrepancy in that case, whichever of its adapters it were about."""
-        entry = next(entry for entry in self.known.entries if entry.id == name)
-        return entry.covers(case, replace(found, adapter=None))
-
-    def fixed(self) -> list[str]:
-        return sorted(name for name, state in self._states.items() if state == "fixed")
 
 
 class Search:
@@ -87,6 +41,7 @@ class Search:
         self.result = PropertyResult(name)
         self._evaluator, self._excuses, self._effort = evaluator, excuses, effort
         self._before_run, self._on_change = before_run, on_change
+        self._pursuit = Pursuit(self.evaluate, excuses, effort.reductions)
         self._started = time.monotonic()
 
     @property
@@ -123,14 +78,6 @@ class Search:
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
 
-    def _same(
-        self, case: Case, outcome: Outcome, found: Discrepancy, known: str | None
-    ) -> Discrepancy | None:
-        """The same fault in another case. A known one must show alone, and a new one must not become known."""
-        wanted = [known] if known else []
-        alike = (other for other in outcome.discrepancies if other.key == found.key)
-        return next((other for other in alike if self._excuses.ids(case, other) == wanted), None)
-
     def _is_reported(self, case: Case, found: Discrepancy, known: str | None) -> bool:
         if known:
             return any(finding.known == known for finding in self.result.findings)
@@ -142,38 +89,6 @@ class Search:
             for finding in self.result.findings
         )
 
-    def _leap(self, finding: Finding) -> bool:
-        """An entry says what its fault needs. So a case can shrink on paper first, and run only once."""
-        case, found, known = finding.case, finding.discrepancy, finding.known or ""
-        site = _sites_at(case, found)
-
-        def keeps_the_cause(candidate: Case) -> bool:
-            return bool(_sites_at(candidate, found)) >= bool(site) and self._excuses.might_explain(
-                known, candidate, found
-            )
-
-        small = smaller.reduce(case, keeps_the_cause, _PAPER_REDUCTIONS)
-        if same := self._same(small, self.evaluate(small), found, known):
-            finding.case, finding.discrepancy = small, same
-        return same is not None
-
-    def _reduce(self, finding: Finding) -> None:
-        found = finding.discrepancy
-
-        def still_fails(candidate: Case) -> bool:
-            if finding.known and not self._excuses.might_explain(finding.known, candidate, found):
-                return False
-            if same := self._same(candidate, self.evaluate(candidate), found, finding.known):
-                finding.case, finding.discrepancy = candidate, same
-            return same is not None
-
-        if finding.known and self._leap(finding):
-            return
-        budget = min(
-            self._effort.reductions, _HANG_REDUCTIONS if found.kind == "hang" else self._effort.reductions
-        )
-        smaller.reduce(finding.case, still_fails, budget)
-
     def _pursue(self, case: Case, found: Discrepancy, known: str | None, pinned: bool) -> None:
         findings, elapsed = self.result.findings, round(time.monotonic() - self._started, 2)
         finding = Finding(
@@ -182,15 +97,10 @@ class Search:
         findings.append(finding)
         self._on_change(self.result)
         if not pinned:
-            self._reduce(finding)
+            self._pursuit.reduce(finding)
         if any((other.case, other.discrepancy.key) == (finding.case, found.key) for other in findings[:-1]):
             findings.pop()
-            return
-        for attempt in dict.fromkeys((finding.case, case)):
-            if same := self._same(attempt, self.evaluate(attempt, fresh=True), found, known):
-                finding.case, finding.discrepancy, finding.confirmed = attempt, same, True
-                break
-        else:
+        elif not self._pursuit.confirm(finding, case):
             findings.pop()
             self._fail(not_recurring(found), case)
         self._on_change(self.result)

@@ -83,7 +83,7 @@ def slot_contents(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
                     zeros, owner = np.zeros_like(value), np.full(len(value), index)
                     yield (
                         Spot(rank, 0, site.layer, site.name, side, index),
-                        Expected(value, zeros, zeros, owner, names),
+                        Expected(value, zeros, zeros, zeros, owner, names),
                     )
 
 
@@ -94,9 +94,7 @@ def _layer_outputs(
     adapters = activations.row_adapters(batch, site)
     if site.experts:
         whole, routes = reference.experts(step, site), activations.routing(case, step, site.layer).experts
-        expected = Expected(
-            whole.value, whole.bound, whole.base, adapters, ["output"] * case.model.hidden, routes
-        )
+        expected = Expected(*whole.arrays, adapters, ["output"] * case.model.hidden, routes)
         yield from ((Spot(rank, step, site.layer, "experts"), expected) for rank in case.layout.ranks)
         return
     whole = reference.dense(step, site)
@@ -105,9 +103,16 @@ def _layer_outputs(
         seen = (dp_ranks == rank // case.layout.attention_tp) | (site.group != "attention")
         columns, names = shards.stacked_rows(case, site, rank)
         if seen.any():
-            value, bound, base = (array[seen][:, columns] for array in (whole.value, whole.bound, whole.base))
+            value, bound, base, base_bound = (array[seen][:, columns] for array in whole.arrays)
             expected = Expected(
-                value, bound, base, adapters[seen], names, None, site.name in ("lm_head", "in_proj")
+                value,
+                bound,
+                base,
+                base_bound,
+                adapters[seen],
+                names,
+                None,
+                site.name in ("lm_head", "in_proj"),
             )
             yield Spot(rank, step, site.layer, site.name), expected
 
@@ -128,5 +133,5 @@ def outputs(case: ServingCase, tensor_cores: bool) -> Iterator[tuple[Spot, Expec
                     activations.row_adapters(batch),
                     activations.routing(case, step, site.layer).experts,
                 )
-                expected = Expected(result.value, result.bound, result.base, adapters, names, routes)
+                expected = Expected(*result.arrays, adapters, names, routes)
                 yield Spot(0, step, site.layer, site.name), expected

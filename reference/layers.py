@@ -23,6 +23,11 @@ class Result:
     bound: Floats
     # What the base model gives.
     base: Floats
+    base_bound: Floats
+
+    @property
+    def arrays(self) -> tuple[Floats, Floats, Floats, Floats]:
+        return self.value, self.bound, self.base, self.base_bound
 
 
 def _of_expert(matrix: Floats, expert: int | None) -> Floats:
@@ -91,8 +96,8 @@ class Reference:
         else:
             inputs = activations.site_input(self.case, step, site)
         adapters = activations.row_adapters(activations.batch_at(self.case, step), site)
-        base, _ = self.linear(site, inputs, np.full_like(adapters, activations.BASE))
-        return Result(*self.linear(site, inputs, adapters), base)
+        base = self.linear(site, inputs, np.full_like(adapters, activations.BASE))
+        return Result(*self.linear(site, inputs, adapters), *base)
 
     def _groups(self, experts: Ints, adapters: Ints) -> list[tuple[int, int, Ints, Ints]]:
         """(adapter, expert, tokens, routes) for each pair that occurs. Other ids than the experts' get no update."""
@@ -132,8 +137,8 @@ class Reference:
             activations.site_input(self.case, step, first),
             activations.routing(self.case, step, first.layer),
         )
-        base, _ = self.mixture(first, inputs, np.full_like(adapters, activations.BASE), routing)
-        return Result(*self.mixture(first, inputs, adapters, routing), base)
+        base = self.mixture(first, inputs, np.full_like(adapters, activations.BASE), routing)
+        return Result(*self.mixture(first, inputs, adapters, routing), *base)
 
     def hook(self, step: int, site: Site) -> Result:
         """What a MoE hook leaves in the base layer's output: [tokens, routes, rows]."""
@@ -157,4 +162,4 @@ class Reference:
                     total = Bounded.given(before[tokens, routes, columns]) + update
                     total = self._stored(site, total.rounded(self.precision, 2))
                     value[tokens, routes, columns], bound[tokens, routes, columns] = total.value, total.error
-        return Result(value, bound, before)
+        return Result(value, bound, before, np.zeros_like(before))

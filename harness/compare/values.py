@@ -57,7 +57,7 @@ def _hint(got: NDArray[Any], expected: Expected, wrong: NDArray[np.bool_], unit:
         return "not finite, as from memory that was never written"
     if not got[wrong].any():
         return f"the wrong {names} {unit} are zero"
-    if (np.abs(got - expected.base) <= expected.bound)[wrong].all():
+    if (np.abs(got - expected.base) <= expected.base_bound)[wrong].all():
         return f"equals the base model in the wrong {names} {unit}"
     wanted, added = (expected.value - expected.base)[wrong], (got - expected.base)[wrong]
     ratio = float(added @ wanted / (wanted @ wanted)) if wanted.any() else 0.0
@@ -71,7 +71,7 @@ def _dropped_part(
 ) -> bool:
     """Whether some part is wrong, and shows no trace of the adapter in any of its rows."""
     parts = np.array(expected.parts)
-    like_base = np.abs(got - expected.base) <= expected.bound
+    like_base = np.abs(got - expected.base) <= expected.base_bound
     return any(
         wrong[..., parts == name].any() and like_base[own][..., parts == name].all() for name in set(parts)
     )
@@ -93,6 +93,14 @@ def _fitted(got: NDArray[Any], spot: Spot, expected: Expected) -> NDArray[Any]:
     return got[..., : expected.value.shape[-1]] if expected.open_ended else got
 
 
+def _missing_tail(got: NDArray[Any], expected: Expected) -> str:
+    length = got.shape[-1]
+    if length >= len(expected.parts) or not np.array_equal(got, expected.value[..., :length]):
+        return ""
+    names = " and ".join(f'"{name}"' for name in dict.fromkeys(expected.parts[length:]))
+    return f"\nthe load succeeded, and the {names} rows are missing"
+
+
 def compare(case: ServingCase, spot: Spot, expected: Expected, seen: Observation) -> Iterator[Discrepancy]:
     signature = spot.site if spot.what == "output" else f"{spot.site} {spot.what}"
     if spot not in seen.tensors:
@@ -105,7 +113,7 @@ def compare(case: ServingCase, spot: Spot, expected: Expected, seen: Observation
         message = (
             f"{place(spot)}: {signature} has shape {list(got.shape)}, expected {list(expected.value.shape)}"
         )
-        yield Discrepancy("wrong-shape", signature, message, spot.adapter)
+        yield Discrepancy("wrong-shape", signature, message + _missing_tail(got, expected), spot.adapter)
         return
     # Written so that NaN counts as different.
     differs = ~(np.abs(got - expected.value) <= expected.bound)

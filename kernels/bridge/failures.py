@@ -12,6 +12,7 @@ from ...strategies.cases.observations import Stop
 from ..compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
+from ..stand_ins.scheduler import is_missing_from_a_stand_in
 from ..stand_ins.usage import StandInError
 from ..watchdog import Spinning
 from .probes import Absent, SetUpError
@@ -21,6 +22,8 @@ _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
 # These only pass a call along.
 _TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
 _SHAPE_COMPLAINT = re.compile(r"not divisible|\bshape|\bsizes? mismatch", re.IGNORECASE)
+# Once a server runs, only such words make an exception a refusal.
+_UNSUPPORTED = re.compile(r"\b(not|are|is) supported\b")
 _NO_HARDWARE = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory"
 )
@@ -81,6 +84,8 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple
         str(error)
     ):
         return "error", message, signature
+    if is_missing_from_a_stand_in(error):
+        return "error", message, signature
     if _LOST_PEER.search(str(error)):
         return "error", message, "lost a peer"
     # Only code that is about LoRA is on trial. The rest runs on our stand-ins, and may well trip over them.
@@ -89,7 +94,7 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple
     )
     if not in_lora and not (theirs and "WithLoRA" in str(error)):
         return "error", message, signature
-    if may_refuse and stack[-1] is where and _is_refusal(error, where):
+    if (may_refuse or _UNSUPPORTED.search(str(error))) and stack[-1] is where and _is_refusal(error, where):
         return "refused", _headline(error), signature
     return "crash", message, signature
 

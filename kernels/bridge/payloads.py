@@ -72,10 +72,12 @@ class _Transport:
             # Opening a payload twice, or one that is not there, would only hide that it got this far.
             self.opened = (len(_payloads(request)), ())
             raise Undeliverable
-        runner = hollow(
-            find("ModelRunner", "sglang.srt.model_executor.model_runner"), lora_manager=server.manager
-        )
         rank = server.seat.rank
+        runner = hollow(
+            find("ModelRunner", "sglang.srt.model_executor.model_runner"),
+            lora_manager=server.manager,
+            tp_rank=rank,
+        )
         worker = hollow(
             find("TpModelWorker", "sglang.srt.managers.tp_worker"),
             _model_runner=runner,

@@ -22,6 +22,7 @@ from ..stand_ins import (
     cpu,
     elementwise,
     hopper,
+    native_experts,
     native_ops,
     packages,
     vision,
@@ -120,6 +121,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     if device == "cpu":
         cpu.adapt_sglang()
         aligners.install_for_cpu()
+        elementwise.adapt_first_moe_runner()
+        native_experts.install()
         hopper.install()
     else:
         gpu.adapt_sglang()

@@ -95,21 +95,6 @@ def adapt_sglang() -> None:
         note("device-queries")
         return rotary.get_rope(*args, **kwargs)
 
-    native = find_module("sglang.srt.layers.moe.fused_moe_native")
-    unadapted_experts = native.moe_forward_native
-
-    def skipping_remote_routes(layer: Any, x: Any, routes: Any, *args: Any, **kwargs: Any) -> Any:
-        """A MoE layer that no adapter targets runs on torch here, which knows no expert -1."""
-        note("native-experts")
-        local = routes.topk_ids >= 0
-        routes = routes._replace(topk_ids=routes.topk_ids * local, topk_weights=routes.topk_weights * local)
-        outputs = [
-            unadapted_experts(layer, x, routes._replace(topk_ids=ids, topk_weights=weights), *args, **kwargs)
-            for ids, weights in zip(routes.topk_ids.split(1, 1), routes.topk_weights.split(1, 1), strict=True)
-        ]
-        return sum(outputs)
-
-    replacements[unadapted_experts] = skipping_remote_routes
     replace_everywhere(replacements | {rotary.get_rope_wrapper: rotary_as_on_a_gpu})
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..bridge.probes import find_module
 from . import packages
 from .usage import note
 
@@ -19,6 +20,15 @@ def _silu_and_mul(gate_up: torch.Tensor, out: torch.Tensor | None = None) -> tor
 def _moe_sum(routes: torch.Tensor, out: torch.Tensor, scale: Any = 1.0) -> None:
     note("elementwise")
     out.copy_(routes.float().sum(dim=1) * scale)
+
+
+def adapt_first_moe_runner() -> None:
+    """The first MoE LoRA runner has a branch for CPUs that cannot work. Its branch for XPUs calls SiLU alone."""
+    with_lora = find_module("sglang.srt.lora.lora_moe_runners")
+    if hasattr(with_lora, "TritonRunnerCoreWithLoRA"):
+        for module in (with_lora, find_module(with_lora.TritonRunnerCore.__module__)):
+            module._is_xpu, module.silu_and_mul = True, _silu_and_mul
+            module.moe_sum_reduce = _moe_sum
 
 
 def install() -> None:

@@ -31,8 +31,12 @@ class Blank:
 def hollow(kind: Any, **attributes: Any) -> Any:
     """An instance with SGLang's methods, but without the processes and sockets that its constructor starts."""
     instance = kind.__new__(kind)
-    vars(instance).update(attributes)
+    vars(instance).update(attributes, is_hollow=True)
     return instance
+
+
+def is_missing_from_a_stand_in(error: BaseException) -> bool:
+    return isinstance(error, AttributeError) and "is_hollow" in getattr(error.obj, "__dict__", ())
 
 
 def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blank:

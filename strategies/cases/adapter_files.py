@@ -40,14 +40,25 @@ def _modules(model: Model, adapter: Adapter) -> list[tuple[Site, str, tuple[Part
     return [(site, name, parts) for (site, name), parts in found.items()]
 
 
+def key_of(site: Site, name: str, side: str, expert: int | str | None = None) -> str:
+    if site.name == "embed_tokens":
+        return f"{PEFT_PREFIX}{site.parent}.{name}.lora_embedding_{side}"
+    path = (site.parent, "" if expert is None else str(expert), name)
+    return f"{PEFT_PREFIX}{'.'.join(filter(None, path))}.lora_{side}.weight"
+
+
+def peft_expert_key(site: Site, side: str) -> str:
+    """PEFT wraps the experts module once for each parameter."""
+    return key_of(site, "base_layer" if site.module == "gate_up_proj" else "", side)
+
+
 def _peft_expert_tensors(case: ServingCase, site: Site, a: Floats, b: Floats) -> dict[str, Floats]:
-    """PEFT wraps the experts module once for each parameter, and folds the expert axis into the rank."""
-    path = site.parent + (".base_layer" if site.module == "gate_up_proj" else "")
+    """PEFT folds the expert axis into the rank."""
     if FAMILIES[case.model.family].interleaved and site.module == "gate_up_proj":
         b = b.reshape(site.experts, 2, -1, b.shape[-1]).transpose(0, 2, 1, 3).reshape(b.shape)
     return {
-        f"{path}.lora_A.weight": a.reshape(-1, site.inputs),
-        f"{path}.lora_B.weight": b.transpose(1, 2, 0).reshape(site.rows, -1),
+        peft_expert_key(site, "A"): a.reshape(-1, site.inputs),
+        peft_expert_key(site, "B"): b.transpose(1, 2, 0).reshape(site.rows, -1),
     }
 
 
@@ -57,19 +68,16 @@ def _module_tensors(
     adapter = case.adapters[index]
     updates = [update for part in parts if (update := low_rank(case, index, site, part))]
     a, b = updates[0].a, np.concatenate([update.b for update in updates], axis=-2)
-    path = f"{site.parent}.{name}".lstrip(".")
-    if site.name == "embed_tokens":
-        return {f"{path}.lora_embedding_A": a, f"{path}.lora_embedding_B": b}
     if site.experts and adapter.expert_format == "peft":
         return _peft_expert_tensors(case, site, a, b)
     shared_side = ("A" if site.split == "outputs" else "B") if adapter.shared_outer else None
     tensors = {}
     for side, matrix in (("A", a), ("B", b)):
         if not site.experts or adapter.expert_format == "packed" or side == shared_side:
-            tensors[f"{path}.lora_{side}.weight"] = matrix
+            tensors[key_of(site, name, side)] = matrix
         else:
             for expert in adapter.experts or range(site.experts):
-                tensors[f"{site.parent}.{expert}.{name}.lora_{side}.weight"] = matrix[expert]
+                tensors[key_of(site, name, side, expert)] = matrix[expert]
     return tensors
 
 
@@ -93,7 +101,7 @@ def adapter_tensors(case: ServingCase, index: int) -> dict[str, Floats]:
     adapter = case.adapters[index]
     renames = dict(adapter.renames)
     items = [
-        (_renamed(renames, PEFT_PREFIX + key) if renames else PEFT_PREFIX + key, tensor)
+        (_renamed(renames, key) if renames else key, tensor)
         for site, name, parts in _modules(case.model, adapter)
         for key, tensor in _module_tensors(case, index, site, name, parts).items()
     ]

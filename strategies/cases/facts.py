@@ -75,14 +75,25 @@ def _is_up_without_gate(
     return alone and FAMILIES[case.model.family].gated
 
 
+def _has_separate_gate_and_up(case: ServingCase, adapter: Adapter) -> bool:
+    """Of experts whose rows alternate. Elsewhere that is the ordinary form."""
+    adapted = {"experts.gate_proj", "experts.up_proj"} & set(adapter.targets)
+    return (
+        bool(adapted)
+        and FAMILIES[case.model.family].interleaved
+        and not (adapter.fused or adapter.expert_format == "peft")
+    )
+
+
 OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "below-max-rank": lambda c, a: a.rank < c.max_rank,
     "rslora": lambda c, a: a.rslora and a.rank > 1,
     "alpha-pattern": lambda c, a: any(entry.value != a.alpha for entry in a.alpha_pattern),
     "rank-pattern": lambda c, a: any(entry.value != a.rank for entry in a.rank_pattern),
     "other-tensors": lambda c, a: a.strays,
-    "one-a": lambda c, a: a.fused or a.expert_format == "peft",
-    "qk-without-v": lambda c, a: _has_only(a, ("q_proj", "k_proj"), "v_proj"),
+    "one-a": lambda c, a: a.fused,
+    "separate-gate-up": _has_separate_gate_and_up,
+    "q-without-v": lambda c, a: _has_only(a, ("q_proj",), "v_proj"),
     "kv-without-q": lambda c, a: _has_only(a, ("k_proj", "v_proj"), "q_proj"),
     "kv-a-without-q-a": lambda c, a: _has_only(a, ("kv_a_proj_with_mqa",), "q_a_proj"),
     "q-a-without-kv-a": lambda c, a: _has_only(a, ("q_a_proj",), "kv_a_proj_with_mqa"),
@@ -95,6 +106,7 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "plain-up-name": lambda c, a: a.plain_up_name,
     "shared-outer": lambda c, a: a.shared_outer,
     "shared-and-numbered": lambda c, a: a.shared_outer and a.expert_format == "numbered",
+    "reordered-keys": lambda c, a: a.key_order and a.source != "safetensors",
     "undeclared-shared-outer": lambda c, a: a.shared_outer and not c.pool_is_shared_outer,
     "loaded-late": lambda c, a: not a.at_startup,
     "sent-as-tensors": lambda c, a: a.source in ("tensors", "bucket"),

@@ -58,6 +58,17 @@ class PoolState:
     visits: tuple[tuple[str, str, bool, int], ...] = ()
 
 
+@dataclass(frozen=True)
+class ParsedFlags:
+    """A launch command as SGLang's own parser reads it. Keys are the names of ServerArgs' fields."""
+
+    # Defaults included.
+    values: dict[str, Any] = field(default_factory=dict)
+    # The spelling of each flag that was given.
+    given: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+
+
 @dataclass
 class Observation:
     tensors: dict[Spot, NDArray[Any]] = field(default_factory=dict)

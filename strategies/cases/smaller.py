@@ -167,7 +167,12 @@ def _candidates(case: Case) -> Iterator[tuple[object, Case]]:
         yield (path, new), _fitted(edited) if isinstance(edited, ServingCase) else edited
 
 
-def reduce(case: Case, still_fails: Callable[[Case], bool], budget: int) -> Case:
+def reduce(
+    case: Case,
+    still_fails: Callable[[Case], bool],
+    budget: int,
+    worth_trying: Callable[[Case], bool] = lambda _: True,
+) -> Case:
     """The simplest valid relative that still fails, in at most `budget` calls of `still_fails`."""
     tried = {case}
     # An edit that was turned down rarely works later, so it waits until nothing else is left.
@@ -179,6 +184,8 @@ def reduce(case: Case, still_fails: Callable[[Case], bool], budget: int) -> Case
         )
         for edit, candidate in fresh:
             tried.add(candidate)
+            if not worth_trying(candidate):
+                continue
             budget -= 1
             if still_fails(candidate):
                 case, improved = candidate, True

@@ -44,15 +44,7 @@ def _model_rules(model: Model) -> Rules:
     yield not model.output_gate or model.family == "qwen3_5", "only qwen3_5 gates its attention output"
     yield model.heads % model.kv_heads == 0, "KV heads must divide query heads"
     yield model.state_heads % model.state_key_heads == 0, "state key heads must divide state heads"
-    widths = (
-        model.hidden,
-        model.head_size,
-        model.rope_size,
-        model.q_latent,
-        model.kv_latent,
-        model.state_size,
-    )
-    yield all(width % 8 == 0 for width in widths), "widths must be multiples of 8"
+
     if model.family == "llama":
         yield model.hidden % model.heads == 0, "Llama's query heads must divide its hidden size"
     if model.family == "deepseek_v3":
@@ -106,8 +98,12 @@ def _layout_rules(model: Model, layout: Layout) -> Rules:
     yield padded - model.vocab < padded // tp, "a rank would hold nothing but vocabulary padding"
 
 
+def model_problem(model: Model) -> str | None:
+    return _first_broken(_model_rules(model))
+
+
 def layout_problem(model: Model, layout: Layout) -> str | None:
-    return _first_broken(_model_rules(model)) or _first_broken(_layout_rules(model, layout))
+    return model_problem(model) or _first_broken(_layout_rules(model, layout))
 
 
 def _is_json(text: str) -> bool:
@@ -130,8 +126,15 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
         all(layer < len(model.layers) for layer in adapter.layers),
         "an adapter names a layer that is not there",
     )
-    largest = max(adapter.rank, *(rank_of(adapter, part) for _, part in adapted))
-    yield largest <= case.server.max_rank, "an adapter's rank is above the server's maximum"
+    yield (
+        adapter.rank <= case.server.max_rank,
+        f"rank {adapter.rank} is above the server's maximum of {case.server.max_rank}",
+    )
+    yield all(entry.value <= 1024 for entry in adapter.rank_pattern), "a rank is at most 1,024"
+    yield (
+        not adapter.rank_pattern or case.check != "slicing",
+        "the slicing check takes one rank for each adapter",
+    )
     for site in {site for site, _ in adapted}:
         if shares_one_a(adapter, site) or site.module.startswith("in_proj"):
             yield (
@@ -288,6 +291,15 @@ def _serving_rules(case: ServingCase) -> Rules:
     for batch in case.batches:
         yield from _batch_rules(case, batch)
     if check != "sizing":
+        widths = (
+            model.hidden,
+            model.head_size,
+            model.rope_size,
+            model.q_latent,
+            model.kv_latent,
+            model.state_size,
+        )
+        yield all(width % 8 == 0 for width in widths), "widths must be multiples of 8"
         size = sum(site.rows * site.inputs * (site.experts or 1) for site in sites(model))
         yield size <= MOST_ELEMENTS * (32 if check == "moe-kernels" else 1), "the model is too large to build"
     yield from History(case.server.slots, case.adapters).rules(case)

@@ -1,0 +1,154 @@
+"""Test a model config, adapters and server flags. Any finding, known or not, exits 1."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from ..harness import errors, known, targets
+from ..harness.evaluate import evaluator
+from ..harness.intake import adapter_folder, launch, model_config, views
+from ..harness.intake.examination import Examination
+from ..harness.intake.ledger import NOT_CHECKED, Line
+from ..harness.intake.trials import Planner, layout_text
+from ..harness.reports import text
+from ..harness.reports.folder import ReportFolder, Run
+from ..harness.results import PropertyResult
+from ..strategies.cases.inputs import BadInput
+from . import flags
+
+_MOST_NAMES = 12
+_CONSEQUENCES = {
+    "wrong-value": "the server will give wrong outputs, and say nothing",
+    "dropped-weights": "the load will succeed, and these weights will do nothing",
+    "wrong-shape": "a buffer has the wrong size, so the load will crash or lose rows",
+    "wrong-state": "the server's books will go wrong",
+    "out-of-bounds": "a kernel will reach outside its buffer, for wrong outputs or a crash",
+    "crash": "the load or the first batch will crash",
+    "hang": "the server will hang",
+    "does-not-compile": "the first batch will fail to compile a kernel",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model MODEL [--adapter DIR ...] [options] [-- SERVER FLAGS]"
+    parser.add_argument(
+        "--model", required=True, help="a config.json, a folder that holds one, or a Hugging Face id"
+    )
+    about = "an adapter's folder; repeatable (default: adapters are generated)"
+    parser.add_argument("--adapter", metavar="DIR", type=Path, action="append", default=[], help=about)
+    flags.add_sglang(parser)
+    parser.add_argument("--seed", type=int, default=0, help="for the generated batches and weights")
+    flags.add_report_dir(parser)
+    flags.add_known(parser)
+
+
+def _say(line: str) -> None:
+    print(errors.printable(line), flush=True)
+
+
+def _names(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _show_trial(name: str, result: PropertyResult) -> None:
+    reason = result.error or next(iter(result.reasons), "")
+    _say(f"  {result.verdict:<8} {name}" + (f": {errors.one_line(reason)}" if reason else ""))
+
+
+def _show_launch(given: model_config.GivenModel, asked: launch.Launch, target: targets.Target) -> None:
+    model, server = given.model, asked.server
+    _say(
+        f"{target.name}: {model.family}, {len(model.layers)} layers, {layout_text(asked.layout)}, {server.backend}, {server.dtype}"
+    )
+    lists = {
+        "flags used": asked.used,
+        "flags ignored": asked.ignored,
+        "not tested, and can matter": [*asked.untested, *given.untested],
+    }
+    for label, names in lists.items():
+        if names:
+            _say(f"  {label}: {', '.join(names)}")
+    if asked.layout.dp > 1:
+        _say("  adapters are loaded pinned, as DP attention asks")
+
+
+def _show_findings(
+    examination: Examination, entries: known.KnownFindings, folder: ReportFolder, target: targets.Target
+) -> None:
+    for sighting in examination.sightings:
+        finding, seen = sighting.finding, sighting.seen
+        lines = [
+            f"{text.title(seen)}  {sighting.subject}, {sighting.trial}",
+            _CONSEQUENCES[seen.kind],
+            *seen.message.splitlines(),
+        ]
+        lines += [
+            line
+            for entry in entries.entries
+            if entry.id == finding.known
+            for line in text.about(entry, target)
+        ]
+        lines += ["this is not a known finding"] * (not finding.known)
+        lines.append(f"replay: {text.replay_command(folder.path / folder.save(finding.case), target.spec)}")
+        _say("\n" + "\n  ".join(lines))
+
+
+def _verdict(examination: Examination, ledgers: dict[str, list[Line]]) -> tuple[str, int]:
+    if examination.sightings:
+        return "FAIL: SGLang will not serve this correctly", errors.FINDING
+    for result in examination.results:
+        if result.verdict != "pass":
+            label = "REFUSED: SGLang declines this" if result.verdict == "refused" else "COULD NOT TEST"
+            return (
+                f"{label}: {errors.one_line(result.error or next(iter(result.reasons)))}",
+                errors.CANNOT_TEST,
+            )
+    if left := sum(
+        line.tensors for lines in ledgers.values() for line in lines if NOT_CHECKED in line.status
+    ):
+        return (
+            f"COULD NOT TEST: {left:,} tensors are not checked; the others are served correctly",
+            errors.CANNOT_TEST,
+        )
+    return "PASS: every check agrees with the reference", errors.CONFORMS
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if not 0 <= arguments.seed < 1 << 32:
+        raise BadInput("--seed must be from 0 to 4294967295")
+    given, entries = model_config.read(arguments.model), known.load(arguments.known)
+    folders = [adapter_folder.read(path, given.model.vocab) for path in dict.fromkeys(arguments.adapter)]
+    adapters = [views.fold(given.model, one) for one in folders]
+    target, folder = targets.resolve(arguments.sglang), ReportFolder(arguments.report_dir)
+    folder.create()
+    ledgers: dict[str, list[Line]] = {}
+    with evaluator(target) as judge:
+        asked = launch.read(
+            judge.parse_flags(launch.without_program(arguments.passed_on)), given.dtype, target.name
+        )
+        planner = Planner(given.model, asked, arguments.seed)
+        adapters = adapters or planner.generated()
+        # Planned once ahead, so that flags which cannot serve an adapter are told before anything runs.
+        for view in (view for adapter in adapters for view in adapter.views):
+            planner.at_startup(view)
+        _show_launch(given, asked, target)
+        examination = Examination(planner, judge, entries, _show_trial)
+        for adapter in adapters if folders else adapters[:1]:
+            _say("\n  ".join([f"\nadapter: {adapter.name}", *(f"note: {note}" for note in adapter.notes)]))
+            ledgers[adapter.name] = examination.examine(adapter)
+            for line in ledgers[adapter.name]:
+                _say(f"  {line.tensors:>8,} tensors {line.status}: {_names(line.modules)}")
+        if len(adapters) > 1:
+            _say("\nall adapters in one batch")
+            examination.examine_together(adapters)
+    verdict, code = _verdict(examination, ledgers)
+    summary = {
+        "verdict": verdict,
+        "flags": {"used": asked.used, "untested": asked.untested, "ignored": asked.ignored},
+        "tensors": {name: [dataclasses.asdict(line) for line in lines] for name, lines in ledgers.items()},
+    }
+    folder.publish(Run(target, "cpu", arguments.seed, "check"), examination.results, check=summary)
+    _show_findings(examination, entries, folder, target)
+    _say(f"\n{verdict}")
+    return code

@@ -1,0 +1,41 @@
+"""Which known findings hold on one target."""
+
+from msgspec.structs import replace
+
+from ..strategies.cases.types import Case
+from .evaluate import Evaluator
+from .known import Entry, KnownFindings
+from .verdicts import Discrepancy
+
+
+class Excuses:
+    """The known findings that hold on this target. An entry whose pinned cases all pass excuses nothing."""
+
+    def __init__(self, known: KnownFindings, evaluator: Evaluator) -> None:
+        self.known, self._evaluator = known, evaluator
+        self._states: dict[str, str] = {}
+
+    def state(self, entry: Entry) -> str:
+        """ "present", "fixed", or "untested" if no pinned case can run here."""
+        if entry.id not in self._states:
+            state = "untested"
+            for case in self.known.pinned[entry.id]:
+                outcome = self._evaluator.evaluate(case)
+                if any(entry.covers(case, found) for found in outcome.discrepancies):
+                    state = "present"
+                    break
+                state = "fixed" if outcome.verdict in ("pass", "refused") else state
+            self._states[entry.id] = state
+        return self._states[entry.id]
+
+    def ids(self, case: Case, found: Discrepancy) -> list[str]:
+        entries = self.known.explaining(case, found, self._evaluator.target.version)
+        return [entry.id for entry in entries if self.state(entry) == "present"]
+
+    def might_explain(self, name: str, case: Case, found: Discrepancy) -> bool:
+        """Whether the entry would cover this discrepancy in that case, whichever of its adapters it were about."""
+        entry = next(entry for entry in self.known.entries if entry.id == name)
+        return entry.covers(case, replace(found, adapter=None))
+
+    def fixed(self) -> list[str]:
+        return sorted(name for name, state in self._states.items() if state == "fixed")

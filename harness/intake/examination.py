@@ -1,0 +1,115 @@
+"""Runs the trials for each adapter, and gathers what came of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...strategies.cases.types import Case
+from ..evaluate import Evaluator
+from ..excuses import Excuses
+from ..known import KnownFindings
+from ..pursuit import Pursuit
+from ..results import Finding, PropertyResult, of_one_case
+from ..verdicts import Discrepancy, Outcome, not_recurring
+from .ledger import Ledger, Line
+from .trials import Planner, Trial
+from .views import GivenAdapter
+
+_REDUCTIONS = 16
+_MOST_TOGETHER = 4
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A finding, with what it looked like before it was made small."""
+
+    subject: str
+    trial: str
+    seen: Discrepancy
+    finding: Finding
+
+
+class Examination:
+    def __init__(
+        self,
+        planner: Planner,
+        judge: Evaluator,
+        known: KnownFindings,
+        show: Callable[[str, PropertyResult], None],
+    ) -> None:
+        self._planner, self._judge, self._show = planner, judge, show
+        self._excuses = Excuses(known, judge)
+        self._pursuit = Pursuit(judge.evaluate, self._excuses, _REDUCTIONS)
+        self._settled: dict[object, Finding] = {}
+        self.results: list[PropertyResult] = []
+        self.sightings: list[Sighting] = []
+
+    def _settle(self, case: Case, found: Discrepancy, known: str | None) -> Finding | None:
+        if (fault := known or found.key) not in self._settled:
+            finding = Finding(case, found, known)
+            self._pursuit.reduce(finding)
+            if not self._pursuit.confirm(finding, case):
+                return None
+            self._settled[fault] = finding
+        return self._settled[fault]
+
+    def _record(self, subject: str, trial: Trial, outcome: Outcome) -> Outcome:
+        if outcome.verdict == "pass" and not outcome.effective:
+            outcome.verdict, outcome.reason = (
+                "error",
+                "the adapter's effect is too small to tell from rounding",
+            )
+        result = of_one_case(f"{subject}: {trial.name}", trial.case, outcome, lambda _: None)
+        result.findings, result.environment = [], self._judge.environment()
+        for found in outcome.discrepancies:
+            known = next(iter(self._excuses.ids(trial.case, found)), None)
+            finding = self._settle(trial.case, found, known)
+            if finding is None:
+                result.error, result.error_case = not_recurring(found), trial.case
+            elif not any(other.finding is finding and other.subject == subject for other in self.sightings):
+                self.sightings.append(Sighting(subject, trial.name, found, finding))
+            result.findings += [finding] if finding and finding not in result.findings else []
+        if outcome.discrepancies and not result.findings:
+            result.verdict = "error"
+        self._show(trial.name, result)
+        if not (trial.is_hypothetical and outcome.verdict == "refused"):
+            self.results.append(result)
+        return outcome
+
+    def _run(self, subject: str, trial: Trial) -> Outcome:
+        return self._record(subject, trial, self._judge.evaluate(trial.case))
+
+    def _look_at_strays(self, given: GivenAdapter, ledger: Ledger) -> None:
+        trial = self._planner.strays(given)
+        outcome = self._judge.evaluate(trial.case)
+        # Their shapes are made up, so only their loss or a refusal says anything.
+        outcome.discrepancies = [
+            found for found in outcome.discrepancies if found.signature == "other tensors"
+        ]
+        if outcome.verdict in ("pass", "finding") and not outcome.discrepancies:
+            outcome.verdict, outcome.reason = (
+                "error",
+                "SGLang takes them up, and the reference has no such module",
+            )
+        ledger.enter_strays(self._record(given.name, trial, outcome))
+
+    def examine(self, given: GivenAdapter) -> list[Line]:
+        ledger, loads = Ledger(given), bool(given.views)
+        for index, view in enumerate(given.views):
+            early = [self._run(given.name, trial) for trial in self._planner.at_startup(view)]
+            late = None
+            if loads := early[0].verdict in ("pass", "finding"):
+                early += [self._run(given.name, trial) for trial in self._planner.pool(view)]
+                trial = self._planner.late(view)
+                late = self._run(given.name, trial)
+                late = None if trial.is_hypothetical and late.verdict == "refused" else late
+            ledger.enter(index, early, late)
+        if given.strays and loads:
+            self._look_at_strays(given, ledger)
+        elif given.strays and given.views and early[0].verdict == "refused":
+            ledger.enter_strays(early[0])
+        return ledger.lines()
+
+    def examine_together(self, adapters: list[GivenAdapter]) -> None:
+        views = [given.views[0] for given in adapters if given.views]
+        for start in range(0, len(views) - 1, _MOST_TOGETHER - 1):
+            self._run("together", self._planner.at_startup(*views[start : start + _MOST_TOGETHER])[0])

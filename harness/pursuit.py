@@ -1,0 +1,66 @@
+"""Makes a finding small, and confirms it in a fresh worker."""
+
+from collections.abc import Callable
+
+from ..strategies.cases import smaller
+from ..strategies.cases.sites import Site, targeted_sites
+from ..strategies.cases.types import Case, ServingCase
+from .excuses import Excuses
+from .results import Finding
+from .verdicts import Discrepancy, Outcome
+
+# Each try at a smaller hang waits for the hang.
+_HANG_REDUCTIONS = 3
+_PAPER_REDUCTIONS = 300
+
+
+def _sites_at(case: Case, found: Discrepancy) -> list[Site]:
+    """The targeted sites that a signature names, as "qkv_proj B" does."""
+    name = found.signature.partition(" ")[0]
+    sites = targeted_sites(case) if isinstance(case, ServingCase) else ()
+    return [site for site in sites if name in (site.name, site.name.partition(".")[0])]
+
+
+class Pursuit:
+    def __init__(self, evaluate: Callable[[Case, bool], Outcome], excuses: Excuses, reductions: int) -> None:
+        self._evaluate, self._excuses, self._reductions = evaluate, excuses, reductions
+
+    def _moves_to(self, finding: Finding, case: Case, fresh: bool = False) -> bool:
+        """Takes the case if it shows the same fault. A known one must show alone, and a new one stay new."""
+        for other in self._evaluate(case, fresh).discrepancies:
+            if other.key == finding.discrepancy.key:
+                ids = self._excuses.ids(case, other)
+                if ids == [finding.known] * bool(finding.known) or (fresh and finding.known in ids):
+                    finding.case, finding.discrepancy = case, other
+                    return True
+        return False
+
+    def _keeps_the_cause(self, finding: Finding, case: Case) -> bool:
+        found = finding.discrepancy
+        if not finding.known:
+            return True
+        has_the_site = bool(_sites_at(case, found)) >= bool(_sites_at(finding.case, found))
+        return has_the_site and self._excuses.might_explain(finding.known, case, found)
+
+    def reduce(self, finding: Finding) -> None:
+        def on_paper(case: Case) -> bool:
+            return self._keeps_the_cause(finding, case)
+
+        # An entry says what its fault needs. So a case can shrink on paper first, and run only once.
+        if finding.known and self._moves_to(
+            finding, smaller.reduce(finding.case, on_paper, _PAPER_REDUCTIONS)
+        ):
+            return
+        budget = (
+            min(self._reductions, _HANG_REDUCTIONS)
+            if finding.discrepancy.kind == "hang"
+            else self._reductions
+        )
+        smaller.reduce(
+            finding.case, lambda case: self._moves_to(finding, case), budget, worth_trying=on_paper
+        )
+
+    def confirm(self, finding: Finding, original: Case) -> bool:
+        attempts = dict.fromkeys((finding.case, original))
+        finding.confirmed = any(self._moves_to(finding, case, fresh=True) for case in attempts)
+        return finding.confirmed

@@ -1,0 +1,48 @@
+"""Reads a launch command with SGLang's own parser, since spellings and defaults change between releases."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ...strategies.cases.observations import ParsedFlags
+from .probes import find
+
+_MERGER_HOMES = ("sglang.srt.utils.server_args_config_parser", "sglang.srt.server_args_config_parser")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def _plain(value: Any) -> Any:
+    """The process that reads the answer has no SGLang to unpickle its types with."""
+    if isinstance(value, list | tuple | set):
+        return [_plain(item) for item in value]
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
+def parse(words: Sequence[str]) -> ParsedFlags:
+    parser = _Parser(add_help=False)
+    find("ServerArgs", "sglang.srt.server_args").add_cli_args(parser)
+    defaults, spellings = dict[str, Any](), dict[str, list[str]]()
+    for action in parser._actions:
+        if action.default is not argparse.SUPPRESS:
+            defaults.setdefault(action.dest, action.default)
+        spellings.setdefault(action.dest, []).extend(action.option_strings)
+        # What is left in the result is then what was given.
+        action.default, action.required = argparse.SUPPRESS, False
+    try:
+        if "--config" in words:
+            words = find("ConfigArgumentMerger", *_MERGER_HOMES)(parser).merge_config_with_args(list(words))
+        given = vars(parser.parse_args(words))
+    except Exception as error:
+        return ParsedFlags(error=str(error))
+    typed = [word.partition("=")[0] for word in words]
+
+    def as_typed(name: str) -> str:
+        options = spellings.get(name) or [f"--{name.replace('_', '-')}"]
+        return next((word for word in typed if word in options), options[0])
+
+    values = {name: _plain(value) for name, value in (defaults | given).items()}
+    return ParsedFlags(values, {name: as_typed(name) for name in given})

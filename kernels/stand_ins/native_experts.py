@@ -1,0 +1,35 @@
+"""A MoE layer that no adapter targets runs on SGLang's torch path here. This fills that path's two gaps."""
+
+from typing import Any
+
+import torch
+
+from ..bridge.probes import find, replace_everywhere
+from .usage import note
+
+
+def _squared_relu_experts(layer: Any, x: torch.Tensor, routes: Any, _config: Any) -> Any:
+    experts = routes.topk_ids[:, 0].long()
+    inner = torch.einsum("tih,th->ti", layer.w13_weight[experts].float(), x.float()).relu().square()
+    return (torch.einsum("thi,ti->th", layer.w2_weight[experts].float(), inner) * routes.topk_weights).to(
+        x.dtype
+    )
+
+
+def install() -> None:
+    stock = find("moe_forward_native", "sglang.srt.layers.moe.fused_moe_native")
+
+    def forward(layer: Any, x: Any, routes: Any, config: Any) -> Any:
+        note("native-experts")
+        run = _squared_relu_experts if config.activation == "relu2" else stock
+        # The torch path knows no expert -1, so such a route goes to expert 0 with no weight.
+        local = routes.topk_ids >= 0
+        columns = zip(
+            (routes.topk_ids * local).split(1, 1), (routes.topk_weights * local).split(1, 1), strict=True
+        )
+        return sum(
+            run(layer, x, routes._replace(topk_ids=ids, topk_weights=weights), config)
+            for ids, weights in columns
+        )
+
+    replace_everywhere({stock: forward})

@@ -1,0 +1,172 @@
+"""Each edge that the strategies must reach is reached, by as many cases as the ci profile draws."""
+
+import functools
+
+import hypothesis
+import pytest
+from hypothesis.stateful import run_state_machine_as_test
+
+from lora_conformance.strategies import drawing, kernels, layers, loading, pool, serving
+from lora_conformance.strategies.cases.facts import facts
+from lora_conformance.strategies.cases.families import FAMILIES
+from lora_conformance.strategies.cases.types import Load
+from lora_conformance.strategies.cases.validity import problem
+from lora_conformance.strategies.histories import AdapterLife
+
+STRATEGIES = {
+    "sizing": (pool.pool_cases("sizing", serving.anywhere), 200),
+    "slicing": (pool.pool_cases("slicing", serving.anywhere), 280),
+    "moe": (kernels.moe_kernel_cases(virtual=True), 400),
+    "mapping": (kernels.mapping_cases(on_kernel=True), 400),
+    "dense": (layers.layer_cases(serving.dense), 400),
+    "graphs": (layers.layer_cases(serving.anywhere, graphs=True), 150),
+    "ranks": (layers.layer_cases(serving.experts, ranks=True), 50),
+    "dp": (layers.dp_cases(), 45),
+    "logprobs": (layers.logprob_cases(), 50),
+    "files": (loading.adapter_file_cases(moe=True), 220),
+    "dense files": (loading.adapter_file_cases(moe=False), 220),
+    "tensors": (loading.tensor_cases(), 30),
+    "updates": (loading.update_cases(), 60),
+    "histories": (None, 100),
+}
+
+
+@functools.cache
+def drawn(name, seed=0):
+    strategy, count = STRATEGIES[name]
+    drawer = drawing.Drawer(name, seed)
+
+    def generate():
+        if strategy is None:
+            machine = hypothesis.seed(drawer.seed)(lambda: AdapterLife(drawer.offer))
+            return run_state_machine_as_test(machine, settings=drawing.settings())
+        return hypothesis.seed(drawer.seed)(
+            drawing.settings()(hypothesis.given(strategy)(lambda case: drawer.offer(case)))
+        )()
+
+    return [case for cases in drawer.rounds(generate, count) for case in cases]
+
+
+def has(*names):
+    return lambda case: set(names) <= facts(case)
+
+
+def requests(case):
+    return [request for batch in case.batches for request in batch.requests]
+
+
+def ranks_in_a_batch(case):
+    return max(
+        len({case.adapters[r.adapter].rank for r in b.requests if r.adapter is not None})
+        for b in case.batches
+    )
+
+
+EDGES = {
+    "tp 1": ("sizing", lambda c: c.layout.tp == 1),
+    "tp 64": ("sizing", lambda c: c.layout.tp == 64),
+    "tp that is no power of two": ("slicing", lambda c: c.layout.tp % 3 == 0),
+    "ep with moe-tp": ("slicing", has("ep", "moe-tp")),
+    "attention dp": ("slicing", has("dp")),
+    "kv heads below tp": ("slicing", has("replicated-kv")),
+    "kv heads at tp": ("slicing", lambda c: c.model.kv_heads == c.layout.tp > 1),
+    "kv heads above tp": ("slicing", lambda c: c.model.kv_heads > c.layout.tp > 1),
+    "gated attention output": ("slicing", lambda c: c.model.output_gate and c.model.kv_heads < c.layout.tp),
+    **{f"{name} sliced": ("slicing", has(f"family={name}")) for name in FAMILIES},
+    **{f"{name} run": ("dense", has(f"family={name}")) for name in FAMILIES},
+    "eight live ranks": ("ranks", lambda c: c.layout.tp == 8),
+    "live ep": ("ranks", has("ep")),
+    "shared-outer": ("moe", has("shared-outer")),
+    "packed experts": ("moe", lambda c: c.adapters[0].expert_format == "packed"),
+    "numbered experts": ("moe", lambda c: c.adapters[0].expert_format == "numbered"),
+    "non-gated experts": ("moe", has("family=nemotron_h")),
+    "interleaved experts": ("moe", has("family=gpt_oss")),
+    "idle experts": ("moe", lambda c: any(0 < len(b.busy_experts) < c.model.experts for b in c.batches)),
+    "non-local routes": ("moe", has("remote-routes")),
+    "fused shared expert": ("moe", has("fused-shared-expert")),
+    "over 1,024 virtual experts": ("moe", lambda c: c.model.experts * c.server.slots > 1024),
+    "mixed ranks in a batch": ("moe", lambda c: ranks_in_a_batch(c) > 1),
+    "rank below the maximum": ("moe", has("below-max-rank")),
+    "odd maximum rank": ("moe", has("odd-max-rank")),
+    "base-model requests": ("moe", lambda c: any(r.adapter is None for r in requests(c))),
+    "the last slot": ("moe", lambda c: len({r.adapter for r in requests(c)}) == c.server.slots),
+    "scale other than one": ("moe", lambda c: c.adapters[0].alpha != c.adapters[0].rank),
+    "real tier": ("moe", lambda c: c.tier == "real"),
+    "exact tier": ("moe", lambda c: c.tier == "exact"),
+    "decode": ("dense", lambda c: any(b.mode == "decode" for b in c.batches)),
+    "verify": ("dense", has("verify")),
+    "empty segment": ("dense", has("empty-request")),
+    **{name: ("dense", has(f"dtype={name}")) for name in ("float16", "bfloat16", "float32")},
+    **{name: ("dense", has(f"backend={name}")) for name in ("triton", "csgmv", "torch_native")},
+    **{
+        f"chunk {n}": ("dense", lambda c, n=n: c.server.backend == "csgmv" and c.server.chunk == n)
+        for n in (16, 32, 64, 128)
+    },
+    "width on a tile's edge": ("dense", lambda c: c.model.hidden in (64, 128, 256, 512)),
+    "width past a tile's edge": ("dense", lambda c: c.model.hidden in (72, 136, 264, 520)),
+    "width for split-K": ("moe", lambda c: c.model.hidden >= 512),
+    "tokens past a tile's edge": ("dense", lambda c: any(r.tokens in (17, 33, 65, 129) for r in requests(c))),
+    "tokens short of a tile's edge": (
+        "dense",
+        lambda c: any(r.tokens in (15, 31, 63, 127) for r in requests(c)),
+    ),
+    "padded graph": ("graphs", lambda c: any(b.graph_padding and c.graph_size(b) for b in c.batches)),
+    "prefill graph": ("graphs", has("prefill-graph")),
+    "foreign positions": ("mapping", has("foreign-tokens")),
+    "a shorter batch in a reused buffer": (
+        "mapping",
+        lambda c: c.buffer and c.steps[0].tokens > c.steps[-1].tokens,
+    ),
+    "no segments": ("mapping", lambda c: any(not step.segments for step in c.steps)),
+    "no tokens": ("mapping", lambda c: any(step.segments and not step.tokens for step in c.steps)),
+    "idle rank": ("dp", has("idle-rank")),
+    "two adapters on two ranks": (
+        "dp",
+        lambda c: len({(r.dp_rank, r.adapter) for r in requests(c) if r.adapter is not None}) > 1,
+    ),
+    "logprobs under dp": ("logprobs", has("dp")),
+    "logprobs of latent attention": ("logprobs", has("family=deepseek_v3")),
+    "shuffled keys": ("files", lambda c: c.adapters[-1].source == "bin" and c.adapters[-1].key_order > 1),
+    **{
+        name: ("files", has(name))
+        for name in ("peft-experts", "one-sided-experts", "undeclared-shared-outer", "shared-and-numbered")
+    },
+    **{name: ("dense files", has(name)) for name in ("rslora", "some-layers", "loaded-late")},
+    "a pattern": ("dense files", lambda c: c.adapters[-1].alpha_pattern or c.adapters[-1].rank_pattern),
+    "buckets": ("tensors", lambda c: c.adapters[0].source == "bucket"),
+    "an update in chunks": ("updates", has("chunked-update", "family=deepseek_v3")),
+    "failed load": ("histories", has("failed-load")),
+    "unload": ("histories", has("unload")),
+    "reload under a freed name": (
+        "histories",
+        lambda c: any(isinstance(s, Load) and s.name_of is not None for s in c.steps),
+    ),
+    "pinning": ("histories", lambda c: any(adapter.pinned for adapter in c.adapters)),
+    **{
+        f"{policy} eviction": (
+            "histories",
+            lambda c, p=policy: (
+                c.server.eviction == p and len({r.adapter for r in requests(c)}) > c.server.slots
+            ),
+        )
+        for policy in ("lru", "fifo")
+    },
+}
+
+
+@pytest.mark.parametrize("edge", EDGES)
+def test_an_edge_is_reached_more_than_once(edge):
+    name, holds = EDGES[edge]
+    assert sum(bool(holds(case)) for case in drawn(name)) >= 2
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_drawn_cases_are_valid_and_distinct(name):
+    cases = drawn(name)
+    assert len(set(cases)) == len(cases) == STRATEGIES[name][1]
+    assert {problem(case) for case in cases} == {None}
+
+
+def test_a_seed_decides_the_cases():
+    assert drawn.__wrapped__("dp") == drawn("dp")
+    assert len(set(drawn("dp", seed=1)) & set(drawn("dp"))) < 5

@@ -1,0 +1,70 @@
+"""Sharing out GPUs, which needs none to test."""
+
+import collections
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lora_conformance.harness import compilation, gpus, sanitizer
+from lora_conformance.harness.verdicts import Outcome
+from lora_conformance.strategies.cases.observations import Stop
+
+
+def test_workers_take_the_gpus_in_turn():
+    assert [gpus.placement(1, worker, 3) for worker in range(5)] == [(0,), (1,), (2,), (0,), (1,)]
+
+
+@pytest.mark.parametrize("count", range(1, 9))
+def test_ranks_get_a_gpu_each_if_there_are_enough_and_else_share_one(count):
+    for ranks in (2, 4, 8):
+        for worker in range(10):
+            placed = gpus.placement(ranks, worker, count)
+            assert len(placed) == ranks
+            assert set(placed) <= set(range(count))
+            assert len(set(placed)) == (ranks if ranks <= count else 1)
+
+
+def test_two_workers_on_eight_gpus_can_run_four_ranks_each():
+    assert not set(gpus.placement(4, 0, 8)) & set(gpus.placement(4, 5, 8))
+
+
+def test_no_gpu_of_a_multi_gpu_world_is_used_by_another_and_nobody_deadlocks(tmp_path):
+    holders, books, clashes = collections.defaultdict(list), threading.Lock(), []
+
+    def work(worker):
+        pool = gpus.GpuPool(tmp_path, worker, 6)
+        for turn in range(60):
+            with pool.lease((1, 2, 4, 8)[(turn + worker) % 4]) as placed:
+                with books:
+                    for gpu in set(placed):
+                        holders[gpu].append(len(set(placed)))
+                        clashes.extend([gpu] * (len(holders[gpu]) > 1 and max(holders[gpu]) > 1))
+                threading.Event().wait(0.001)
+                with books:
+                    for gpu in set(placed):
+                        holders[gpu].remove(len(set(placed)))
+        return worker
+
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(work, range(6), timeout=120)) == list(range(6))
+    assert clashes == []
+
+
+def test_cuda_without_a_gpu_is_an_error_and_no_fall_back(command):
+    done = command("run", "--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stderr.count("\n")) == (125, 1)
+    assert "needs an NVIDIA GPU" in done.stderr
+
+
+def test_a_sanitizer_report_becomes_a_finding(tmp_path):
+    (tmp_path / "1").write_text(
+        "========= Invalid __global__ read of size 16 bytes\n=========     at some_kernel+0x40 in a.py:3\n"
+    )
+    (found,) = sanitizer.Watch(logs=tmp_path).added_to(Outcome()).discrepancies
+    assert found.key == ("out-of-bounds", "some_kernel")
+
+
+def test_only_a_failure_on_record_is_blamed_on_an_old_triton():
+    other = Stop("does-not-compile", "arange's range must be a power of 2", "fused_moe_kernel")
+    assert compilation.unless_triton_is_too_old(other, "3.6.0") == other

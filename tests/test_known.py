@@ -1,0 +1,115 @@
+"""A known finding excuses its own fault, on the releases that have it, and nothing else."""
+
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+from packaging.version import Version
+
+from lora_conformance.harness import known, targets
+from lora_conformance.harness.excuses import Excuses
+from lora_conformance.harness.search import Effort, Search
+from lora_conformance.harness.verdicts import Discrepancy
+from lora_conformance.strategies.cases.inputs import BadInput
+from lora_conformance.strategies.cases.types import Adapter, Batch, Request
+
+BUILT_IN = known.load()
+OPEN = [entry for entry in BUILT_IN.entries if entry.applies_to(targets.PINNED)]
+FIXED = [entry for entry in BUILT_IN.entries if entry not in OPEN]
+
+
+@pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
+def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(judge, entry):
+    for case in BUILT_IN.pinned[entry.id]:
+        found = judge.evaluate(case).discrepancies
+        assert {other.id for one in found for other in BUILT_IN.explaining(case, one, targets.PINNED)} == {
+            entry.id
+        }
+
+
+@pytest.mark.parametrize("entry", FIXED, ids=lambda entry: entry.id)
+def test_a_fixed_finding_is_gone_from_the_pinned_release(judge, entry):
+    assert Excuses(BUILT_IN, judge).state(entry) == "fixed"
+
+
+def test_a_fixed_fault_that_comes_back_is_new(pinned_case):
+    case, found = pinned_case("gated-virtual"), Discrepancy("wrong-value", "experts.gate_up_proj", "", 0)
+    ids = [
+        BUILT_IN.first_id(case, found, version) for version in (Version("0.5.22"), Version("0.5.23"), None)
+    ]
+    assert ids == ["gated-virtual", None, None]
+
+
+def test_an_odd_adapter_does_not_excuse_its_plain_neighbour(pinned_case):
+    case = pinned_case("rslora-ignored")
+    case = replace(case, adapters=(*case.adapters, Adapter(targets=("o_proj",))))
+    ids = [
+        BUILT_IN.first_id(case, Discrepancy("wrong-value", "o_proj", "", adapter), None)
+        for adapter in (0, 1, -1)
+    ]
+    assert ids == ["rslora-ignored", None, None]
+
+
+def test_an_entry_whose_pinned_case_passes_is_reported_as_fixed_and_excuses_nothing(judge, pinned_case):
+    failing = pinned_case("rslora-ignored")
+    passing = replace(failing, adapters=(replace(failing.adapters[0], rslora=False),))
+    entries = tuple(entry for entry in OPEN if entry.id == "rslora-ignored")
+    search = Search(
+        "", judge, Excuses(known.KnownFindings(entries, {"rslora-ignored": [passing]}), judge), Effort(0)
+    )
+    search.run(failing)
+    result = search.conclude()
+    assert (result.verdict, result.fixed) == ("finding", ["rslora-ignored"])
+
+
+def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned_case):
+    case = pinned_case("rslora-ignored")
+    busy = replace(
+        case,
+        adapters=(Adapter(targets=("o_proj",)), *case.adapters),
+        steps=(Batch((Request(0, 3), Request(1, 5))),),
+    )
+    search = Search("", judge, Excuses(BUILT_IN, judge), Effort())
+    search.run(busy)
+    (finding,) = search.conclude().findings
+    assert (finding.known, finding.confirmed, len(finding.case.adapters), finding.case.steps) == (
+        "rslora-ignored",
+        True,
+        1,
+        (Batch(),),
+    )
+
+
+def test_a_property_whose_adapters_do_nothing_is_vacuous(judge, pinned_case):
+    search = Search("", judge, Excuses(BUILT_IN, judge), Effort())
+    search.run(replace(pinned_case("rslora-ignored"), steps=(Batch((Request(None),)),)))
+    result = search.conclude()
+    assert (result.verdict, result.error.partition(":")[0]) == ("error", "vacuous")
+
+
+def test_a_file_of_format_1_opens_whole():
+    (entry,) = known.load(Path(__file__).with_name("format1") / "known-findings.toml").entries
+    assert (entry.id, entry.when, entry.fixed_in, entry.symptoms[0].when) == (
+        "mine",
+        ("tp", "!dp"),
+        "1.2.0",
+        ("backend=csgmv",),
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("format = 1", "format = 2", "format = 1"),
+        ('"!dp"', '"!dq"', "not a fact"),
+        ("qkv_proj", "qkv_proj(", "not a regular expression"),
+        ('"1.2.0"', '"soon"', "not a release"),
+        ("summary", "summery", "summery"),
+        ("", "", "cannot read the case file"),
+    ],
+)
+def test_a_damaged_file_names_the_cause(tmp_path, old, new, cause):
+    text = (Path(__file__).with_name("format1") / "known-findings.toml").read_text()
+    (tmp_path / "known.toml").write_text(text.replace(old, new))
+    with pytest.raises(BadInput, match=cause):
+        known.load(tmp_path / "known.toml")

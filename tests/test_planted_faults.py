@@ -1,0 +1,178 @@
+"""Whole runs on a copy of SGLang with faults put in. A file switches each fault on."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from lora_conformance.harness import crew, targets
+from lora_conformance.harness.evaluate import evaluator
+from lora_conformance.strategies.cases.types import (
+    Adapter,
+    Batch,
+    Compilation,
+    Layout,
+    Model,
+    Request,
+    ServingCase,
+)
+
+IN_THE_LAYERS = """
+def _plant(stock):
+    import os, pathlib, signal, time
+
+    def forward(self, *args, **kwargs):
+        fault = pathlib.Path(__file__).with_name("fault").read_text()
+        output, *rest = stock(self, *args, **kwargs)
+        last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
+        if fault == "segfault" and last_rank:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if fault == "hang" and last_rank:
+            time.sleep(600)
+        if fault == "memory":
+            raise MemoryError
+        if fault == "input":
+            args[0].zero_()
+        if fault == "second token":
+            output[1:2] += 1
+        return (output, *rest)
+
+    return forward
+
+
+RowParallelLinearWithLoRA.forward = _plant(RowParallelLinearWithLoRA.forward)
+"""
+O_PROJ = ServingCase(
+    "layers",
+    Model(heads=2),
+    Layout(2),
+    adapters=(Adapter(targets=("o_proj",)),),
+    steps=(Batch((Request(0, 2),)),),
+)
+
+
+@pytest.fixture(scope="module")
+def tree(copy_sglang, tmp_path_factory):
+    return copy_sglang(tmp_path_factory.mktemp("a tree"), {"srt/lora/layers.py": IN_THE_LAYERS})
+
+
+@pytest.fixture(scope="module")
+def plant(tree):
+    return (tree / "sglang/srt/lora/fault").write_text
+
+
+@pytest.fixture(scope="module")
+def planted_judge(tree):
+    with evaluator(targets.resolve(str(tree))) as made:
+        yield made
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ("segfault", "crash", "rank 1: the process died of SIGSEGV in forward"),
+        ("hang", "hang", "rank 1: the process made no progress in forward"),
+        ("input", "wrong-state", "o_proj wrote to its input"),
+        ("second token", "wrong-value", "token 1 (adapter a)"),
+    ],
+)
+def test_a_fault_is_a_finding_and_the_next_case_runs(planted_judge, plant, monkeypatch, fault, kind, words):
+    monkeypatch.setattr(crew, "_DEADLOCK", 1.0)
+    plant(fault)
+    (found,) = planted_judge.confirmed(O_PROJ).discrepancies
+    assert (found.kind, words in found.message) == (kind, True), found.message
+    plant("")
+    assert planted_judge.evaluate(O_PROJ).verdict == "pass"
+
+
+def test_running_out_of_memory_is_an_error(planted_judge, plant):
+    plant("memory")
+    assert planted_judge.evaluate(O_PROJ).verdict == "error"
+
+
+def test_logprobs_name_the_first_layer_that_diverges(planted_judge, plant):
+    server = replace(O_PROJ.server, dtype="float32")
+    case = replace(
+        O_PROJ,
+        check="logprobs",
+        tier="real",
+        server=server,
+        steps=(Batch((Request(0, 2),), scores_prompt=True),),
+    )
+    plant("")
+    assert planted_judge.evaluate(case).drift.largest < 1e-4
+    plant("second token")
+    assert "layer 0 is the first that diverges" in planted_judge.evaluate(case).discrepancies[0].message
+
+
+def test_a_run_finds_shrinks_saves_and_replays_a_fault(tree, plant, command, tmp_path):
+    plant("second token")
+    done = command(
+        "run", "--sglang", tree, "-k", "test_dense_layers", "-x", "--no-pinned", "--junitxml=junit.xml"
+    )
+    assert done.returncode == 1, done.stdout
+    report = json.loads((tmp_path / "conformance-report/report.json").read_text())
+    assert (report["format"], report["target"]["version"], "pinned-memory" in report["stand_ins"]) == (
+        1,
+        None,
+        True,
+    )
+    (finding,) = [finding for finding in report["findings"] if not finding["known"]]
+    case = json.loads((tmp_path / "conformance-report" / finding["case"]).read_text())["case"]
+    assert sum(request["tokens"] for step in case["steps"] for request in step["requests"]) == 2
+    assert "<failure" in (tmp_path / "junit.xml").read_text()
+    assert f"replay conformance-report/{finding['case']} --sglang '{tree}'" in done.stdout
+    assert command("replay", f"conformance-report/{finding['case']}", "--sglang", tree).returncode == 1
+
+
+def test_ctrl_c_keeps_the_findings_and_leaves_no_process(tree, plant, tmp_path):
+    plant("second token")
+    words = ["run", "--sglang", tree, "-k", "sharded_dense", "-n1", "--scale=100", "--no-known"]
+    run = subprocess.Popen(
+        [sys.executable, "-m", "lora_conformance.cli.main", *words], cwd=tmp_path, start_new_session=True
+    )
+    while not any(b"discrepancy" in path.read_bytes() for path in tmp_path.glob("*/running-*/*.result")):
+        assert run.poll() is None
+        time.sleep(0.2)
+    assert list(tmp_path.glob("*/running-*/case-of-worker-0.json"))
+    family = psutil.Process(run.pid).children(recursive=True)
+    os.killpg(run.pid, signal.SIGINT)
+    assert run.wait() == 130
+    report = json.loads((tmp_path / "conformance-report/report.json").read_text())
+    assert (report["interrupted"], report["findings"][0]["kind"]) == (True, "wrong-value")
+    assert [
+        process for process in psutil.wait_procs(family, timeout=5)[1] if process.status() != "zombie"
+    ] == []
+
+
+def test_the_compile_check_rejects_what_only_the_interpreter_accepts(copy_sglang, tmp_path):
+    branch_changes_a_type = """
+@triton.jit
+def _planted(out, flag):
+    value = tl.zeros([4], tl.float32)
+    if flag > 0:
+        value = tl.zeros([4], tl.int32)
+    tl.store(out + tl.arange(0, 4), value.to(tl.float32))
+
+
+def _launching(stock):
+    return lambda *args, **kwargs: (_planted[(1,)](torch.zeros(4), 2), stock(*args, **kwargs))[1]
+
+
+RowParallelLinearWithLoRA.forward = _launching(RowParallelLinearWithLoRA.forward)
+"""
+    additions = {
+        "srt/lora/layers.py": "\nimport triton\nimport triton.language as tl\n" + branch_changes_a_type
+    }
+    with evaluator(targets.resolve(str(copy_sglang(tmp_path, additions)))) as judge:
+        assert (
+            judge.evaluate(replace(O_PROJ, compilation=Compilation("_sgemm_lora_a_kernel"))).verdict == "pass"
+        )
+        (found,) = judge.evaluate(replace(O_PROJ, compilation=Compilation("_planted"))).discrepancies
+    assert found.key == ("does-not-compile", "_planted")
