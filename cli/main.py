@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import os
-import signal
 import sys
 from typing import NoReturn
 
@@ -50,7 +49,7 @@ def _fail(cause: object, code: int) -> int:
 
 
 def main(words: list[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    errors.interrupt_once()
     try:
         return _dispatch(sys.argv[1:] if words is None else words)
     except BadInput as error:

@@ -2,6 +2,7 @@
 
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 from lora_conformance.strategies.kernels import alignment_cases, production_cases
 
@@ -13,8 +14,11 @@ def test_cuda_aligners_put_every_route_in_its_block(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(40)
+@pytest.mark.cases(1)
 @pytest.mark.needs("gpu")
-@given(case=production_cases())
-def test_production_sizes_match_the_reference(conforms, case):
-    conforms(case)
+@pytest.mark.parametrize("virtual", [False, True], ids=["classic", "virtual"])
+@pytest.mark.parametrize("name", ["Kimi-K2.5", "Qwen3.5-35B-A3B"])
+@given(data=st.data())
+def test_production_sizes_match_the_reference(conforms, name, virtual, data):
+    """One MoE layer with 2,049 tokens and, with virtual experts, over 1,024 of them."""
+    conforms(data.draw(production_cases(name, virtual)))

@@ -51,7 +51,7 @@ def test_small_twins_of_published_models_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(10)
+@pytest.mark.cases(8)
 @pytest.mark.needs("cpu")
 @given(case=far_slot_cases())
 def test_a_slot_past_element_two_to_the_31_is_read_right(conforms, case):

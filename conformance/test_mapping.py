@@ -6,13 +6,13 @@ from hypothesis import given
 from lora_conformance.strategies.kernels import mapping_cases
 
 
-@pytest.mark.cases(1000)
+@pytest.mark.cases(1050)
 @given(case=mapping_cases(on_kernel=True))
 def test_the_triton_kernel_maps_every_position(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(1000)
+@pytest.mark.cases(1050)
 @given(case=mapping_cases(on_kernel=False))
 def test_the_torch_fallback_maps_every_position(conforms, case):
     conforms(case)

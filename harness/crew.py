@@ -89,8 +89,10 @@ class Crew:
                 intact = False
                 break
             if overdue:
-                rank, intact = min(waiting.values()), False
-                replies[rank] = Observation(stop=workers[rank].hang(rank))
+                # The rank that keeps the others waiting is the one that is not inside a collective.
+                hangs = [workers[rank].hang(rank) for rank in sorted(waiting.values())]
+                stop, intact = min(hangs, key=lambda stop: "torch/distributed" in stop.trace), False
+                replies[stop.rank] = Observation(stop=stop)
                 break
         return [replies[rank] for rank in sorted(replies)], intact
 

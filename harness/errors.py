@@ -1,5 +1,9 @@
 """How a command ends."""
 
+import math
+import signal
+import time
+
 CONFORMS = 0
 FINDING = 1
 BAD_USAGE = 2
@@ -9,6 +13,20 @@ INTERRUPTED = 130
 
 class CannotTest(Exception):
     """The suite cannot do its job here. The message is one line that names the cause."""
+
+
+def interrupt_once() -> None:
+    """Ctrl-C and SIGTERM both interrupt. A wrapper passes Ctrl-C on a second time, which would cut the clean-up short."""
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > 5:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
 
 
 def printable(text: str) -> str:

@@ -19,7 +19,7 @@ from .targets import Target
 from .verdicts import Discrepancy, Outcome, not_recurring
 
 
-def _judge_serving(case: ServingCase, seen: Observation, tensor_cores: bool, outcome: Outcome) -> None:
+def _judge_serving(case: ServingCase, seen: Observation, outcome: Outcome) -> None:
     found = outcome.discrepancies
     found += [*states.compare(case, seen), *states.compare_strays(case, seen)]
     outcome.effective = any(state.refusal for state in seen.states.values())
@@ -40,10 +40,10 @@ def _judge_serving(case: ServingCase, seen: Observation, tensor_cores: bool, out
             # Imported here because it brings in torch and transformers.
             from .compare import logprobs
 
-            logprobs.compare(case, seen, tensor_cores, outcome)
+            logprobs.compare(case, seen, outcome)
     elif seen.tensors or not seen.stop:
         slicing = case.check == "slicing"
-        for spot, wanted in expected.slot_contents(case) if slicing else expected.outputs(case, tensor_cores):
+        for spot, wanted in expected.slot_contents(case) if slicing else expected.outputs(case):
             if spot in seen.tensors or not seen.stop:
                 found += values.compare(case, spot, wanted, seen)
                 outcome.effective = outcome.effective or values.shows_an_effect(wanted)
@@ -55,7 +55,7 @@ def _stop_discrepancy(stop: Stop) -> Discrepancy:
     return Discrepancy(stop.kind, stop.signature, message, stop.adapter, trace=stop.trace)  # type: ignore[arg-type]
 
 
-def judge(case: Case, seen: Observation, tensor_cores: bool = False) -> Outcome:
+def judge(case: Case, seen: Observation) -> Outcome:
     """Whatever was seen before a stop still counts."""
     outcome = Outcome(stand_ins=seen.stand_ins, launches=seen.launches, specialisations=seen.specialisations)
     if isinstance(case, MappingCase):
@@ -65,7 +65,7 @@ def judge(case: Case, seen: Observation, tensor_cores: bool = False) -> Outcome:
         outcome.discrepancies += () if seen.stop else routing.compare_alignment(case, seen)
         outcome.effective = not seen.stop
     else:
-        _judge_serving(case, seen, tensor_cores, outcome)
+        _judge_serving(case, seen, outcome)
     if stop := seen.stop:
         if stop.kind in ("refused", "absent", "error"):
             outcome.verdict, outcome.reason, outcome.trace = stop.kind, stop.message, stop.trace  # type: ignore[assignment]
@@ -128,7 +128,7 @@ class Evaluator:
         return seen
 
     def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
-        return judge(case, self.observe(case, fresh), tensor_cores=self.device == "cuda")
+        return judge(case, self.observe(case, fresh))
 
     def confirmed(self, case: Case) -> Outcome:
         """Like `evaluate`, but a finding counts only as far as a fresh worker shows it too."""

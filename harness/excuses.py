@@ -24,7 +24,11 @@ class Excuses:
                 if any(entry.covers(case, found) for found in outcome.discrepancies):
                     state = "present"
                     break
-                state = "fixed" if outcome.verdict in ("pass", "refused") else state
+                # A case that another fault cut short says nothing about this one.
+                ran_through = all(
+                    found.kind.startswith(("wrong", "dropped")) for found in outcome.discrepancies
+                )
+                state = "fixed" if ran_through and outcome.verdict not in ("absent", "error") else state
             self._states[entry.id] = state
         return self._states[entry.id]
 

@@ -20,11 +20,14 @@ from pathlib import Path
 from .errors import one_line
 from .messages import Compile, Hello, ParseFlags, Ready
 
+_IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
+
 
 class Forkserver:
     def __init__(self, home: Path, root: Path, device: str, bytecode: Path) -> None:
         self.home, self.root, self.device, self.bytecode = home, root, device, bytecode
         self.failure: str | None = None
+        self.imports_in_each_worker = device == "cuda" and _IMPORT_LATE in os.environ
 
     def _import(self) -> None:
         try:
@@ -41,19 +44,31 @@ class Forkserver:
                 f"cannot import SGLang from {self.root}: {type(error).__name__}: {one_line(error)[:300]}"
             )
 
-    def _prepare_worker(self, hello: Hello) -> Ready:
-        if self.device == "cuda":
-            from ..kernels import gpu
+    def _import_without_starting_cuda(self) -> None:
+        from ..kernels import cuda_fork
 
-            # Importing SGLang starts CUDA, which no fork survives.
-            self.failure = gpu.unavailable()
-            if not self.failure:
+        if self.imports_in_each_worker:
+            return
+        try:
+            with cuda_fork.answering_queries():
                 self._import()
+        except cuda_fork.NoGpu as error:
+            self.failure = str(error)
+            return
+        if not cuda_fork.children_can_use_cuda():
+            # This release started CUDA after all. Importing anew in each worker is slow, but always works.
+            os.execve(sys.executable, sys.orig_argv, os.environ | {_IMPORT_LATE: "1"})
+
+    def _prepare_worker(self, hello: Hello) -> Ready:
+        if self.imports_in_each_worker:
+            self._import()
         if self.failure:
             return Ready(os.getpid(), self.failure)
         from ..kernels import runner
 
         environment = runner.prepare(self.device, hello.stock)
+        if self.imports_in_each_worker:
+            environment["import"] = "in each worker"
         if hello.prelude:
             sys.argv = list(hello.prelude)
             runpy.run_path(hello.prelude[0], run_name="__main__")
@@ -118,14 +133,11 @@ class Forkserver:
     def serve(self) -> None:
         self._watch_owner()
         listener = socket.socket(fileno=int(sys.argv[5]))
+        # Nothing that the import builds is garbage.
+        gc.disable()
         if self.device == "cuda":
-            with contextlib.suppress(ImportError):
-                # These leave CUDA alone.
-                import torch._dynamo  # noqa: F401
-                import transformers.configuration_utils  # noqa: F401
+            self._import_without_starting_cuda()
         else:
-            # Nothing that the import builds is garbage.
-            gc.disable()
             self._import()
         # Untouched by the collector, the imported objects stay shared between workers.
         gc.freeze()

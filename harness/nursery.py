@@ -30,20 +30,28 @@ _EVERYWHERE = {
 _BY_DEVICE = {
     "cpu": {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
     "compiler": {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
-    "cuda": {"TRITON_INTERPRET": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
+    # Left alone, Triton multiplies float32 with 11 bits, and no bound on a whole model would be of use.
+    "cuda": {"TRITON_INTERPRET": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TRITON_F32_DEFAULT": "ieee"},
 }
 # A Unix socket's path has room for 107 bytes.
 _LONGEST_TEMPORARY_PATH = 50
+
+
+def _scratch_space() -> str:
+    """Every case writes adapters and removes them, which takes a tenth of its time on a disk."""
+    if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free >= 2 << 30:
+        return "/dev/shm"
+    return tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH else "/tmp"
 
 
 @contextlib.contextmanager
 def nursery(root: Path, device: str, launcher: Sequence[str] = ()) -> Iterator[Path]:
     """Yields at once, with the private folder that holds the server's socket. The import goes on behind it."""
     bytecode = cache.folder("bytecode")
-    short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
-    home = Path(tempfile.mkdtemp(prefix="lora-conformance-", dir=None if short else "/tmp"))
+    home = Path(tempfile.mkdtemp(prefix="lora-conformance-", dir=_scratch_space()))
     environment = os.environ | _EVERYWHERE | _BY_DEVICE[device]
-    if device != "cuda":
+    # Compilers run programs and load libraries from there, which shared memory may forbid.
+    if device == "cpu":
         environment["TMPDIR"] = str(home)
     with socket.socket(socket.AF_UNIX) as listener, (home / "server.log").open("wb") as log:
         listener.bind(str(home / "socket"))

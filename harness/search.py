@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..strategies.cases.facts import facts, traits
+from ..strategies.cases.refusals import may_be_refused
 from ..strategies.cases.types import Case
 from .evaluate import Evaluator
 from .excuses import Excuses
@@ -75,8 +76,16 @@ class Search:
             # Without names and numbers, like reasons fall together.
             reason = re.sub(r"(?<![\w.])\d+(?![\w.])|'[a-z]-\d+'|\[.*", "_", outcome.reason)[:200]
             result.reasons[reason] = result.reasons.get(reason, 0) + 1
+        version = self._evaluator.target.version
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
+        elif (
+            outcome.verdict == "refused"
+            and (version is None or version >= PINNED)
+            and not may_be_refused(case)
+        ):
+            # Otherwise a change that refuses every adapter would leave the run green.
+            self._fail(f"{PINNED} serves a case that this target refuses: {outcome.reason}", case)
 
     def _is_reported(self, case: Case, found: Discrepancy, known: str | None) -> bool:
         if known:

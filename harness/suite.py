@@ -11,8 +11,9 @@ from typing import Any
 from ..strategies.cases.inputs import BadInput
 from . import errors
 
-_PROPERTIES = Path(__file__).parents[1] / "conformance"
-PYTEST_ARGUMENTS = ("-c", str(_PROPERTIES / "installed.ini"), f"--rootdir={_PROPERTIES}", str(_PROPERTIES))
+_PROPERTIES = Path(__file__).resolve().parents[1] / "conformance"
+# No bare path is among them, since xdist would want to copy it to remote workers.
+PYTEST_ARGUMENTS = (f"--config-file={_PROPERTIES / 'installed.ini'}", f"--rootdir={_PROPERTIES}")
 
 
 def report_of(options: Sequence[str], folder: Path, stop: threading.Event | None = None) -> dict[str, Any]:

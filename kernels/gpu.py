@@ -16,12 +16,6 @@ from .interpreter import launches
 _JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
 
 
-def unavailable() -> str | None:
-    if torch.cuda.is_available():
-        return None
-    return f"--device cuda needs a GPU that torch can use, and torch {torch.__version__} sees none"
-
-
 def _has_sgl_kernel() -> bool:
     return "sgl_kernel" in sys.modules and importlib.util.find_spec("sgl_kernel") is not None
 

@@ -12,12 +12,13 @@ _FILL = 0xA5
 _guarded: list[tuple[torch.Tensor, str]] = []
 
 
-def guard(tensor: torch.Tensor, name: str) -> torch.Tensor:
+def guard(tensor: torch.Tensor, name: str, word: int = 1) -> torch.Tensor:
+    """The band behind the tensor starts at the next multiple of `word` bytes."""
     if not tensor.is_cuda or not tensor.numel() or torch.cuda.is_current_stream_capturing():
         return tensor
-    memory = tensor.new_full((tensor.nbytes + 2 * _BAND,), _FILL, dtype=torch.uint8)
+    memory = tensor.new_full((-(-tensor.nbytes // word) * word + 2 * _BAND,), _FILL, dtype=torch.uint8)
     _guarded.append((memory, f"{name}, of shape {list(tensor.shape)}"))
-    return memory[_BAND:-_BAND].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return memory[_BAND : _BAND + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _guarding(factory: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,8 +34,6 @@ _BUSIEST_KERNELS = (
         "chunked_sgmv_expand",
     ),
 )
-# Called with each case before it runs.
-case_listeners: list[Callable[[Case], None]] = []
 
 
 @dataclass(frozen=True)
@@ -95,8 +92,6 @@ def observe(case: Case, place: Place) -> Observation:
             len(seen.states),
         )
 
-    for listener in case_listeners:
-        listener(case)
     launches.listeners[:] = [note_launch]
     usage.begin_case()
     watch = watchdog.watching(progress) if place.device == "cpu" else contextlib.nullcontext()

@@ -117,8 +117,8 @@ def _layer_outputs(
             yield Spot(rank, step, site.layer, site.name), expected
 
 
-def outputs(case: ServingCase, tensor_cores: bool) -> Iterator[tuple[Spot, Expected]]:
-    reference = Reference(case, tensor_cores)
+def outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
+    reference = Reference(case)
     for step, batch in enumerate(case.steps):
         if not isinstance(batch, Batch):
             continue

@@ -36,11 +36,9 @@ def _of_expert(matrix: Floats, expert: int | None) -> Floats:
 
 
 class Reference:
-    def __init__(self, case: ServingCase, tensor_cores: bool = False) -> None:
+    def __init__(self, case: ServingCase) -> None:
         self.case = case
-        # A GPU multiplies float32 as TF32, cutting each operand off after 11 bits.
-        truncates = tensor_cores and case.server.dtype == "float32"
-        self.precision = 10 if truncates else SIGNIFICAND_BITS[case.server.dtype]
+        self.precision = SIGNIFICAND_BITS[case.server.dtype]
 
     def _stored(self, site: Site, result: Bounded) -> Bounded:
         """SGLang's base MoE kernel and the virtual-experts one round a float32 model's results to float16."""

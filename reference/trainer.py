@@ -156,9 +156,9 @@ class Prompt:
 
 
 class Trainer:
-    def __init__(self, case: ServingCase, tensor_cores: bool = False) -> None:
+    def __init__(self, case: ServingCase) -> None:
         torch.set_num_threads(1)
-        self.case, self.reference = case, Reference(case, tensor_cores)
+        self.case, self.reference = case, Reference(case)
         self.model = build(case.model)
 
     def score(self, adapter: int, ids: Ints, next_ids: Ints) -> torch.Tensor:

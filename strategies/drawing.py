@@ -75,6 +75,6 @@ class Drawer:
                 yield self._round
             else:
                 # The strategy has no more to give.
-                yield list(dict.fromkeys(self._opening + self._round))
+                yield list(dict.fromkeys(self._round + self._opening[::-1]))[: self._wanted]
                 return
             number += 1

@@ -51,19 +51,16 @@ def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
 
 
 @st.composite
-def production_cases(draw: Draw) -> ServingCase:
+def production_cases(draw: Draw, name: str, virtual: bool) -> ServingCase:
     """One MoE layer of a published model as a rank of eight sees it, with thousands of tokens."""
-    published = [model for model in space.current().models.values() if model.experts >= 256]
-    shape = pick(draw, published)
+    shape = space.current().models[name]
     inner = max(8, shape.expert_inner // 8)
     model = Model(
         "qwen3_moe", (MOE,), shape.hidden, experts=shape.experts, top_k=shape.top_k, expert_inner=inner
     )
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     adapter = Adapter(4, 8.0, targets, expert_format="packed", shared_outer=one_in(draw, 2))
-    server = replace(
-        serving.server_for(draw, ("triton",)), max_rank=16, slots=5, virtual_experts=one_in(draw, 2)
-    )
+    server = replace(serving.server_for(draw, ("triton",)), max_rank=16, slots=5, virtual_experts=virtual)
     batch = Batch((Request(0, 1100), Request(None, 500), Request(0, 449)))
     return ServingCase("moe-kernels", model, Layout(), server, (adapter,), (batch,), seed=space.seed(draw))
 

@@ -103,7 +103,7 @@ def logprob_cases(draw: Draw) -> ServingCase:
     model = serving.model_for(draw, (family,), layout, moe)
     server = serving.server_for(draw, ("triton",) if layout.dp > 1 else ("triton", "csgmv"))
     # In half precision, the worst case of a whole model's rounding is as large as an adapter's effect.
-    server = replace(server, dtype="float32" if "float32" in space.current().dtypes else "float16")
+    server = replace(server, dtype="float32")
     server = replace(server, absorb_prefill=family == "deepseek_v3" and one_in(draw, 2))
     scope = serving.in_decoder if layout.dp > 1 else serving.anywhere
     case = serving.with_adapters(

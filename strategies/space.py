@@ -1,5 +1,6 @@
 """The values that the strategies draw from. Each list starts with its simplest value."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -56,18 +57,24 @@ def use(space: Space) -> None:
     _current[0] = space
 
 
+@functools.cache
+def _below(count: int) -> st.SearchStrategy[int]:
+    """Looking a strategy up in Hypothesis's own cache takes as long as drawing from it."""
+    return st.integers(0, count - 1)
+
+
 def pick(draw: Draw, values: Sequence[T]) -> T:
-    return values[draw(st.integers(0, len(values) - 1))] if len(values) > 1 else values[0]
+    return values[draw(_below(len(values)))] if len(values) > 1 else values[0]
 
 
 def one_in(draw: Draw, odds: int) -> bool:
-    return draw(st.integers(1, odds)) == odds
+    return draw(_below(odds)) == odds - 1
 
 
 def some(draw: Draw, values: Sequence[T], at_least: int = 1) -> tuple[T, ...]:
     """A subset, in the order given."""
     left = list(range(len(values)))
-    count = draw(st.integers(at_least, len(values)))
+    count = pick(draw, range(at_least, len(values) + 1))
     chosen = [left.pop(pick(draw, range(len(left)))) for _ in range(count)]
     return tuple(values[position] for position in sorted(chosen))
 

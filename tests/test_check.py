@@ -70,8 +70,13 @@ def test_lost_experts_and_a_wrong_scale_are_named_and_replay(saved_by_peft, comm
     assert command("replay", f"conformance-report/{report['findings'][0]['case']}").returncode == 1
 
 
-def test_a_regular_expression_for_targets_is_refused_with_sglangs_reason(saved_by_peft, command):
-    done = command("check", "--model", "a model", *saved_by_peft("regex", target_modules=r".*\.o_proj"))
+def test_a_regular_expression_for_targets_is_refused_with_sglangs_reason(saved_by_peft, command, tmp_path):
+    adapter, config = (
+        saved_by_peft("regex", target_modules=["o_proj"]),
+        tmp_path / "regex/adapter_config.json",
+    )
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": r".*\.o_proj"}))
+    done = command("check", "--model", "a model", *adapter)
     assert (done.returncode, "6 tensors refused" in done.stdout, "REFUSED" in done.stdout) == (
         125,
         True,

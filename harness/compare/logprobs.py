@@ -18,8 +18,8 @@ def _first_divergence(case: ServingCase, prompt: Prompt, seen: Observation, spot
     return "no decoder layer diverges, which leaves the LM head"
 
 
-def compare(case: ServingCase, seen: Observation, tensor_cores: bool, outcome: Outcome) -> None:
-    trainer = Trainer(case, tensor_cores)
+def compare(case: ServingCase, seen: Observation, outcome: Outcome) -> None:
+    trainer = Trainer(case)
     outcome.drift = Drift()
     for step, batch in enumerate(case.steps):
         if not isinstance(batch, Batch) or not any(spot.step == step for spot in seen.tensors):

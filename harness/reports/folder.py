@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,6 +110,10 @@ class ReportFolder:
         write_whole(self.path / "summary.md", tables.as_markdown(table).encode())
 
 
+def _creating(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o666)
+
+
 class Journal:
     """What a run has so far, on disk: the case that each process is running, and each property's results."""
 
@@ -117,7 +122,10 @@ class Journal:
         path.mkdir(parents=True, exist_ok=True)
 
     def running(self, worker: int, case: Case) -> None:
-        write_whole(self.path / f"case-of-worker-{worker}.json", files.dumps(case))
+        # In place, since replacing or emptying a file makes some file systems flush it.
+        with open(self.path / f"case-of-worker-{worker}.json", "r+b", opener=_creating) as file:
+            file.write(files.dumps(case))
+            file.truncate()
 
     def record(self, result: PropertyResult) -> None:
         name = hashlib.sha256(result.name.encode()).hexdigest()[:16]

@@ -28,7 +28,7 @@ _NO_HARDWARE = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory"
 )
 _DEVICE_FAULT = re.compile(
-    r"illegal memory access|misaligned address|unspecified launch failure|device-side assert"
+    r"illegal memory access|misaligned address|unspecified launch failure|device-side assert triggered"
 )
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Read|Write) error", re.IGNORECASE)
 

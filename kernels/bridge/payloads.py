@@ -5,12 +5,14 @@ Rank 0 also plays the engine's process. Only the transport to the ranks is ours.
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.multiprocessing import reductions
 
 from ...strategies.cases.types import Load
 from ..stand_ins.scheduler import hollow
@@ -39,6 +41,8 @@ class _Transport:
     def __init__(self, server: Server, load: Load) -> None:
         self._server, self._load = server, load
         self.opened: Opened | None = None
+        # A sender holds its tensors until every rank has answered.
+        self.sent: list[torch.Tensor] = []
 
     def share(self, message: Any) -> Any:
         box = [message]
@@ -99,18 +103,30 @@ class Undeliverable(Exception):
     """The request passed SGLang's checks without one payload for each rank."""
 
 
-def _sent_tensors(server: Server, load: Load) -> tuple[Any, str | None]:
+def _keep_openable(tensors: Iterable[torch.Tensor], kept: list[torch.Tensor]) -> None:
+    """CUDA cannot open a handle in the process that made it, and rank 0 is that process. It takes the memory as it is."""
+    for tensor in tensors:
+        kept.append(tensor)
+        if tensor.is_cuda:
+            storage = tensor.untyped_storage()
+            _, handle, _, offset, *_ = storage._share_cuda_()  # type: ignore[no-untyped-call]
+            reductions.shared_cache[handle, offset] = reductions.StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+
+
+def _sent_tensors(server: Server, load: Load, kept: list[torch.Tensor]) -> tuple[Any, str | None]:
     tensors = {
         key: value.to(server.seat.device)
         for key, value in adapters.tensors_of(server.case, load.adapter).items()
     }
     if server.case.adapters[load.adapter].source == "tensors" and load.flaw != "payload-count":
+        _keep_openable(tensors.values(), kept)
         return tensors, None
     # With buckets the caller serializes, so only here can it get the count wrong.
     bucket = find("FlattenedTensorBucket", "sglang.srt.weight_sync.tensor_bucket")(
         named_tensors=list(tensors.items())
     )
     flat = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
+    _keep_openable([flat["flattened_tensor"]], kept)
     count = server.case.layout.tp + (load.flaw == "payload-count")
     payloads = [_serializer().serialize(flat, output_str=True) for _ in range(count)]
     return payloads if _takes_a_list() else payloads[0], "flattened_bucket"
@@ -130,7 +146,7 @@ def _ask_engine(server: Server, load: Load, transport: _Transport, arguments: An
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         engine = hollow(find("Engine", "sglang.srt.entrypoints.engine"), server_args=arguments, loop=loop)
         engine.tokenizer_manager = manager
-        tensors, load_format = _sent_tensors(server, load)
+        tensors, load_format = _sent_tensors(server, load, transport.sent)
         config = adapters.config_of(server.case, load.adapter, load.flaw)
         pinned = server.case.adapters[load.adapter].pinned
         try:

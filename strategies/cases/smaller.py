@@ -5,7 +5,6 @@ Working on the case itself takes tens of runs, and serves a saved or a hand-writ
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,7 +55,7 @@ def _edits(value: Any, path: Path, default: Any) -> Iterator[Edit]:
             if isinstance(item, msgspec.Struct):
                 yield from _edits(item, (*path, position), msgspec.NODEFAULT)
     elif type(value) is int and type(default) is int:
-        if value > default:
+        if value != default:
             yield path, default
             if path[-1] not in ("seed", "key_order", "order"):
                 yield from (
@@ -93,7 +92,8 @@ def _fitted(case: ServingCase) -> ServingCase:
     model = replace(model, top_k=min(model.top_k, model.experts), kv_heads=min(model.kv_heads, model.heads))
     if model.family == "deepseek_v3" and model.experts and model.shared_inner % model.expert_inner:
         model = replace(model, shared_inner=model.expert_inner)
-    model = replace(model, inner=math.lcm(model.inner, layout.tp))
+    if model.inner % layout.tp:
+        model = replace(model, inner=layout.tp)
     ranks = tuple(rank for rank in layout.sampled_ranks if rank < layout.tp)
     layout = Layout(layout.tp, min(layout.ep, layout.tp), min(layout.dp, layout.tp), ranks)
     present = (
