@@ -20,5 +20,5 @@ def test_cuda_aligners_put_every_route_in_its_block(conforms, case):
 @pytest.mark.parametrize("name", ["Kimi-K2.5", "Qwen3.5-35B-A3B"])
 @given(data=st.data())
 def test_production_sizes_match_the_reference(conforms, name, virtual, data):
-    """One MoE layer with 2,049 tokens and, with virtual experts, over 1,024 of them."""
+    """One MoE layer. With virtual experts, there are over 1,024 of them."""
     conforms(data.draw(production_cases(name, virtual)))

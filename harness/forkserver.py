@@ -6,6 +6,7 @@ It lives for as long as its standard input is open, so it cannot outlast the run
 import contextlib
 import faulthandler
 import gc
+import importlib
 import os
 import runpy
 import select
@@ -48,6 +49,9 @@ class Forkserver:
         from ..kernels import cuda_fork
 
         if self.imports_in_each_worker:
+            # These leave CUDA alone, and are half of the import.
+            for name in ("torch._dynamo", "transformers.configuration_utils"):
+                importlib.import_module(name)
             return
         try:
             with cuda_fork.answering_queries():

@@ -27,11 +27,11 @@ def _guarding(factory: Any) -> Any:
         tensor, caller = factory(*args, **kwargs), sys._getframe(1)
         module = caller.f_globals.get("__name__", "")
         ours = "lora" in module or module.endswith(("virtual_experts", "moe_align_block_size"))
-        return (
-            guard(tensor, f"a buffer from {caller.f_code.co_name}")
-            if ours and tensor.is_contiguous()
-            else tensor
-        )
+        if not (ours and tensor.is_contiguous()):
+            return tensor
+        # The base model's aligner pads in whole 16-byte words, which torch's allocator always has room for.
+        word = 16 if module.endswith("moe_align_block_size") else 1
+        return guard(tensor, f"a buffer from {caller.f_code.co_name}", word)
 
     return allocate
 

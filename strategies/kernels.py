@@ -52,7 +52,7 @@ def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
 
 @st.composite
 def production_cases(draw: Draw, name: str, virtual: bool) -> ServingCase:
-    """One MoE layer of a published model as a rank of eight sees it, with thousands of tokens."""
+    """One MoE layer of a published model as a rank of eight sees it, with up to 2,049 tokens."""
     shape = space.current().models[name]
     inner = max(8, shape.expert_inner // 8)
     model = Model(
@@ -61,7 +61,9 @@ def production_cases(draw: Draw, name: str, virtual: bool) -> ServingCase:
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     adapter = Adapter(4, 8.0, targets, expert_format="packed", shared_outer=one_in(draw, 2))
     server = replace(serving.server_for(draw, ("triton",)), max_rank=16, slots=5, virtual_experts=virtual)
-    batch = Batch((Request(0, 1100), Request(None, 500), Request(0, 449)))
+    # The reference's time and memory grow with tokens times width.
+    quarter = min(512, (1 << 20) // shape.hidden)
+    batch = Batch((Request(0, 2 * quarter), Request(None, quarter), Request(0, quarter + 1)))
     return ServingCase("moe-kernels", model, Layout(), server, (adapter,), (batch,), seed=space.seed(draw))
 
 

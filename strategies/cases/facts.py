@@ -100,6 +100,9 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "up-without-gate": _is_up_without_gate,
     "experts-up-without-gate": lambda c, a: _is_up_without_gate(c, a, ("experts.",)),
     "one-sided-experts": _is_one_sided,
+    "skips-a-vocabulary-target": lambda c, a: any(
+        site.layer is None and site.parts[0].target not in a.targets for site in targeted_sites(c)
+    ),
     "some-experts": lambda c, a: a.experts,
     "some-layers": lambda c, a: a.layers,
     "peft-experts": lambda c, a: a.expert_format == "peft",

@@ -6,6 +6,7 @@ from .types import Case, ServingCase
 
 # Adapters in these forms are ordinary. In any other, a refusal is a right answer.
 _ORDINARY = {
+    "skips-a-vocabulary-target",
     "below-max-rank",
     "one-a",
     "shared-outer",
