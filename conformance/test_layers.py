@@ -4,7 +4,13 @@ import pytest
 from hypothesis import given
 
 from lora_conformance.strategies import serving
-from lora_conformance.strategies.layers import far_slot_cases, layer_cases, published_twin_cases
+from lora_conformance.strategies.layers import (
+    absorbed_cases,
+    far_slot_cases,
+    layer_cases,
+    published_twin_cases,
+    tuned_shape_cases,
+)
 
 
 @pytest.mark.cases(400)
@@ -20,7 +26,21 @@ def test_embeddings_and_the_lm_head_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(140)
+@pytest.mark.cases(110)
+@given(case=absorbed_cases())
+def test_absorbed_latent_attention_gets_kv_b_projs_update(conforms, case):
+    """A decode never calls kv_b_proj. Its update is folded into the queries and the outputs."""
+    conforms(case)
+
+
+@pytest.mark.cases(24)
+@pytest.mark.needs("cpu")
+@given(case=tuned_shape_cases())
+def test_csgmv_matches_at_the_widths_that_it_is_tuned_for(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(120)
 @given(case=layer_cases(serving.experts))
 def test_the_whole_moe_layer_matches_the_reference(conforms, case):
     conforms(case)

@@ -111,6 +111,8 @@ def observe(case: Case, place: Place) -> Observation:
 def warm_up(place: Place) -> None:
     """Whatever a first case imports and builds is then shared by every worker. No kernel is launched."""
     for name, family in FAMILIES.items():
+        if family.pool_only:
+            continue
         layer = family.layer_kinds[0]
         experts = int(layer.ffn == "moe")
         model = Model(name, (layer,), experts=experts, top_k=experts)

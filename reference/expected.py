@@ -117,6 +117,22 @@ def _layer_outputs(
             yield Spot(rank, step, site.layer, site.name), expected
 
 
+def _absorbed_outputs(
+    reference: Reference, step: int, batch: Batch, site: Site
+) -> Iterator[tuple[Spot, Expected]]:
+    tp, adapters = reference.case.layout.tp, activations.row_adapters(batch)
+    for half in ("absorbed_keys", "absorbed_values"):
+        whole = reference.absorbed(step, site, half)
+        for rank in range(tp):
+            value, bound, base, base_bound = (
+                np.split(a, tp, axis=1)[rank].reshape(len(a), -1) for a in whole.arrays
+            )
+            yield (
+                Spot(rank, step, site.layer, half),
+                Expected(value, bound, base, base_bound, adapters, ["kv_b_proj"] * value.shape[1]),
+            )
+
+
 def outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
     reference = Reference(case)
     for step, batch in enumerate(case.steps):
@@ -125,6 +141,8 @@ def outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
         if case.check == "layers":
             for site in observed_sites(case):
                 yield from _layer_outputs(reference, step, batch, site)
+                if site.name == "kv_b_proj" and case.absorbs(batch):
+                    yield from _absorbed_outputs(reference, step, batch, site)
             continue
         for site in targeted_sites(case):
             if site.experts:

@@ -54,14 +54,18 @@ class Reference:
         update = None if adapter == activations.BASE else low_rank(self.case, adapter, site, part)
         if update is None:
             return None
-        a, b, bits = _of_expert(update.a, expert), _of_expert(update.b, expert), self.precision
-        terms = int(np.count_nonzero(a, axis=1).max())
-        pieces = min(terms, max(self._ranks(site), -(-site.inputs // _SHORTEST_PIECE)))
+        return self._product(
+            site, _of_expert(update.a, expert), _of_expert(update.b, expert), update.scale, x
+        )
+
+    def _product(self, site: Site, a: Floats, b: Floats, scale: float, x: Bounded) -> Bounded:
+        bits, terms = self.precision, int(np.count_nonzero(a, axis=1).max())
+        pieces = min(terms, max(self._ranks(site), -(-a.shape[1] // _SHORTEST_PIECE)))
         # Each piece is rounded as it is added, and the operands may be on their way in.
         narrow = x.through(a).rounded(bits, pieces + 2, terms)
         # Rounded as an operand, before and after scaling, with the routing weight, and in pieces by rank.
-        wide = narrow.through(b * update.scale).rounded(bits, 4 + len(a) // _SHORTEST_PIECE, len(a))
-        return self._stored(site, replace(wide, value=x.value @ (update.scale * b @ a).T))
+        wide = narrow.through(b * scale).rounded(bits, 4 + len(a) // _SHORTEST_PIECE, len(a))
+        return self._stored(site, replace(wide, value=x.value @ (scale * b @ a).T))
 
     def _part(self, site: Site, part: Part, adapter: int, expert: int | None, x: Bounded) -> Bounded:
         weight = _of_expert(base_weight(self.case, site, part), expert)
@@ -96,6 +100,22 @@ class Reference:
         adapters = activations.row_adapters(activations.batch_at(self.case, step), site)
         base = self.linear(site, inputs, np.full_like(adapters, activations.BASE))
         return Result(*self.linear(site, inputs, adapters), *base)
+
+    def absorbed(self, step: int, site: Site, half: str) -> Result:
+        """kv_b_proj's rows are each head's keys and then its values."""
+        model, given = self.case.model, activations.absorbed(self.case, step, site)[half]
+        value, bound = given.before.copy(), np.zeros_like(given.before)
+        adapters = activations.row_adapters(activations.batch_at(self.case, step))
+        for adapter in set(adapters.tolist()) - {activations.BASE}:
+            update, rows = low_rank(self.case, adapter, site, site.parts[0]), adapters == adapter
+            for head in range(model.heads) if update else ():
+                assert update
+                keys, values = update.b.reshape(model.heads, 2, model.head_size, -1)[head]
+                a, b = (keys.T, update.a.T) if half == "absorbed_keys" else (update.a, values)
+                added = self._product(site, a, b, update.scale, Bounded.given(given.inputs[rows, head]))
+                total = (Bounded.given(given.before[rows, head]) + added).rounded(self.precision, 2)
+                value[rows, head], bound[rows, head] = total.value, total.error
+        return Result(value, bound, given.before, np.zeros_like(bound))
 
     def _groups(self, experts: Ints, adapters: Ints) -> list[tuple[int, int, Ints, Ints]]:
         """(adapter, expert, tokens, routes) for each pair that occurs. Other ids than the experts' get no update."""

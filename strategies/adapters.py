@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from .cases.adapter_files import key_of
 from .cases.families import FAMILIES
 from .cases.sites import Site, sites
 from .cases.types import Adapter, Model, Override
@@ -35,16 +36,19 @@ def ordinary(
     chosen = some(draw, groups) if len(groups) > 1 and one_in(draw, 3) else groups
     adapter = Adapter(rank, rank * scale, tuple(target for group in chosen for target in group))
     if not on_experts(adapter):
-        return adapter
+        return replace(adapter, fused=one_in(draw, 6))
     # Interleaved gate and up rows are one parameter, which most trainers adapt with one A.
     fused = FAMILIES[model.family].interleaved and not one_in(draw, 6)
     packed = outer or one_in(draw, 3)
     return replace(adapter, fused=fused, shared_outer=outer, expert_format="packed" if packed else "numbered")
 
 
+def _whole_targets(model: Model) -> set[str]:
+    return {part.target for site in sites(model) if site.comes_whole for part in site.parts}
+
+
 def _fewer_targets(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
-    # The inputs of a recurrent layer come as one.
-    whole = [target for target in adapter.targets if target.startswith(("in_proj", "mamba."))]
+    whole = [target for target in adapter.targets if target in _whole_targets(model)]
     rest = [target for target in adapter.targets if target not in whole]
     fewer = replace(adapter, fused=False, targets=(*whole, *some(draw, rest, int(not whole))))
     return fewer if on_experts(fewer) else replace(fewer, shared_outer=False, expert_format="numbered")
@@ -70,7 +74,7 @@ def _other_order(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
 
 
 def _pattern(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
-    if any(target.startswith(("in_proj", "mamba.")) for target in adapter.targets):
+    if any(target in _whole_targets(model) for target in adapter.targets):
         return adapter
     adapter, name = replace(adapter, fused=False), pick(draw, adapter.targets)
     if one_in(draw, 2):
@@ -86,6 +90,21 @@ def _as_peft_saves_it(draw: Draw, model: Model, adapter: Adapter, _: int) -> Ada
     return replace(adapter, plain_up_name=True)
 
 
+def _other_names(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+    """Some trainers call the experts' matrices w1, w3 and w2, and the LM head unembed_tokens."""
+    aliases = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2", "lm_head": "unembed_tokens"}
+    keys = [
+        (key_of(site, name, side, expert), name)
+        for site in sites(model)
+        for name in aliases
+        for side in "AB"
+        for expert in (None, "{}")
+        if (site.experts and (name == "down_proj") == (site.split == "inputs") and name != "lm_head")
+        or (site.name == name == "lm_head")
+    ]
+    return replace(adapter, renames=tuple((key, key.replace(name, aliases[name])) for key, name in keys))
+
+
 _ODDITIES: tuple[Callable[[Draw, Model, Adapter, int], Adapter], ...] = (
     _other_order,
     _other_order,
@@ -96,6 +115,7 @@ _ODDITIES: tuple[Callable[[Draw, Model, Adapter, int], Adapter], ...] = (
     _fewer_experts,
     _pattern,
     _as_peft_saves_it,
+    _other_names,
     lambda draw, model, adapter, _: replace(adapter, rslora=True),
     lambda draw, model, adapter, _: replace(adapter, fused=True),
     lambda draw, model, adapter, _: replace(adapter, stored_as_float32=True),

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from . import batches, models, pool, serving, shapes, space
 from .adapters import Scope, on_experts
-from .cases.families import DENSE, FAMILIES, MOE
-from .cases.sites import sites
+from .cases.families import DENSE, MOE
+from .cases.sites import Site, sites
 from .cases.types import Adapter, Backend, Batch, Layout, Mode, Model, Request, ServingCase
 from .space import Draw, one_in, pick
 
@@ -25,7 +25,7 @@ def _families(scope: Scope, backends: Sequence[Backend]) -> Sequence[str]:
         # triton_v2 declines GPT-OSS's biased experts.
         return models.MOE_FAMILIES[:-1] if "triton_v2" in backends else models.MOE_FAMILIES
     return (
-        ("llama", "llama", *FAMILIES)
+        ("llama", "llama", *models.RUNNING_FAMILIES)
         if "triton_v2" not in backends
         else ("llama", "llama", "deepseek_v3", "qwen3_5")
     )
@@ -47,6 +47,33 @@ def layer_cases(
     server = serving.server_for(draw, backends, large)
     case = serving.with_adapters(draw, "layers", model, layout, server, scope, most_sites=2)
     return serving.with_batches(draw, case, large, graphs)
+
+
+@st.composite
+def absorbed_cases(draw: Draw) -> ServingCase:
+    layout = Layout(2) if one_in(draw, 8) else Layout()
+    large = serving.large_sizes(draw, ("inner", "head", "rank", "tokens"))
+    model = serving.model_for(draw, ("deepseek_v3",), layout, False, large | {"one layer"})
+    server = serving.server_for(draw, ("triton", "csgmv", "triton", "csgmv", "triton_v2"), large)
+    case = serving.with_adapters(
+        draw, "layers", model, layout, replace(server, absorb_prefill=True), serving.latent_keys_and_values
+    )
+    return serving.with_batches(draw, case, large, graphs=layout.tp == 1 and one_in(draw, 5))
+
+
+@st.composite
+def tuned_shape_cases(draw: Draw) -> ServingCase:
+    """csgmv has tuned tiles, and splits its sums, for a few real widths and ranks alone."""
+    width, rank = pick(draw, ((4096, 32), (12288, 32), (4096, 32), (1024, 64), (2048, 64), (3072, 64)))
+    model = Model(hidden=width) if width != 12288 and one_in(draw, 2) else Model(inner=width)
+    server = replace(serving.server_for(draw, ("csgmv",)), dtype="bfloat16", max_rank=rank, split_k=True)
+    server = replace(server, chunk=16) if rank == 32 else replace(server, tiles_of="NVIDIA H200")
+
+    def is_wide(site: Site) -> bool:
+        return site.inputs == width and site.layer is not None
+
+    case = serving.with_adapters(draw, "layers", model, Layout(), server, is_wide, most_sites=1)
+    return serving.with_batches(draw, case, {"tokens"} if one_in(draw, 6) else {"one batch"})
 
 
 def any_kernel_cases() -> st.SearchStrategy[ServingCase]:
@@ -105,9 +132,10 @@ def logprob_cases(draw: Draw) -> ServingCase:
     # In half precision, the worst case of a whole model's rounding is as large as an adapter's effect.
     server = replace(server, dtype="float32")
     server = replace(server, absorb_prefill=family == "deepseek_v3" and one_in(draw, 2))
+    server = replace(server, logit_chunk=pick(draw, (0, 2, 3)) if layout.dp == 1 else 0)
     scope = serving.in_decoder if layout.dp > 1 else serving.anywhere
     case = serving.with_adapters(
-        draw, "logprobs", model, layout, server, scope, most_sites=pick(draw, (2, 12))
+        draw, "logprobs", model, layout, server, scope, most_sites=pick(draw, (4, 12))
     )
     case = serving.all_pinned(case) if layout.dp > 1 else case
     batch = batches.dp_batch(draw, serving.history_of(case), layout.dp, "prefill", mixed=False)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from . import adapters, batches, layers, models, serving, space
-from .cases.families import FAMILIES, MOE
+from .cases.families import MOE
 from .cases.sites import sites
 from .cases.types import Adapter, Batch, Flaw, Layout, Load, Model, Request, ServingCase, Update
 from .space import Draw, one_in, pick
@@ -18,7 +18,7 @@ def _one_request_each(case: ServingCase, tokens: int) -> tuple[Batch, ...]:
 @st.composite
 def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
     model = serving.model_for(
-        draw, models.MOE_FAMILIES if moe else tuple(FAMILIES), Layout(), moe or one_in(draw, 2)
+        draw, models.MOE_FAMILIES if moe else models.RUNNING_FAMILIES, Layout(), moe or one_in(draw, 2)
     )
     scope = serving.experts if moe else pick(draw, (serving.dense, serving.attention, serving.anywhere))
     server = serving.server_for(draw, ("triton", "csgmv"))

@@ -11,6 +11,7 @@ from .cases.types import Layer, Layout, Model
 from .space import Draw, one_in, pick, some
 
 WIDE_TP = (1, 2, 4, 8, 16, 32, 64, 2, 4, 8, 3, 6, 12)
+RUNNING_FAMILIES = tuple(name for name, family in FAMILIES.items() if not family.pool_only)
 MOE_FAMILIES = ("qwen3_moe", "deepseek_v3", "qwen3_5", "nemotron_h", "gpt_oss")
 
 
@@ -30,7 +31,8 @@ def layers(draw: Draw, family: str, moe: bool, most: int = 2) -> tuple[Layer, ..
     deep = most > 1 and one_in(draw, 3)
     if family == "qwen3_5":
         ffn = MOE.ffn if moe else DENSE.ffn
-        return (Layer("linear", ffn),) * deep + (Layer("attention", ffn),)
+        linear, full = Layer("linear", ffn), Layer("attention", ffn)
+        return (linear, full) if deep else (linear,) if one_in(draw, 2) else (full,)
     if family == "deepseek_v3":
         return (DENSE,) * deep + (MOE if moe else DENSE,)
     if family == "nemotron_h":
@@ -62,7 +64,7 @@ def model(
         hidden=math.lcm(hidden, heads) if family == "llama" else hidden,
         heads=heads,
         kv_heads=1 if FAMILIES[family].latent_attention else kv_heads,
-        head_size=pick(draw, values.head_sizes),
+        head_size=pick(draw, values.large_widths[:7] if "head" in large else values.head_sizes),
         output_gate=family == "qwen3_5" and not one_in(draw, 4),
         inner=width("inner") * layout.tp,
         vocab=padded - min(pick(draw, (0, 3)), padded // layout.tp - 1),

@@ -37,11 +37,12 @@ def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Sc
 
 @st.composite
 def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
-    family = pick(draw, models.MOE_FAMILIES if scope is serving.experts else tuple(FAMILIES))
+    others = tuple(FAMILIES) if scope is serving.attention else models.RUNNING_FAMILIES
+    family = pick(draw, models.MOE_FAMILIES if scope is serving.experts else others)
     moe = (
         scope is serving.experts
         or family in ("qwen3_moe", "gpt_oss")
-        or (family != "llama" and one_in(draw, 2))
+        or (family in models.MOE_FAMILIES and one_in(draw, 2))
     )
     layout = _wide_layout(draw, family, moe)
     model = serving.model_for(draw, (family,), layout, moe)

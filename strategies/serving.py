@@ -47,6 +47,10 @@ def vocabulary(site: Site) -> bool:
     return site.layer is None
 
 
+def latent_keys_and_values(site: Site) -> bool:
+    return site.name == "kv_b_proj"
+
+
 def in_decoder(site: Site) -> bool:
     return site.layer is not None
 
@@ -73,6 +77,8 @@ def server_for(draw: Draw, backends: Sequence[Backend], large: Collection[str] =
         chunk=pick(draw, values.chunks) if backend == "csgmv" else 16,
         max_rank=pick(draw, values.large_max_ranks if "rank" in large else values.max_ranks),
         tiles_of=pick(draw, values.tiles_of),
+        # An ordinary adapter has nothing for it to refuse.
+        strict_loading=one_in(draw, 4),
     )
 
 
@@ -81,7 +87,9 @@ def with_adapters(
 ) -> ServingCase:
     """A case with ordinary adapters, all loaded at start-up, and no steps yet."""
     groups = adapters.target_groups(model, scope)
-    groups = list(some(draw, groups)[-most_sites:] if len(groups) > most_sites else groups)
+    groups = list(
+        some(draw, groups, (most_sites + 1) // 2, most_sites) if len(groups) > most_sites else groups
+    )
     # GPT-OSS's activation is never exact.
     inexact = check == "logprobs" or (
         check == "layers" and model.family == "gpt_oss" and any("experts" in g[0] for g in groups)

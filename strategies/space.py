@@ -22,7 +22,7 @@ class Space:
     large_widths: tuple[int, ...] = (40, 56, 64, 72, 120, 128, 136, 248, 256, 264, 512, 520, 1032)
     head_sizes: tuple[int, ...] = (8, 16, 24)
     max_ranks: tuple[int, ...] = (1, 2, 3, 4, 8, 16, 5, 7)
-    large_max_ranks: tuple[int, ...] = (9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 128)
+    large_max_ranks: tuple[int, ...] = (9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 128, 136)
     tokens: tuple[int, ...] = (1, 2, 3, 5)
     # Around the row tiles and chunk sizes of 16 to 128.
     large_tokens: tuple[int, ...] = (15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129)
@@ -71,10 +71,10 @@ def one_in(draw: Draw, odds: int) -> bool:
     return draw(_below(odds)) == odds - 1
 
 
-def some(draw: Draw, values: Sequence[T], at_least: int = 1) -> tuple[T, ...]:
+def some(draw: Draw, values: Sequence[T], at_least: int = 1, at_most: int = 1 << 20) -> tuple[T, ...]:
     """A subset, in the order given."""
     left = list(range(len(values)))
-    count = pick(draw, range(at_least, len(values) + 1))
+    count = pick(draw, range(at_least, min(at_most, len(values)) + 1))
     chosen = [left.pop(pick(draw, range(len(left)))) for _ in range(count)]
     return tuple(values[position] for position in sorted(chosen))
 

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 from hypothesis.stateful import run_state_machine_as_test
 
-from lora_conformance.strategies import drawing, kernels, layers, loading, pool, serving
+from lora_conformance.strategies import drawing, kernels, layers, loading, models, pool, serving
 from lora_conformance.strategies.cases.facts import facts
 from lora_conformance.strategies.cases.families import FAMILIES
 from lora_conformance.strategies.cases.types import Load
@@ -16,6 +16,7 @@ from lora_conformance.strategies.histories import AdapterLife
 STRATEGIES = {
     "sizing": (pool.pool_cases("sizing", serving.anywhere), 200),
     "slicing": (pool.pool_cases("slicing", serving.anywhere), 280),
+    "attention": (pool.pool_cases("slicing", serving.attention), 100),
     "moe": (kernels.moe_kernel_cases(virtual=True), 400),
     "mapping": (kernels.mapping_cases(on_kernel=True), 400),
     "dense": (layers.layer_cases(serving.dense), 400),
@@ -72,8 +73,8 @@ EDGES = {
     "kv heads at tp": ("slicing", lambda c: c.model.kv_heads == c.layout.tp > 1),
     "kv heads above tp": ("slicing", lambda c: c.model.kv_heads > c.layout.tp > 1),
     "gated attention output": ("slicing", lambda c: c.model.output_gate and c.model.kv_heads < c.layout.tp),
-    **{f"{name} sliced": ("slicing", has(f"family={name}")) for name in FAMILIES},
-    **{f"{name} run": ("dense", has(f"family={name}")) for name in FAMILIES},
+    **{f"{name} sliced": ("attention", has(f"family={name}")) for name in FAMILIES},
+    **{f"{name} run": ("dense", has(f"family={name}")) for name in models.RUNNING_FAMILIES},
     "eight live ranks": ("ranks", lambda c: c.layout.tp == 8),
     "live ep": ("ranks", has("ep")),
     "shared-outer": ("moe", has("shared-outer")),

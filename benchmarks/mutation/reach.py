@@ -78,7 +78,7 @@ def record(target: Target, home: Path, jobs: int) -> Reach:
 def show_coverage(reach: Reach, root: Path) -> None:
     """Of the lines inside functions, since the import comes before any case."""
     tracer = coverage.Coverage(data_file=None, branch=True, config_file=False)
-    tracer.get_data().add_arcs({file: arcs for file, arcs in reach.arcs.items()})
+    tracer.get_data().add_arcs(reach.arcs)
     totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for path in scope.traced_files(root):
         _, statements, _, missing, _ = tracer.analysis2(str(path))

@@ -14,7 +14,7 @@ from ...strategies.cases.validity import model_problem
 from ..errors import CannotTest, one_line
 
 _FAMILIES = {
-    **{name: name for name in FAMILIES},
+    **{name: name for name, family in FAMILIES.items() if not family.pool_only},
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen3_5"),
     **dict.fromkeys(("kimi_k2", "kimi_k25"), "deepseek_v3"),
 }

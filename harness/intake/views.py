@@ -113,7 +113,7 @@ class _Folder:
         form = _expert_form(tensors) if first.experts else {}
         fused = {len(t.parts) > 1 for t in tensors if len(t.site.parts) > 1 and t.form != "peft"}
         targets = {part.target: (t.rank, t.alpha) for t in tensors for part in t.parts}
-        is_partial = first.module.startswith("in_proj") and len(targets) < len(first.parts)
+        is_partial = first.comes_whole and len(targets) < len(first.parts)
         if form is None or len(fused) > 1 or is_partial:
             return None
         if fused and first.name not in ("fused_qkv_a_proj_with_mqa", "in_proj"):

@@ -14,6 +14,7 @@ from ...strategies.cases.model_files import checkpoint, hf_config
 from ...strategies.cases.noise import Floats
 from ...strategies.cases.sites import Site
 from ...strategies.cases.types import Dtype, Model, ServingCase
+from ..stand_ins import model_folder
 from .probes import Absent, SetUpError, find, find_module
 
 MODULES = {
@@ -23,6 +24,7 @@ MODULES = {
     "deepseek_v3": "sglang.srt.models.deepseek_v2",
     "nemotron_h": "sglang.srt.models.nemotron_h",
     "gpt_oss": "sglang.srt.models.gpt_oss",
+    "inkling": "sglang.srt.models.inkling",
 }
 
 
@@ -38,6 +40,8 @@ def as_tensor(values: Floats, dtype: Dtype, device: Any = "cpu") -> torch.Tensor
 @functools.lru_cache(maxsize=4)
 def load_config(model: Model, dtype: Dtype) -> Any:
     """Reads config.json as the server does, since SGLang has its own class for some families."""
+    if find_module(MODULES[model.family]) is None:
+        raise Absent(f"this release has no {model.family} model")
     get_config = find("get_config", "sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(hf_config(model, dtype)))
@@ -62,7 +66,10 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
     model_class = getattr(find_module(MODULES[case.model.family]), architecture, None)
     if model_class is None:
         raise Absent(f"this release has no {architecture}")
-    with _defaults(case.server.dtype, device):
+    if torch.cuda.is_initialized():
+        # SGLang shares rotary tables between models, and sizing builds its model off the GPU.
+        find("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
+    with _defaults(case.server.dtype, device), model_folder.unquantized(case.model.family):
         return model_class(config=config, quant_config=None)
 
 
@@ -91,6 +98,9 @@ class Modules:
 
     def at(self, site: Site) -> Any:
         return self._named(site.layer, "experts" if site.experts else site.module)
+
+    def attention_at(self, site: Site) -> Any:
+        return self._named(site.layer, "self_attn")
 
     def router_at(self, site: Site) -> Any:
         return self._named(site.layer, "topk")

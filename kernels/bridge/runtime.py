@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ...strategies.cases.types import Layout, ServingCase
+from ...strategies.cases.types import Layout, Server, ServingCase
 from ..stand_ins.peers import absent_peers, plain_collectives
 from ..stand_ins.usage import note
 from .models import torch_dtype
@@ -85,6 +86,8 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
         "dtype": server.dtype,
         "device": device,
     }
+    if case.model.family == "inkling":
+        either_spelling["mamba_radix_cache_strategy"] = "extra_buffer"
     offered = {name: value for name, value in either_spelling.items() if name in fields}
     # The path "dummy" skips the resolution that would need a GPU and a real checkpoint.
     return ServerArgs(model_path="dummy", **offered, **needed, **further)
@@ -167,9 +170,26 @@ def _verify(seat: Seat) -> None:
         raise SetUpError(f"asked for groups (size, rank) {wanted}, got {found}")
 
 
+def _set_environment(server: Server) -> None:
+    """Older releases know the chunks of logits by other names."""
+    chunks = {
+        "SGLANG_LOGPROB_CHUNK_SIZE": server.logit_chunk,
+        "SGLANG_LOGITS_PROCESSER_CHUNK_SIZE": server.logit_chunk,
+    }
+    switches = {
+        "SGLANG_ENABLE_LOGITS_PROCESSER_CHUNK": server.logit_chunk,
+        "SGLANG_ENABLE_LORA_CSGMV_SPLIT_K": server.split_k,
+    }
+    for name, value in (chunks | {name: int(bool(on)) for name, on in switches.items()}).items():
+        os.environ.pop(name, None)
+        if value:
+            os.environ[name] = str(value)
+
+
 def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
     """Returns the server arguments. Process groups last for as long as the seat stays the same."""
     global _taken
+    _set_environment(case.server)
     arguments = _server_args(case, seat.device)
     if seat != _taken:
         leave()

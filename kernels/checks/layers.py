@@ -15,6 +15,7 @@ from ...strategies.cases.types import Batch
 from ..bridge import batches
 from ..bridge.graphs import Graphs
 from ..bridge.server import Server
+from . import absorbed
 from .taps import Rows, Tap
 
 
@@ -36,6 +37,8 @@ def call_each_layer(server: Server, graphs: Graphs, step: int, batch: Batch, see
             tap.feed(site, Rows.leading(live, graphs.rows(batch)), forward)
         elif not graphs.capturing:
             tap.feed(site, Rows.leading(live, len(live)), _forward_of(server, site))
+        if site.name == "kv_b_proj" and server.case.absorbs(batch):
+            absorbed.call_both_halves(server, graphs, step, batch, site, seen)
 
 
 @contextlib.contextmanager

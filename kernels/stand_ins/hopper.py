@@ -1,6 +1,7 @@
 """Takes the triton_v2 backend past its tests for a Hopper or Blackwell GPU."""
 
 import contextlib
+import dataclasses
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -52,6 +53,14 @@ def install() -> None:
         with mock.patch.object(torch.cuda, "get_device_properties", lambda _: hopper):
             return launch_shape(*args)
 
+    latent_plan = find("_mla_plan", "sglang.srt.lora.dense.mla_correction")
+
+    def latent_plan_on_one_stream(*args: Any) -> Any:
+        plan = latent_plan(*args)
+        return dataclasses.replace(plan, overlap=type(plan.overlap).NONE)
+
+    if latent_plan:
+        replace_everywhere({latent_plan: latent_plan_on_one_stream})
     if launch_shape:
         replace_everywhere({launch_shape: launch_shape_on_hopper})
     if geometry:

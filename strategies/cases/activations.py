@@ -63,6 +63,34 @@ def hook_output(case: ServingCase, step: int, site: Site) -> Floats:
     return noise.dense(case.seed, f"{step}/{site.layer}/{site.name}/y", shape, case.tier, case.server.dtype)
 
 
+@dataclass(frozen=True)
+class Absorbed:
+    """One half of kv_b_proj's update as a decode applies it, head by head. Tensors are [tokens, heads, width]."""
+
+    inputs: Floats
+    # What the base model's product has left in the output.
+    before: Floats
+
+
+def absorbed(case: ServingCase, step: int, site: Site) -> dict[str, Absorbed]:
+    """The key half takes a query into the latent space, and the value half takes attention's result out of it."""
+    model, tokens = case.model, batch_at(case, step).tokens
+
+    def drawn(name: str, width: int) -> Floats:
+        return noise.dense(
+            case.seed,
+            f"{step}/{site.layer}/{name}",
+            (tokens, model.heads, width),
+            case.tier,
+            case.server.dtype,
+        )
+
+    return {
+        "absorbed_keys": Absorbed(drawn("keys/x", model.head_size), drawn("keys/y", model.kv_latent)),
+        "absorbed_values": Absorbed(drawn("values/x", model.kv_latent), drawn("values/y", model.head_size)),
+    }
+
+
 def routes_per_token(case: ServingCase) -> int:
     return case.model.top_k + case.model.fused_shared_expert
 

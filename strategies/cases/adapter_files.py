@@ -138,8 +138,8 @@ def adapter_config(model: Model, adapter: Adapter) -> dict[str, Any]:
     modules = _modules(model, adapter)
     as_parameters = [entry for entry in modules if entry[0].experts and adapter.expert_format == "peft"]
     wrapped = [entry for entry in modules if entry not in as_parameters]
-    # SGLang knows the split inputs of a recurrent layer only by the fused layer's name.
-    names = sorted({site.module if site.module.startswith("in_proj") else name for site, name, _ in wrapped})
+
+    names = sorted({site.module if site.comes_whole else name for site, name, _ in wrapped})
     paths = sorted({f"{site.parent}.{name}".lstrip(".") for site, name, _ in wrapped})
     spellings = {
         "names": names,

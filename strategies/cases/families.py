@@ -23,6 +23,8 @@ class Family:
     router: Literal["softmax", "sigmoid"] = "softmax"
     # Gate and up rows alternate in the experts' fused weight.
     interleaved: bool = False
+    # Only the sizing and slicing of its attention are described.
+    pool_only: bool = False
 
     @property
     def gated(self) -> bool:
@@ -60,6 +62,7 @@ FAMILIES = {
         router="sigmoid",
     ),
     "gpt_oss": Family(layer_kinds=(MOE,), activation="clamped-swiglu", interleaved=True),
+    "inkling": Family(layer_kinds=(Layer("attention", "none"),), attention="attn", pool_only=True),
 }
 
 SWIGLU_ALPHA = 1.702

@@ -112,6 +112,14 @@ def hf_config(model: Model, dtype: Dtype) -> dict[str, Any]:
             return config | _deepseek_v3(model)
         case "nemotron_h":
             return config | _nemotron_h(model)
+        case "inkling":
+            text = config | {
+                "model_type": "inkling_model",
+                "d_rel": model.rope_size,
+                "dense_mlp_idx": len(model.layers),
+            }
+            outer = {"model_type": "inkling_mm_model", "dtype": dtype, "text_config": text}
+            return outer | {"architectures": ["InklingForConditionalGeneration"]}
         case "qwen3_moe":
             return config | {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": model.experts}
         case "gpt_oss":

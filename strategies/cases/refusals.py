@@ -15,7 +15,7 @@ _ORDINARY = {
     "reordered-keys",
     "some-layers",
 }
-_ODD_SERVERS = {"strict-loading", "far-slot", "fused-shared-expert", "odd-max-rank"}
+_ODD_SERVERS = {"far-slot", "fused-shared-expert", "odd-max-rank"}
 
 
 def may_be_refused(case: Case) -> bool:
@@ -32,5 +32,6 @@ def may_be_refused(case: Case) -> bool:
             and case.model.experts
             and not any(site.experts for site in targeted_sites(case))
         )
+        or {"strict-loading", "family=nemotron_h"} <= holding
         or {"virtual-experts", "dtype=float32"} <= holding
     )

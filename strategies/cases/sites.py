@@ -1,6 +1,6 @@
 """The places in a model where an adapter can act."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -42,6 +42,11 @@ class Site:
         return self.name.rpartition(".")[2]
 
     @property
+    def comes_whole(self) -> bool:
+        """SGLang knows its parts only together, and only by the layer's own name."""
+        return self.module in ("in_proj", "in_proj_qkvz", "qkvr")
+
+    @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
@@ -55,6 +60,19 @@ def _attention(model: Model, layer: int, parent: str) -> list[Site]:
     return [
         Site("qkv_proj", layer, parent, (query, key, value), model.hidden, "outputs", "attention"),
         Site("o_proj", layer, parent, output, model.heads * model.head_size, "inputs", "attention"),
+    ]
+
+
+def _inkling_attention(model: Model, layer: int, parent: str) -> list[Site]:
+    """A fourth part, of `rope_size` rows a head, stands for relative positions."""
+    plain, output = _attention(model, layer, parent)
+    named = (
+        replace(part, target=name)
+        for part, name in zip(plain.parts, ("wq_du", "wk_dv", "wv_dv"), strict=True)
+    )
+    return [
+        replace(plain, name="qkvr", parts=(*named, Part("wr_du", model.heads * model.rope_size))),
+        replace(output, name="wo_ud", parts=(Part("wo_ud", model.hidden),)),
     ]
 
 
@@ -107,7 +125,9 @@ def _layer_sites(model: Model, index: int, layer: Layer) -> list[Site]:
     prefix = f"{family.layer_prefix}.{index}"
     mixer, ffn = f"{prefix}.{family.attention}", f"{prefix}.{family.ffn}"
     found: list[Site] = []
-    if layer.mixer == "attention":
+    if model.family == "inkling":
+        found += _inkling_attention(model, index, mixer)
+    elif layer.mixer == "attention":
         found += (_latent_attention if family.latent_attention else _attention)(model, index, mixer)
     elif layer.mixer != "none":
         found += _recurrent(

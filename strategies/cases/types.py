@@ -100,6 +100,10 @@ class Server(Frozen, frozen=True):
     tiles_of: str = "cpu"
     # Latent attention folds kv_b_proj into its queries and outputs in a prefill too, as it does in a decode.
     absorb_prefill: bool = False
+    # csgmv may split long sums, which an environment variable allows.
+    split_k: bool = False
+    # The LM head scores this many rows at a time; 0 leaves SGLang's default.
+    logit_chunk: Index = 0
     # Further slots that come before the case's own, held by adapters that it never uses. Enough of them put
     # its weights past element 2**31 of the pool.
     slots_before: Index = 0
@@ -257,6 +261,10 @@ class ServingCase(Frozen, frozen=True, tag="serving", tag_field="type"):
     @property
     def pool_is_shared_outer(self) -> bool:
         return self.server.declare_shared_outer or any(a.shared_outer and a.at_startup for a in self.adapters)
+
+    def absorbs(self, batch: Batch) -> bool:
+        """Whether latent attention folds kv_b_proj into its queries and outputs for this batch."""
+        return batch.mode != "prefill" or self.server.absorb_prefill
 
     def graph_size(self, batch: Batch) -> int | None:
         """The size of the captured graph that runs this batch, in tokens for a prefill and else in requests."""

@@ -136,7 +136,7 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
         "the slicing check takes one rank for each adapter",
     )
     for site in {site for site, _ in adapted}:
-        if shares_one_a(adapter, site) or site.module.startswith("in_proj"):
+        if shares_one_a(adapter, site) or site.comes_whole:
             yield (
                 all(part.target in adapter.targets for part in site.parts),
                 f"{site.name} is adapted as a whole",
@@ -275,6 +275,12 @@ def _serving_rules(case: ServingCase) -> Rules:
         not model.fused_shared_expert or check == "moe-kernels",
         "a fused shared expert is for the moe-kernels check",
     )
+    if FAMILIES[model.family].pool_only:
+        in_attention = all(site.group == "attention" for site in targeted_sites(case))
+        yield (
+            check in ("sizing", "slicing") and in_attention,
+            f"of {model.family}, only attention is sized and sliced",
+        )
     if check in ("moe-kernels", "packing"):
         yield (
             layout.tp == 1 and any(site.experts for site in targeted_sites(case)),

@@ -46,7 +46,9 @@ def shares_one_a(adapter: Adapter, site: Site) -> bool:
     if site.experts and adapter.expert_format == "peft":
         return True
     return (
-        adapter.fused and site.module in ("qkv_proj", "gate_up_proj", "in_proj_qkvz") and len(site.parts) > 1
+        adapter.fused
+        and site.module in ("qkv_proj", "gate_up_proj", "in_proj_qkvz", "qkvr")
+        and len(site.parts) > 1
     )
 
 
