@@ -73,15 +73,31 @@ def _show_launch(given: model_config.GivenModel, asked: launch.Launch, target: t
         _say("  adapters are loaded pinned, as DP attention asks")
 
 
+def _warn_about_graphs(asked: launch.Launch, entries: known.KnownFindings, target: targets.Target) -> None:
+    """The trials run eagerly, so what is on record about this backend's graphs is worth a word."""
+    for entry in entries.entries if asked.graph else ():
+        if set(entry.when) == {"graph", f"backend={asked.server.backend}"} and entry.applies_to(
+            target.version
+        ):
+            _say(
+                "\n    ".join(
+                    [
+                        "  CUDA graphs are not tested here, and this backend has a fault with them:",
+                        *text.about(entry, target),
+                    ]
+                )
+            )
+
+
 def _show_findings(
     examination: Examination, entries: known.KnownFindings, folder: ReportFolder, target: targets.Target
 ) -> None:
-    for sighting in examination.sightings:
-        finding, seen = sighting.finding, sighting.seen
+    for sighting in examination.sightings.values():
+        finding, (seen, *further) = sighting.finding, sighting.seen.values()
         lines = [
             f"{text.title(seen)}  {sighting.subject}, {sighting.trial}",
             _CONSEQUENCES[seen.kind],
-            *seen.message.splitlines(),
+            *(line for found in (seen, *further) for line in found.message.splitlines()),
         ]
         lines += [
             line
@@ -133,6 +149,7 @@ def execute(arguments: argparse.Namespace) -> int:
         for view in (view for adapter in adapters for view in adapter.views):
             planner.at_startup(view)
         _show_launch(given, asked, target)
+        _warn_about_graphs(asked, entries, target)
         examination = Examination(planner, judge, entries, _show_trial)
         for adapter in adapters if folders else adapters[:1]:
             _say("\n  ".join([f"\nadapter: {adapter.name}", *(f"note: {note}" for note in adapter.notes)]))

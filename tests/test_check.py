@@ -90,6 +90,18 @@ def test_a_layout_that_cannot_run_is_said_to_be_so(command, tmp_path):
     assert (done.returncode, "16 query heads do not divide among 32" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize(("release", "code"), [("0.5.11", 1), ("0.5.12", 0)])
+def test_replicated_kv_heads_of_qwen3_5_fail_until_their_fix(command, tmp_path, release, code):
+    (tmp_path / "config.json").write_text(json.dumps(hf_config(shapes.load()["Qwen3.5-35B-A3B"], "bfloat16")))
+    done = command(
+        "check", "--model", ".", "--sglang", release, "--", "--tp", "4", "--lora-target-modules", *ATTENTION
+    )
+    assert (done.returncode, "kv-replication (fixed in 0.5.12)" in done.stdout) == (code, bool(code)), (
+        done.stdout
+    )
+    assert "tp 4" in done.stdout
+
+
 def test_flags_are_read_in_the_targets_own_spelling(judge):
     parsed = judge.parse_flags(
         launch.without_program(["sglang", "serve", "org/name", "--max-loras-per-batch=3"])

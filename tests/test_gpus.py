@@ -68,3 +68,11 @@ def test_a_sanitizer_report_becomes_a_finding(tmp_path):
 def test_only_a_failure_on_record_is_blamed_on_an_old_triton():
     other = Stop("does-not-compile", "arange's range must be a power of 2", "fused_moe_kernel")
     assert compilation.unless_triton_is_too_old(other, "3.6.0") == other
+    on_record = Stop(
+        "does-not-compile",
+        "(`_semantic` argument must be provided outside of JIT functions.)",
+        "fused_moe_kernel",
+    )
+    assert [
+        compilation.unless_triton_is_too_old(on_record, version).kind for version in ("3.6.0", "3.7.1")
+    ] == ["absent", "does-not-compile"]

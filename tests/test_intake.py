@@ -198,6 +198,7 @@ def test_older_spellings_of_dp_attention_and_slots_are_understood():
         "max_loras_per_batch": 3,
         "lora_backend": "triton",
     }
+    values |= {"ep_size": 1, "max_lora_rank": None}
     given = {name: name for name in ("dp_size", "port", "pp_size")}
     asked = launch.read(ParsedFlags(values, given), "float16", "")
     assert (asked.layout, asked.server.slots) == (Layout(4, 1, 4), 3)

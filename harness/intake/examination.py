@@ -24,7 +24,8 @@ class Sighting:
 
     subject: str
     trial: str
-    seen: Discrepancy
+    # The first sight in each kind of check, such as the values and the true sizes.
+    seen: dict[str, Discrepancy]
     finding: Finding
 
 
@@ -41,7 +42,7 @@ class Examination:
         self._pursuit = Pursuit(judge.evaluate, self._excuses, _REDUCTIONS)
         self._settled: dict[object, Finding] = {}
         self.results: list[PropertyResult] = []
-        self.sightings: list[Sighting] = []
+        self.sightings: dict[object, Sighting] = {}
 
     def _settle(self, case: Case, found: Discrepancy, known: str | None) -> Finding | None:
         if (fault := known or found.key) not in self._settled:
@@ -65,8 +66,11 @@ class Examination:
             finding = self._settle(trial.case, found, known)
             if finding is None:
                 result.error, result.error_case = not_recurring(found), trial.case
-            elif not any(other.finding is finding and other.subject == subject for other in self.sightings):
-                self.sightings.append(Sighting(subject, trial.name, found, finding))
+            else:
+                sighting = self.sightings.setdefault(
+                    (subject, known or found.key), Sighting(subject, trial.name, {}, finding)
+                )
+                sighting.seen.setdefault(trial.case.check, found)
             result.findings += [finding] if finding and finding not in result.findings else []
         if outcome.discrepancies and not result.findings:
             result.verdict = "error"

@@ -64,6 +64,8 @@ def _built(kind: Any, **fields: Any) -> Any:
 def read(flags: ParsedFlags, dtype: Dtype, release: str) -> Launch:
     if flags.error:
         raise BadInput(f"{release} does not accept these flags: {flags.error[:400]}")
+    if missing := {"tp_size", "ep_size", "lora_backend", "max_lora_rank"} - flags.values.keys():
+        raise CannotTest(f"{release} has no {min(missing)} among its flags, so the suite cannot read them")
     value = flags.values.get
     backend = value("lora_backend")
     if backend not in get_args(Backend):

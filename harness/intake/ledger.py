@@ -23,7 +23,7 @@ def _of_the_whole_load(outcome: Outcome) -> str | None:
         found.kind in ("crash", "hang", "does-not-compile", "out-of-bounds")
         for found in outcome.discrepancies
     ):
-        return "crashes"
+        return "lost in a crash"
     if outcome.discrepancies or outcome.verdict == "pass":
         return None
     return "refused" if outcome.verdict == "refused" else NOT_CHECKED

@@ -102,7 +102,7 @@ class Planner:
                     Request(asker, draw.choice(lengths), position % dp)
                     for position, asker in enumerate(order)
                 ]
-                yield Batch(tuple(requests), mode, graph_padding=1)
+                yield Batch(tuple(requests), mode)
 
     def _case(self, check: Check, model: Model, layout: Layout, adapters: Sequence[Adapter]) -> ServingCase:
         # DP attention takes pinned adapters only.
@@ -110,10 +110,7 @@ class Planner:
         case = ServingCase(check, model, layout, self._server(adapters), adapters, seed=self._seed)
         if check != "layers":
             return case
-        steps = tuple(self._batches(case))
-        widest = max(len(batch.requests) for batch in steps) + 1
-        server = replace(case.server, graph_batch=widest if self._launch.graph and layout.dp == 1 else 0)
-        return replace(case, server=server, steps=steps)
+        return replace(case, steps=tuple(self._batches(case)))
 
     def _live(self, adapters: Sequence[Adapter]) -> list[ServingCase]:
         """At the launch's own layout if the suite can run it, and at the nearest one for what that leaves out."""
@@ -175,15 +172,13 @@ class Planner:
         layout = self._launch.layout
         trials = [
             Trial(
-                f"buffer sizes on each of {layout.tp} ranks",
+                f"true buffer sizes on every rank, {layout_text(layout)}",
                 self._for_the_pool("sizing", self._model, adapter),
             )
         ]
         if self._live([adapter])[0].layout != layout and adapter.expert_format != "peft":
             slicing = self._for_the_pool("slicing", shapes.twin(self._model, layout), adapter)
-            trials.append(
-                Trial(f"slices on each of {layout.tp} ranks, since they cannot all run here", slicing)
-            )
+            trials.append(Trial(f"slices on every rank, {layout_text(layout)}", slicing))
         return trials
 
     def strays(self, given: GivenAdapter) -> Trial:

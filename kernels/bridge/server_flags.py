@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from ...strategies.cases.observations import ParsedFlags
 from .probes import find
+from .runtime import server_fields
 
 _MERGER_HOMES = ("sglang.srt.utils.server_args_config_parser", "sglang.srt.server_args_config_parser")
 
@@ -27,6 +28,9 @@ def parse(words: Sequence[str]) -> ParsedFlags:
     find("ServerArgs", "sglang.srt.server_args").add_cli_args(parser)
     defaults, spellings = dict[str, Any](), dict[str, list[str]]()
     for action in parser._actions:
+        # Older releases store --tp-size under its long name, and rename it later.
+        names = [action.dest, *(option.lstrip("-").replace("-", "_") for option in action.option_strings)]
+        action.dest = next((name for name in names if name in server_fields()), action.dest)
         if action.default is not argparse.SUPPRESS:
             defaults.setdefault(action.dest, action.default)
         spellings.setdefault(action.dest, []).extend(action.option_strings)
@@ -42,7 +46,10 @@ def parse(words: Sequence[str]) -> ParsedFlags:
 
     def as_typed(name: str) -> str:
         options = spellings.get(name) or [f"--{name.replace('_', '-')}"]
-        return next((word for word in typed if word in options), options[0])
+        shortened = (
+            word for word in typed if len(word) > 2 and any(option.startswith(word) for option in options)
+        )
+        return next((word for word in typed if word in options), None) or next(shortened, options[0])
 
     values = {name: _plain(value) for name, value in (defaults | given).items()}
     return ParsedFlags(values, {name: as_typed(name) for name in given})

@@ -13,6 +13,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
+
 from .usage import StandInError, note
 
 # What an import that failed for want of a package raised, to save searching for it again.
@@ -93,7 +95,20 @@ def _guarded_lines(filename: str) -> list[range]:
     return [range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1) for node in guards]
 
 
+def _skip_missing_operators() -> None:
+    """SGLang describes a missing package's operators to torch, which would raise."""
+    stock = torch.library.register_fake
+
+    def register_fake(name: Any, function: Any = None, /, **options: Any) -> Any:
+        if isinstance(name, str) and name.partition("::")[0] in _missing:
+            return function or (lambda decorated: decorated)
+        return stock(name, function, **options)
+
+    torch.library.register_fake = register_fake  # type: ignore[assignment]
+
+
 def install() -> None:
+    _skip_missing_operators()
     stock_import = builtins.__import__
 
     def importing(
