@@ -18,6 +18,8 @@ from .verdicts import Discrepancy, Outcome, not_recurring
 
 # A property is vacuous if less than this share of the cases that ran could have failed.
 _LEAST_EFFECTIVE = 0.25
+# Fewer cases may all ask for the base model by chance.
+_FEWEST_TO_JUDGE = 8
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class Search:
         ran = counts.get("pass", 0) + counts.get("finding", 0)
         if not result.cases:
             self._fail("no case was run", None)
-        elif result.effective < _LEAST_EFFECTIVE * ran:
+        elif ran >= _FEWEST_TO_JUDGE and result.effective < _LEAST_EFFECTIVE * ran:
             self._fail(
                 f"vacuous: only {result.effective} of {ran} cases have an adapter effect above the bound",
                 None,

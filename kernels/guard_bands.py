@@ -1,6 +1,7 @@
 """Surrounds LoRA's GPU buffers with bands of a known byte, so that a stray write near one shows."""
 
 import functools
+import os
 import sys
 from typing import Any
 
@@ -14,6 +15,9 @@ _guarded: list[tuple[torch.Tensor, str]] = []
 
 def guard(tensor: torch.Tensor, name: str, word: int = 1) -> torch.Tensor:
     """The band behind the tensor starts at the next multiple of `word` bytes."""
+    # compute-sanitizer sees more, reads too, but only if each tensor is an allocation of its own.
+    if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:
+        return tensor
     if not tensor.is_cuda or not tensor.numel() or torch.cuda.is_current_stream_capturing():
         return tensor
     memory = tensor.new_full((-(-tensor.nbytes // word) * word + 2 * _BAND,), _FILL, dtype=torch.uint8)

@@ -15,12 +15,10 @@ from lora_conformance.strategies.cases.types import Adapter, Batch, Request
 
 BUILT_IN = known.load()
 OPEN = [entry for entry in BUILT_IN.entries if entry.applies_to(targets.PINNED)]
-FIXED = [entry for entry in BUILT_IN.entries if entry not in OPEN]
+FIXED = [entry for entry in BUILT_IN.entries if entry not in OPEN and "check=alignment" not in entry.when]
 
 
-@pytest.mark.parametrize(
-    "entry", [entry for entry in OPEN if "check=alignment" not in entry.when], ids=lambda entry: entry.id
-)
+@pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
 def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(judge, entry):
     for case in BUILT_IN.pinned[entry.id]:
         found = judge.evaluate(case).discrepancies
@@ -84,7 +82,8 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
 
 def test_a_property_whose_adapters_do_nothing_is_vacuous(judge, pinned_case):
     search = Search("", judge, Excuses(BUILT_IN, judge), Effort())
-    search.run(replace(pinned_case("rslora-ignored"), steps=(Batch((Request(None),)),)))
+    for seed in range(8):
+        search.run(replace(pinned_case("rslora-ignored"), steps=(Batch((Request(None),)),), seed=seed))
     result = search.conclude()
     assert (result.verdict, result.error.partition(":")[0]) == ("error", "vacuous")
 

@@ -70,7 +70,12 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
         # SGLang shares rotary tables between models, and sizing builds its model off the GPU.
         find("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
     with _defaults(case.server.dtype, device), model_folder.unquantized(case.model.family):
-        return model_class(config=config, quant_config=None)
+        try:
+            return model_class(config=config, quant_config=None)
+        except AssertionError as error:
+            if case.layout.dp > 1 and "Tensor parallel world size must divide" in str(error):
+                raise Absent(f"this release has no DP attention for {architecture}") from None
+            raise
 
 
 def checkpoint_tensors(case: ServingCase) -> list[tuple[str, torch.Tensor]]:

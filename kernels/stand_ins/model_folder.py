@@ -1,6 +1,7 @@
 """Inkling looks for a quantization config in its checkpoint's folder. A case has neither."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from unittest import mock
 
@@ -13,5 +14,9 @@ def unquantized(family: str) -> Iterator[None]:
         yield
         return
     note("model-folder")
-    with mock.patch("sglang.srt.models.inkling_common.quantization.get_quantization_config", lambda _: None):
+    look_up = mock.patch(
+        "sglang.srt.models.inkling_common.quantization.get_quantization_config", lambda _: None
+    )
+    # Its launcher would have set this.
+    with look_up, mock.patch.dict(os.environ, SGLANG_ENABLE_UNIFIED_RADIX_TREE="1"):
         yield

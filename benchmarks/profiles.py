@@ -1,0 +1,65 @@
+"""Times whole runs, and measures the memory of all their processes together.
+
+python benchmarks/profiles.py                       # smoke, ci, and one slice of ci at two scales
+python benchmarks/profiles.py -- --seed 3           # one run with these flags
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+SLICE = ("-k", "test_dense_layers or classic_kernels", "--no-pinned")
+DEFAULT_RUNS = (
+    ("--profile", "smoke"),
+    ("--profile", "ci"),
+    (*SLICE, "--scale", "0.5"),
+    (*SLICE, "--scale", "5"),
+)
+
+
+def shared_out_bytes(process: psutil.Process) -> int:
+    """A page that forked workers share counts once."""
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) << 10
+    return 0
+
+
+def measure(flags: tuple[str, ...]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "lora_conformance.cli.main",
+            "run",
+            "--sglang=1.0.1",
+            f"--report-dir={folder}",
+            *flags,
+        ]
+        started, peak = time.monotonic(), 0
+        run = psutil.Popen(command, stdout=subprocess.DEVNULL)
+        while run.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(map(shared_out_bytes, (run, *run.children(recursive=True)))))
+                run.wait(4)
+        seconds = time.monotonic() - started
+        kept = flags[flags.index("--report-dir") + 1] if "--report-dir" in flags else folder
+        report = json.loads(Path(kept, "report.json").read_text())
+    cases, kernel_cases = (
+        sum(entry[name] for entry in report["properties"]) for name in ("cases", "kernel_cases")
+    )
+    known = len({finding["known"] for finding in report["findings"] if finding["known"]})
+    figures = f"{seconds:.0f} s, {peak / 1e9:.1f} GB, {cases} cases, {kernel_cases} with kernels, {known} known findings"
+    print(f"{' '.join(flags)}: exit {run.wait()}, {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    for flags in [tuple(sys.argv[2:])] if sys.argv[1:2] == ["--"] else DEFAULT_RUNS:
+        measure(flags)
