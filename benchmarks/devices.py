@@ -73,9 +73,8 @@ def compare(worker: Evaluator, records: list[Record]) -> None:
         found = run(worker, record.group, record.case)
         tally["equal" if found == record else "different"] += 1
         if found != record:
-            print(
-                f"differs: {record.verdict} on the interpreter, {found.verdict} here: {msgspec.json.encode(record.case).decode()}"
-            )
+            print(f"differs: {record.verdict} on the interpreter, {found.verdict} here")
+            print(msgspec.json.encode(record.case).decode())
     print(
         worker.environment(),
         dict(tally),

@@ -60,7 +60,8 @@ def main() -> None:
                     equal += stock == fast
             slow, quick = (sum(map(float, log.read_text().split())) for log in logs)
             print(
-                f"{name}: stock {slow:.1f} s, sped up {quick:.2f} s, {slow / quick:.1f} times; {equal} of {CASES} cases bit for bit"
+                f"{name}: stock {slow:.1f} s, sped up {quick:.2f} s, {slow / quick:.1f} times;",
+                f"{equal} of {CASES} cases bit for bit",
             )
 
 

@@ -56,7 +56,9 @@ def measure(flags: tuple[str, ...]) -> None:
         sum(entry[name] for entry in report["properties"]) for name in ("cases", "kernel_cases")
     )
     known = len({finding["known"] for finding in report["findings"] if finding["known"]})
-    figures = f"{seconds:.0f} s, {peak / 1e9:.1f} GB, {cases} cases, {kernel_cases} with kernels, {known} known findings"
+    figures = (
+        f"{seconds:.0f} s, {peak / 1e9:.1f} GB, {cases} cases, {kernel_cases} with kernels, {known} known"
+    )
     print(f"{' '.join(flags)}: exit {run.wait()}, {figures}", flush=True)
 
 

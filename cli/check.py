@@ -57,10 +57,8 @@ def _show_trial(name: str, result: PropertyResult) -> None:
 
 
 def _show_launch(given: model_config.GivenModel, asked: launch.Launch, target: targets.Target) -> None:
-    model, server = given.model, asked.server
-    _say(
-        f"{target.name}: {model.family}, {len(model.layers)} layers, {layout_text(asked.layout)}, {server.backend}, {server.dtype}"
-    )
+    model = f"{given.model.family}, {len(given.model.layers)} layers"
+    _say(f"{target.name}: {model}, {layout_text(asked.layout)}, {asked.server.backend}, {asked.server.dtype}")
     lists = {
         "flags used": asked.used,
         "flags ignored": asked.ignored,

@@ -64,7 +64,7 @@ class Crew:
                 rank = waiting.pop(connection)
                 quiet_since = time.monotonic()
                 try:
-                    replies[rank] = connection.recv()  # type: ignore[union-attr]
+                    replies[rank] = workers[rank].connection.recv()
                 except (EOFError, OSError):
                     replies[rank], intact = Observation(stop=workers[rank].death(rank)), False
             now = time.monotonic()
@@ -100,7 +100,7 @@ class Crew:
         workers = self.hire(layout.tp if layout else 1)
         if (layout, gpus) != self._world:
             self._world = (layout, gpus)
-            self._rendezvous = layout and f"file://{self._home}/{uuid.uuid4().hex}"
+            self._rendezvous = f"file://{self._home}/{uuid.uuid4().hex}" if layout else None
         try:
             for rank, worker in enumerate(workers):
                 worker.connection.send(RunCase(case, rank, self._rendezvous, gpus))

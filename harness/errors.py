@@ -16,7 +16,7 @@ class CannotTest(Exception):
 
 
 def interrupt_once() -> None:
-    """Ctrl-C and SIGTERM both interrupt. A wrapper passes Ctrl-C on a second time, which would cut the clean-up short."""
+    """Ctrl-C and SIGTERM both interrupt. A wrapper's echo of the signal must not cut the clean-up short."""
     last = -math.inf
 
     def interrupt(*_: object) -> None:

@@ -68,7 +68,7 @@ def judge(case: Case, seen: Observation) -> Outcome:
         _judge_serving(case, seen, outcome)
     if stop := seen.stop:
         if stop.kind in ("refused", "absent", "error"):
-            outcome.verdict, outcome.reason, outcome.trace = stop.kind, stop.message, stop.trace  # type: ignore[assignment]
+            outcome.verdict, outcome.reason, outcome.trace = stop.kind, stop.message, stop.trace
         else:
             outcome.discrepancies.append(_stop_discrepancy(stop))
     # The same fault shows on every rank and in every layer. Its first sighting says it all.

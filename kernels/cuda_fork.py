@@ -43,7 +43,7 @@ def answering_queries() -> Iterator[None]:
     stock = {name: getattr(torch.cuda, name) for name in answers}
     vars(torch.cuda).update({name: answering(name, function) for name, function in stock.items()})
     # torch.get_device_module() asks the driver directly.
-    accelerator, torch._C._get_accelerator = torch._C._get_accelerator, lambda *_: torch.device("cuda")  # type: ignore[assignment]
+    accelerator, torch._C._get_accelerator = torch._C._get_accelerator, lambda *_: torch.device("cuda")
     try:
         yield
     finally:

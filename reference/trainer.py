@@ -73,7 +73,7 @@ class Prompt:
         handles = [
             module.register_forward_hook(self._hook(name)) for name, module in trainer.model.named_modules()
         ]
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             scores = trainer.score(self._adapter, ids, next_ids)
             self.logprobs: Floats = scores.detach().numpy()
             self.bounds = np.array([self._bound(score) for score in scores])
@@ -151,7 +151,7 @@ class Prompt:
             return False
         difference = np.nan_to_num(np.abs(got - hidden.detach().numpy()), nan=np.inf)
         worst = np.unravel_index(np.argmax(difference), difference.shape)
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             return bool(difference[worst] > self._bound(hidden[int(worst[0]), int(worst[1])]))
 
 

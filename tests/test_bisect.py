@@ -13,7 +13,10 @@ from lora_conformance.strategies.cases import files
 from lora_conformance.strategies.cases.types import Adapter, Batch, ServingCase
 
 LAYERS = "python/sglang/srt/lora/layers.py"
-WRONG = "\n_stock = RowParallelLinearWithLoRA.forward\nRowParallelLinearWithLoRA.forward = lambda *a: (_stock(*a)[0] + 1,)\n"
+WRONG = """
+_stock = RowParallelLinearWithLoRA.forward
+RowParallelLinearWithLoRA.forward = lambda *a: (_stock(*a)[0] + 1,)
+"""
 CRASH = "\nRowParallelLinearWithLoRA.forward = lambda *a: {}[0]\n"
 
 

@@ -56,7 +56,11 @@ def test_the_speed_up_changes_no_bit(judge, strategy):
 
 
 def test_the_speed_up_steps_aside_on_an_unknown_triton():
-    script = "import triton; triton.__version__ = '9.0.0'\nfrom lora_conformance.kernels import runner\nprint(runner.prepare('cpu', stock=False)['interpreter'])"
+    script = (
+        "import triton; triton.__version__ = '9.0.0'\n"
+        "from lora_conformance.kernels import runner\n"
+        "print(runner.prepare('cpu', stock=False)['interpreter'])"
+    )
     assert (
         subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True).stdout
         == "stock\n"

@@ -97,5 +97,6 @@ def show_coverage(reach: Reach, root: Path) -> None:
     for name, n in sorted(totals.items()):
         lines, branches_taken = n["run"] / max(n["lines"], 1), n["taken"] / max(n["exits"], 1)
         print(
-            f"{lines:6.1%} of {n['lines']:5} lines, {branches_taken:6.1%} of {n['exits']:5} branches, {n['hardware']:4} lines need hardware  {name}"
+            f"{lines:6.1%} of {n['lines']:5} lines, {branches_taken:6.1%} of {n['exits']:5} branches,",
+            f"{n['hardware']:4} lines need hardware  {name}",
         )

@@ -50,7 +50,8 @@ def compare(case: ServingCase, seen: Observation, outcome: Outcome) -> None:
                     token = int(np.argmax(wrong))
                     message = (
                         f"rank {rank}, step {step}, token {prompt.local_rows.start + token} ({whose(adapter)}): "
-                        f"logprob {got[token]:.6g}, expected {prompt.logprobs[token]:.6g} within {prompt.bounds[token]:.2g}\n"
+                        f"logprob {got[token]:.6g}, expected {prompt.logprobs[token]:.6g} "
+                        f"within {prompt.bounds[token]:.2g}\n"
                         f"largest difference {drift.largest:.3g}, mean {drift.mean:.3g}; "
                         f"{_first_divergence(case, prompt, seen, spot, prompt.local_rows)}"
                     )

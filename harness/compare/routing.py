@@ -37,7 +37,8 @@ def _entries(
                 "tail": "position past the tokens,",
                 "enabled": "slot",
             }
-            message = f"step {step}, {what[signature]} {position}: expected {max(allowed[position])}, got {got[position]}"
+            values = f"expected {max(allowed[position])}, got {got[position]}"
+            message = f"step {step}, {what[signature]} {position}: {values}"
             yield Discrepancy("wrong-value", f"mapping {signature}", message, picture=picture(wrong[None]))
 
 
@@ -55,7 +56,7 @@ def compare_alignment(case: AlignmentCase, seen: Observation) -> Iterator[Discre
     """A block is (slot, expert, its routes). Order is free, and so is the place of a route to no expert."""
     blocks = seen.tensors[Spot(0, 0, None, "alignment", "blocks")]
     count = sum(segment.tokens for segment in case.segments) * case.top_k
-    got = defaultdict(list)
+    got: dict[tuple[int, int], list[int]] = defaultdict(list)
     for slot, expert, *routes in blocks.tolist():
         if 0 <= expert < case.experts:
             got[slot, expert] += [route for route in routes if route != count]

@@ -174,7 +174,7 @@ def _nemotron_h(config: _Config) -> dict[str, Any]:
 
 def _fields(config: _Config, family: str) -> dict[str, Any]:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    fields = {
+    fields: dict[str, Any] = {
         "family": family,
         "hidden": hidden,
         "heads": heads,

@@ -213,7 +213,8 @@ class _Folder:
         if not grouped:
             example = f", such as {others[0][:160]}" if others else ""
             raise BadInput(
-                f"the adapter {folder.path} is empty or for another model: none of its {len(others)} tensors{example} is a LoRA matrix of this one"
+                f"the adapter {folder.path} is empty or for another model: "
+                f"none of its {len(others)} tensors{example} is a LoRA matrix of this one"
             )
         self._add_strays(given, others)
         layers = []

@@ -70,7 +70,8 @@ def _picture(rows: Sequence[str]) -> str:
 
 def _panel(name: str, where: str, cell: Cell) -> str:
     return (
-        f'<section id="{name}"><a class="close" href="#-">Close</a><h2>{escape(where)}</h2><h3>{escape(cell.heading)}</h3>'
+        f'<section id="{name}"><a class="close" href="#-">Close</a>'
+        f"<h2>{escape(where)}</h2><h3>{escape(cell.heading)}</h3>"
         f"<pre>{escape(chr(10).join(cell.description))}</pre><pre>{escape(cell.message)}</pre>{_picture(cell.picture)}"
         f'<p>Replay it:</p><pre class="command">{escape(cell.replay)}</pre>'
         f"<details><summary>The case file</summary><pre>{escape(cell.case_text)}</pre></details></section>"

@@ -104,13 +104,13 @@ class Undeliverable(Exception):
 
 
 def _keep_openable(tensors: Iterable[torch.Tensor], kept: list[torch.Tensor]) -> None:
-    """CUDA cannot open a handle in the process that made it, and rank 0 is that process. It takes the memory as it is."""
+    """CUDA cannot open a handle in the process that made it. Rank 0 is that process, so it gets the memory itself."""
     for tensor in tensors:
         kept.append(tensor)
         if tensor.is_cuda:
             storage = tensor.untyped_storage()
-            _, handle, _, offset, *_ = storage._share_cuda_()  # type: ignore[no-untyped-call]
-            reductions.shared_cache[handle, offset] = reductions.StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+            _, handle, _, offset, *_ = storage._share_cuda_()
+            reductions.shared_cache[handle, offset] = reductions.StorageWeakRef(storage)
 
 
 def _sent_tensors(server: Server, load: Load, kept: list[torch.Tensor]) -> tuple[Any, str | None]:

@@ -26,9 +26,9 @@ def _attend(
     start = 0
     for length in request_lengths:
         span = slice(start, start + length)
-        by_head = (tensor[span].transpose(0, 1).double() for tensor in (queries, keys, values))
+        q, k, v = (tensor[span].transpose(0, 1).double() for tensor in (queries, keys, values))
         attended = torch.nn.functional.scaled_dot_product_attention(
-            *by_head, is_causal=True, scale=layer.scaling, enable_gqa=True
+            q, k, v, is_causal=True, scale=layer.scaling, enable_gqa=True
         )
         output[span] = attended.transpose(0, 1)
         start += length

@@ -31,8 +31,8 @@ def snapshot(backend: Any) -> Snapshot:
 
 def _restore(state: Snapshot) -> None:
     for owner, attributes in state:
-        vars(owner).clear()
-        vars(owner).update(attributes)
+        owner.__dict__.clear()
+        owner.__dict__.update(attributes)
 
 
 @contextlib.contextmanager

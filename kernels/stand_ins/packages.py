@@ -79,7 +79,7 @@ _ANY_SCHEMA = {"__get_pydantic_core_schema__": classmethod(_any_schema)}
 
 
 @functools.cache
-def placeholder(path: str) -> Placeholder:
+def placeholder(path: str) -> Any:
     return Placeholder(path, (), _ANY_SCHEMA | {"__version__": "0"})
 
 
@@ -104,7 +104,7 @@ def _skip_missing_operators() -> None:
             return function or (lambda decorated: decorated)
         return stock(name, function, **options)
 
-    torch.library.register_fake = register_fake  # type: ignore[assignment]
+    torch.library.register_fake = register_fake
 
 
 def install() -> None:
@@ -141,4 +141,4 @@ def install() -> None:
         note("missing-packages")
         return placeholder(name if fromlist else package)
 
-    builtins.__import__ = importing  # type: ignore[assignment]
+    builtins.__import__ = importing
