@@ -19,7 +19,7 @@ from .bridge.probes import modules_named
 from .bridge.runtime import Seat
 from .checks import alignment, mapping, serving
 from .interpreter import launches
-from .stand_ins import usage
+from .stand_ins import aligners, usage
 
 # The releases of Triton that the speed-up is known to be right for.
 ACCELERATED_TRITON = ("3.7.",)
@@ -48,6 +48,8 @@ class Place:
 
 def prepare(device: str, stock: bool) -> dict[str, str]:
     """Readies a new worker, and says what it runs on."""
+    # After a fork torch rebuilds its thread pool on first use, and two loader threads would race to do so.
+    torch.set_num_threads(1)
     environment = {"torch": str(torch.__version__), "triton": triton.__version__}
     if device == "cuda":
         return environment | gpu.description()
@@ -94,11 +96,14 @@ def observe(case: Case, place: Place) -> Observation:
 
     launches.listeners[:] = [note_launch]
     usage.begin_case()
+    aligners.overruns.clear()
     watch = watchdog.watching(progress) if place.device == "cpu" else contextlib.nullcontext()
     with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
         try:
             with watch:
                 _run(case, place, Path(folder), seen)
+            if aligners.overruns:
+                raise aligners.overruns[0]
         except (Exception, watchdog.Spinning) as error:
             seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
     seen.stand_ins = set(usage.used)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from lora_conformance.harness import crew, targets
+from lora_conformance.harness import crew, evaluate, targets
 from lora_conformance.harness.evaluate import evaluator
 from lora_conformance.strategies.cases.types import (
     Adapter,
@@ -20,6 +20,7 @@ from lora_conformance.strategies.cases.types import (
     Layout,
     Model,
     Request,
+    Server,
     ServingCase,
 )
 
@@ -176,3 +177,40 @@ RowParallelLinearWithLoRA.forward = _launching(RowParallelLinearWithLoRA.forward
         )
         (found,) = judge.evaluate(replace(O_PROJ, compilation=Compilation("_planted"))).discrepancies
     assert found.key == ("does-not-compile", "_planted")
+
+
+def test_a_mended_fault_is_reported_as_fixed(copy_sglang, command, tmp_path):
+    minus_one_past_the_segments = """
+def _mended(stock):
+    def compute(num_tokens, seg_indptr, lora_ranks, weight_indices, enabled, mapping, **options):
+        if mapping is None:
+            mapping = torch.empty(num_tokens, dtype=torch.int32)
+        mapping.fill_(-1)
+        enabled, _ = stock(int(seg_indptr[-1]), seg_indptr, lora_ranks, weight_indices, enabled, mapping, **options)
+        return enabled, mapping[:num_tokens]
+
+    compute.__wrapped__ = stock
+    return compute
+
+
+_compute_moe_lora_info = _mended(_compute_moe_lora_info)
+"""
+    tree = copy_sglang(tmp_path / "tree", {"srt/lora/backend/base_backend.py": minus_one_past_the_segments})
+    done = command("run", "--sglang", tree, "-k", "mapping or pinned", "--scale=0.2", "-n0")
+    report = json.loads((tmp_path / "conformance-report/report.json").read_text())
+    assert (done.returncode, report["fixed"]) == (0, ["foreign-token-sentinel"]), done.stdout
+    assert [entry["verdict"] for entry in report["properties"] if entry["name"].startswith("mapping")] == [
+        "pass"
+    ] * 2
+
+
+@pytest.mark.parametrize("policy", ["lru", "fifo"])
+def test_a_pool_that_evicts_by_the_other_policy_is_a_finding(judge, policy):
+    steps = tuple(Batch((Request(index),)) for index in (0, 1, 0, 2))
+    case = ServingCase(
+        "layers", server=Server(slots=3, eviction=policy), adapters=O_PROJ.adapters * 3, steps=steps
+    )
+    seen = judge.observe(case)
+    other = replace(case, server=Server(slots=3, eviction="fifo" if policy == "lru" else "lru"))
+    assert evaluate.judge(case, seen).verdict == "pass"
+    assert [found.signature for found in evaluate.judge(other, seen).discrepancies] == ["eviction order"]

@@ -1,5 +1,6 @@
 """Checks the manager's books after each step against what the history implies."""
 
+import itertools
 from collections.abc import Iterator
 
 from ...strategies.cases.history import History
@@ -56,6 +57,33 @@ def _residency(history: History, before: PoolState | None, state: PoolState) -> 
         yield "needless eviction", f"{whose(min(gone))} was evicted while a slot is free", min(gone)
 
 
+def _eviction_order(case: ServingCase, history: History, states: list[PoolState]) -> Complaints:
+    """Adapters that came in, or were last used, in one step may go in any order."""
+
+    def asked(step: int) -> set[int | None]:
+        return {request.adapter for request in getattr(case.steps[step], "requests", ())}
+
+    def age(index: int) -> int:
+        step = len(states) - 2
+        while (
+            step
+            and index in states[step - 1].slots
+            and not (case.server.eviction == "lru" and index in asked(step))
+        ):
+            step -= 1
+        return -step
+
+    held = states[-2].slots.keys() & history.names.keys() if len(states) > 1 else set()
+    evictable, kept = held - history.pinned - asked(len(states) - 1), states[-1].slots.keys()
+    for gone, stayed in itertools.product(sorted(evictable - kept), sorted(evictable & kept)):
+        if age(gone) < age(stayed):
+            yield (
+                "eviction order",
+                f"{case.server.eviction} evicted {whose(gone)}, and kept the older {whose(stayed)}",
+                gone,
+            )
+
+
 def _complaints(
     case: ServingCase, history: History, rank: int, step: Step, states: list[PoolState]
 ) -> Complaints:
@@ -66,6 +94,7 @@ def _complaints(
             return
     elif isinstance(step, Batch):
         yield from _residency(history, earlier[-1] if earlier else None, state)
+        yield from _eviction_order(case, history, states)
     yield from _update(state)
     yield from _books(history, state)
 

@@ -64,7 +64,7 @@ def run(case: MappingCase, device: str, seen: Observation) -> None:
             results = {"tokens": mapping, "enabled": enabled}
             if buffer is not None:
                 results["tail"] = buffer[step.tokens :]
-        if case.path == "kernel" and step.tokens and step.segments and seen.launches == launches:
+        if case.path == "kernel" and step.tokens > step.foreign and seen.launches == launches:
             raise SetUpError("the mapping wrapper did not launch its kernel")
         for name, tensor in results.items():
             seen.tensors[Spot(0, index, None, "mapping", name)] = (

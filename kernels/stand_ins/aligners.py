@@ -12,6 +12,15 @@ from ..interpreter.launches import KernelError
 from .usage import StandInError, note
 
 Ints = NDArray[Any]
+# SGLang catches any exception of one aligner and tries another. The real kernel would not have raised.
+overruns: list[KernelError] = []
+
+
+def _overrun() -> KernelError:
+    error = KernelError("the aligner")
+    error.__cause__ = OutOfBounds("writes past the buffers that it was given", "outputs")
+    overruns.append(error)
+    return error
 
 
 def _fill_blocks(routes: Ints, wanted: Ints, block: int, order: Ints, experts: Ints) -> int:
@@ -22,9 +31,7 @@ def _fill_blocks(routes: Ints, wanted: Ints, block: int, order: Ints, experts: I
         members = np.flatnonzero((routes == expert) & wanted)
         blocks = -(-members.size // block)
         if end + blocks * block > min(order.size, experts.size * block):
-            raise KernelError("the aligner") from OutOfBounds(
-                "writes past the buffers that it was given", "outputs"
-            )
+            raise _overrun()
         order[end : end + members.size] = members
         experts[end // block : end // block + blocks] = expert
         end += blocks * block
@@ -36,6 +43,8 @@ def _align(
 ) -> None:
     """Like sgl_kernel's, where expert -1 has blocks too, and comes first."""
     note("moe-aligner")
+    if not len(length):
+        raise _overrun()
     flat = routes.reshape(-1).numpy()
     length[0] = _fill_blocks(flat, np.ones(flat.size, dtype=bool), block, order.numpy(), experts.numpy())
 

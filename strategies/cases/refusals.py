@@ -15,7 +15,8 @@ _ORDINARY = {
     "reordered-keys",
     "some-layers",
 }
-_ODD_SERVERS = {"far-slot", "fused-shared-expert", "odd-max-rank"}
+# Open faults need these, and a refusal would be a fix.
+_ODD_SERVERS = {"family=nemotron_h", "weight-update", "far-slot", "fused-shared-expert", "odd-max-rank"}
 
 
 def may_be_refused(case: Case) -> bool:
@@ -32,6 +33,6 @@ def may_be_refused(case: Case) -> bool:
             and case.model.experts
             and not any(site.experts for site in targeted_sites(case))
         )
-        or {"strict-loading", "family=nemotron_h"} <= holding
+        or (server.backend == "torch_native" and holding & {"graph", "pruned-logits"})
         or {"virtual-experts", "dtype=float32"} <= holding
     )

@@ -1,0 +1,66 @@
+"""Each open finding has a control: its pinned case with only the cause taken away. That rules out our own code."""
+
+import pytest
+from msgspec.structs import replace
+
+from lora_conformance.strategies.cases.adapter_files import PEFT_PREFIX
+from lora_conformance.strategies.cases.types import Batch, Request
+
+QKV = ("q_proj", "k_proj", "v_proj")
+
+
+def adapter(**changes):
+    return lambda case: replace(case, adapters=(replace(case.adapters[0], **changes),))
+
+
+def server(**changes):
+    return lambda case: replace(case, server=replace(case.server, **changes))
+
+
+def renamed_embedding(case):
+    tables = ("backbone.embeddings", "model.embed_tokens")
+    pairs = [tuple(f"{PEFT_PREFIX}{table}.lora_embedding_{side}" for table in tables) for side in "AB"]
+    return adapter(renames=tuple(pairs))(case)
+
+
+def whole_prompts(case):
+    return replace(case, steps=tuple(replace(step, scores_prompt=True) for step in case.steps))
+
+
+CONTROLS = {
+    "mixed-outer-keys": adapter(expert_format="packed"),
+    "mixed-outer-keys-silent": adapter(key_order=0, source="safetensors"),
+    "foreign-token-sentinel": lambda c: replace(c, steps=tuple(replace(step, foreign=0) for step in c.steps)),
+    "expert-past-end": lambda c: replace(c, model=replace(c.model, fused_shared_expert=False)),
+    "rslora-ignored": adapter(rslora=False),
+    "q-without-v": adapter(targets=QKV),
+    "one-sided-experts": server(listed_targets=("gate_up_proj", "down_proj")),
+    "peft-batched-experts": adapter(expert_format="numbered"),
+    "late-shared-outer": server(declare_shared_outer=True),
+    "odd-rank-virtual": server(max_rank=16),
+    "rank-pattern": adapter(rank_pattern=()),
+    "first-part-missing": adapter(targets=QKV),
+    "q-a-without-kv-a": adapter(targets=("q_a_proj", "kv_a_proj_with_mqa")),
+    "unknown-modules": adapter(strays=()),
+    "interleaved-gate-up": adapter(fused=True),
+    "nemotron-up-proj": adapter(targets=("down_proj",)),
+    "nemotron-embeddings": renamed_embedding,
+    "float32-virtual": server(dtype="float16"),
+    "torch-graph-rank": server(graph_batch=0),
+    "torch-graph-verify": server(backend="triton"),
+    "torch-pruned-logits": whole_prompts,
+    "update-skips-experts": lambda c: replace(c, steps=c.batches),
+    "update-wrapped-kv-b": lambda c: replace(c, steps=(Batch((Request(0),)),)),
+    "int32-slot-offset": server(slots_before=4094),
+}
+
+
+@pytest.mark.parametrize("name", CONTROLS)
+def test_the_control_passes(judge, pinned_case, name):
+    outcome = judge.evaluate(CONTROLS[name](pinned_case(name)))
+    assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
+
+
+@pytest.mark.parametrize("name", ["peft-batched-experts", "first-part-missing", "unknown-modules"])
+def test_strict_loading_turns_a_loss_into_a_refusal(judge, pinned_case, name):
+    assert judge.evaluate(server(strict_loading=True)(pinned_case(name))).verdict == "refused"
