@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import io
 import os
 import sys
 from typing import NoReturn
@@ -50,6 +51,9 @@ def _fail(cause: object, code: int) -> int:
 
 def main(words: list[str] | None = None) -> int:
     errors.interrupt_once()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not cost the verdict.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(sys.argv[1:] if words is None else words)
     except BadInput as error:

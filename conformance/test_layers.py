@@ -8,6 +8,7 @@ from lora_conformance.strategies.layers import (
     absorbed_cases,
     far_slot_cases,
     layer_cases,
+    long_graph_cases,
     published_twin_cases,
     tuned_shape_cases,
 )
@@ -50,6 +51,12 @@ def test_the_whole_moe_layer_matches_the_reference(conforms, case):
 @given(case=layer_cases(serving.anywhere, graphs=True))
 def test_graph_padded_batches_match_the_reference(conforms, case):
     """Graphs are captured with base-model requests, and replayed with other batches."""
+    conforms(case)
+
+
+@pytest.mark.cases(12)
+@given(case=long_graph_cases())
+def test_a_short_prefill_after_a_long_one_in_the_same_graph(conforms, case):
     conforms(case)
 
 

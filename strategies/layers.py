@@ -45,6 +45,9 @@ def layer_cases(
     families = [family for family in _families(scope, backends) if layout.ep == 1 or family != "gpt_oss"]
     model = serving.model_for(draw, families, layout, moe or one_in(draw, 2), large)
     server = serving.server_for(draw, backends, large)
+    if scope is serving.vocabulary and one_in(draw, 8):
+        # The embedding kernels take 128 of the rank at a time.
+        server = replace(server, max_rank=space.current().large_max_ranks[-1])
     case = serving.with_adapters(draw, "layers", model, layout, server, scope, most_sites=2)
     return serving.with_batches(draw, case, large, graphs)
 
@@ -74,6 +77,17 @@ def tuned_shape_cases(draw: Draw) -> ServingCase:
 
     case = serving.with_adapters(draw, "layers", model, Layout(), server, is_wide, most_sites=1)
     return serving.with_batches(draw, case, {"tokens"} if one_in(draw, 6) else {"one batch"})
+
+
+@st.composite
+def long_graph_cases(draw: Draw) -> ServingCase:
+    """A prefill graph of more chunks than the least that its buffers are given."""
+    server = replace(serving.server_for(draw, ("csgmv", "triton")), chunk=16)
+    case = serving.with_adapters(draw, "layers", Model(), Layout(), server, serving.dense, most_sites=1)
+    askers = [*range(len(case.adapters)), None][: case.server.slots]
+    long = Batch(tuple(Request(asker, pick(draw, (97, 129, 300))) for asker in askers))
+    server = replace(case.server, graph_tokens=long.tokens + pick(draw, (0, 3)))
+    return replace(case, server=server, steps=(long, Batch(graph_padding=server.graph_tokens)))
 
 
 def any_kernel_cases() -> st.SearchStrategy[ServingCase]:

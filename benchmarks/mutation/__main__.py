@@ -19,6 +19,7 @@ import time
 import tomllib
 from pathlib import Path
 
+from lora_conformance.fixtures.conforms import by_layout
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.evaluate import Evaluator
 from lora_conformance.harness.messages import Hello
@@ -31,7 +32,7 @@ EQUIVALENT = tomllib.loads(Path(__file__).with_name("equivalent.toml").read_text
 
 
 def in_turns(cases: list[reach.Baseline]) -> list[reach.Baseline]:
-    """Each property in turn, so that none uses up the time."""
+    """Each property in turn, so that none uses up the time. Starting ranks is slow, so those come in layouts."""
     by_property = collections.defaultdict(list)
     for one in cases:
         by_property[one.property].append(one)
@@ -39,7 +40,10 @@ def in_turns(cases: list[reach.Baseline]) -> list[reach.Baseline]:
         zip(itertools.accumulate(one.seconds for one in own), own, strict=True)
         for own in by_property.values()
     ]
-    return [one for _, one in sorted(itertools.chain(*clock), key=lambda pair: pair[0])]
+    ranked = sorted(
+        itertools.chain(*clock), key=lambda pair: (pair[0] // 1, by_layout(pair[1].case), pair[0])
+    )
+    return [one for _, one in ranked]
 
 
 class Trial:
@@ -95,8 +99,8 @@ def summarize(chosen: list[mutants.Mutant], results: dict[str, str]) -> None:
         tally[state] += 1
         if state in ("survived", "stops the run"):
             print(f"{mutant.id}  {results[mutant.id]}")
-    counted = len(chosen) - tally["equivalent"]
-    print(f"{dict(tally)}: {tally['caught']} of {counted} caught, {tally['caught'] / counted:.1%}")
+    counted, red = len(chosen) - tally["equivalent"], tally["caught"] + tally["stops the run"]
+    print(f"{dict(tally)}: {red} of {counted} fail the run, {red / counted:.1%}")
 
 
 def _try(index: int) -> tuple[str, str]:

@@ -18,7 +18,7 @@ def finding_cell(report: dict[str, Any], finding: dict[str, Any], folder: Path) 
         finding["message"],
         finding["picture"],
         replay_command(path, report["target"]["spec"], report["device"]),
-        path.read_text(),
+        path.read_text(encoding="utf-8"),
     )
 
 
