@@ -15,7 +15,7 @@ from .trials import Planner, Trial
 from .views import GivenAdapter
 
 _REDUCTIONS = 16
-_MOST_TOGETHER = 4
+_TOGETHER, _MOST_TOGETHER = "all adapters", 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Examination:
         self._pursuit = Pursuit(judge.evaluate, self._excuses, _REDUCTIONS)
         self._settled: dict[object, Finding] = {}
         self.results: list[PropertyResult] = []
-        self.sightings: dict[object, Sighting] = {}
+        self.sightings: dict[tuple[str, object], Sighting] = {}
 
     def _settle(self, case: Case, found: Discrepancy, known: str | None) -> Finding | None:
         if (fault := known or found.key) not in self._settled:
@@ -116,4 +116,7 @@ class Examination:
     def examine_together(self, adapters: list[GivenAdapter]) -> None:
         views = [given.views[0] for given in adapters if given.views]
         for start in range(0, len(views) - 1, _MOST_TOGETHER - 1):
-            self._run("together", self._planner.at_startup(*views[start : start + _MOST_TOGETHER])[0])
+            self._run(_TOGETHER, self._planner.at_startup(*views[start : start + _MOST_TOGETHER])[0])
+        alone = {fault for subject, fault in self.sightings if subject != _TOGETHER}
+        for fault in alone:
+            self.sightings.pop((_TOGETHER, fault), None)

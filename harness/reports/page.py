@@ -13,7 +13,8 @@ body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; }
 th, td { border: 1px solid var(--line); padding: .25rem .45rem; text-align: center; white-space: nowrap; }
-thead th { font-size: .8rem; }
+thead th { font-size: .8rem; vertical-align: bottom; }
+thead span { writing-mode: vertical-rl; rotate: 180deg; }
 tbody th { text-align: left; font-weight: 500; position: sticky; left: 0; background: Canvas; }
 td a { display: block; color: white; text-decoration: none; }
 td.finding { background: var(--bad); } td.known { background: var(--known); }
@@ -58,7 +59,7 @@ def _picture(rows: Sequence[str]) -> str:
     if not rows:
         return ""
     boxes = "".join(
-        f'<rect x="{10 * x}" y="{10 * y}" width="9" height="9"{" class=wrong" * (mark == "x")}/>'
+        f'<rect x="{10 * x}" y="{10 * y}" width="9" height="9" class="{"wrong" if mark == "x" else "right"}"/>'
         for y, row in enumerate(rows)
         for x, mark in enumerate(row)
     )
@@ -92,7 +93,7 @@ def write(table: Table, path: Path) -> None:
                 f'<td class="{cell.verdict}" title="{escape(cell.heading or cell.verdict)}">{mark}</td>'
             )
         body.append(f'<tr><th scope="row">{escape(row)}</th>{"".join(cells)}</tr>')
-    head = "".join(f'<th scope="col">{escape(column)}</th>' for column in ("", *table.columns))
+    head = "".join(f'<th scope="col"><span>{escape(column)}</span></th>' for column in ("", *table.columns))
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>{escape(table.title)}</title><style>{_STYLE}</style><h1>{escape(table.title)}</h1>"
