@@ -55,6 +55,7 @@ def test_graph_padded_batches_match_the_reference(conforms, case):
 
 
 @pytest.mark.cases(12)
+@pytest.mark.not_in_smoke
 @given(case=long_graph_cases())
 def test_a_short_prefill_after_a_long_one_in_the_same_graph(conforms, case):
     conforms(case)
@@ -79,6 +80,7 @@ def test_small_twins_of_published_models_match_the_reference(conforms, case):
 
 
 @pytest.mark.cases(8)
+@pytest.mark.not_in_smoke
 @pytest.mark.needs("cpu")
 @given(case=far_slot_cases())
 def test_a_slot_past_element_two_to_the_31_is_read_right(conforms, case):

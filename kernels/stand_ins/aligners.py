@@ -39,11 +39,19 @@ def _fill_blocks(routes: Ints, wanted: Ints, block: int, order: Ints, experts: I
 
 
 def _align(
-    routes: Any, _buckets: int, block: int, order: Any, experts: Any, length: Any, *_: Any, **__: Any
+    routes: Any,
+    buckets: int,
+    block: int,
+    order: Any,
+    experts: Any,
+    length: Any,
+    sums: Any,
+    *_: Any,
+    **__: Any,
 ) -> None:
     """Like sgl_kernel's, where expert -1 has blocks too, and comes first."""
     note("moe-aligner")
-    if not len(length):
+    if not len(length) or len(sums) <= buckets:
         raise _overrun()
     flat = routes.reshape(-1).numpy()
     length[0] = _fill_blocks(flat, np.ones(flat.size, dtype=bool), block, order.numpy(), experts.numpy())
@@ -55,6 +63,8 @@ def _align_by_adapter(
     """Like SGLang's JIT-built one, which leaves out disabled slots and ids that are no expert's."""
     note("lora-aligner")
     all_slots, _, _, order, experts, lengths, enabled = rest[:7]
+    if len(lengths) < all_slots:
+        raise _overrun()
     flat, owners = routes.reshape(-1).numpy(), np.full(len(routes), -1)
     for slot, start, end in zip(slots.tolist(), starts.tolist(), starts.tolist()[1:], strict=False):
         owners[start:end] = slot
