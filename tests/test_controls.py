@@ -49,6 +49,7 @@ CONTROLS = {
     "torch-graph-rank": server(graph_batch=0),
     "torch-graph-verify": server(backend="triton"),
     "torch-pruned-logits": whole_prompts,
+    "torch-merged-segments": lambda c: replace(c, steps=(Batch((Request(0, 257),)),)),
     "update-skips-experts": lambda c: replace(c, steps=c.batches),
     "update-wrapped-kv-b": lambda c: replace(c, steps=(Batch((Request(0),)),)),
     "int32-slot-offset": server(slots_before=4094),

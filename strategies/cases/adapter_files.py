@@ -137,10 +137,13 @@ def _pattern(model: Model, adapter: Adapter, entries: tuple[Override, ...]) -> d
 def adapter_config(model: Model, adapter: Adapter) -> dict[str, Any]:
     modules = _modules(model, adapter)
     as_parameters = [entry for entry in modules if entry[0].experts and adapter.expert_format == "peft"]
-    wrapped = [entry for entry in modules if entry not in as_parameters]
-
-    names = sorted({site.module if site.comes_whole else name for site, name, _ in wrapped})
-    paths = sorted({f"{site.parent}.{name}".lstrip(".") for site, name, _ in wrapped})
+    wrapped = [
+        (site, site.module if site.comes_whole else name)
+        for site, name, parts in modules
+        if (site, name, parts) not in as_parameters
+    ]
+    names = sorted({name for _, name in wrapped})
+    paths = sorted({f"{site.parent}.{name}".lstrip(".") for site, name in wrapped})
     spellings = {
         "names": names,
         "paths": paths,

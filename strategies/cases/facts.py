@@ -1,5 +1,6 @@
 """Named facts about a case. A known finding's condition is a list of them."""
 
+import itertools
 from collections.abc import Callable
 
 from .families import FAMILIES
@@ -20,6 +21,20 @@ def _wraps_experts(case: ServingCase) -> bool:
     return bool(case.model.experts) and (named or spelled_all)
 
 
+def _names_half_of_the_experts(case: ServingCase) -> bool:
+    named = {site.module for site in targeted_sites(case)}
+    return bool(case.model.experts) and ("down_proj" in named) != bool(named & {"gate_up_proj", "up_proj"})
+
+
+def _longest_run(batch: Batch) -> int:
+    """The most tokens that neighbouring requests for one adapter have together, if there are two or more."""
+    runs = [
+        [request.tokens for request in run]
+        for _, run in itertools.groupby(batch.requests, lambda r: r.adapter)
+    ]
+    return max((sum(run) for run in runs if len(run) > 1), default=0)
+
+
 def _prunes(batch: Batch) -> bool:
     """Whether the LM head sees other rows than the layers before it."""
     lengths = [request.tokens for request in batch.requests]
@@ -36,6 +51,8 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     ),
     "experts": lambda c: c.model.experts,
     "wrapped-experts": _wraps_experts,
+    "half-of-the-experts-named": _names_half_of_the_experts,
+    "long-run-of-one-adapter": lambda c: any(_longest_run(batch) > 256 for batch in c.batches),
     "gated-experts": lambda c: c.model.experts and FAMILIES[c.model.family].gated,
     "shared-expert": lambda c: c.model.shared_inner,
     "fused-shared-expert": lambda c: c.model.fused_shared_expert,
