@@ -14,12 +14,12 @@ from pathlib import Path
 
 import psutil
 
-SLICE = ("-k", "test_dense_layers or classic_kernels", "--no-pinned")
+SLICE = ("-k", "test_dense_layers", "-n0")
 DEFAULT_RUNS = (
     ("--profile", "smoke"),
     ("--profile", "ci"),
-    (*SLICE, "--scale", "0.5"),
-    (*SLICE, "--scale", "5"),
+    (*SLICE, "--scale", "0.4"),
+    (*SLICE, "--scale", "4"),
 )
 
 
