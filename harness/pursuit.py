@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 from ..strategies.cases import smaller
+from ..strategies.cases.facts import facts
 from ..strategies.cases.sites import Site, targeted_sites
 from ..strategies.cases.types import Case, ServingCase
 from .excuses import Excuses
 from .results import Finding
 from .verdicts import Discrepancy, Outcome
 
-# Each try at a smaller hang waits for the hang.
-_HANG_REDUCTIONS = 3
+# Each try at a smaller hang waits for the hang, and each try at a far slot builds a huge pool.
+_SLOW_REDUCTIONS = 3
 _PAPER_REDUCTIONS = 300
 
 
@@ -51,11 +52,8 @@ class Pursuit:
             finding, smaller.reduce(finding.case, on_paper, _PAPER_REDUCTIONS)
         ):
             return
-        budget = (
-            min(self._reductions, _HANG_REDUCTIONS)
-            if finding.discrepancy.kind == "hang"
-            else self._reductions
-        )
+        is_slow = finding.discrepancy.kind == "hang" or "far-slot" in facts(finding.case)
+        budget = min(self._reductions, _SLOW_REDUCTIONS) if is_slow else self._reductions
         smaller.reduce(
             finding.case, lambda case: self._moves_to(finding, case), budget, worth_trying=on_paper
         )

@@ -48,6 +48,7 @@ CONTROLS = {
     "float32-virtual": server(dtype="float16"),
     "torch-graph-rank": server(graph_batch=0),
     "torch-graph-verify": server(backend="triton"),
+    "torch-stale-segments": server(backend="triton"),
     "torch-pruned-logits": whole_prompts,
     "torch-merged-segments": lambda c: replace(c, steps=(Batch((Request(0, 257),)),)),
     "update-skips-experts": lambda c: replace(c, steps=c.batches),
