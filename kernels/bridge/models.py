@@ -4,12 +4,14 @@ import contextlib
 import functools
 import json
 import tempfile
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...strategies.cases.families import FAMILIES
 from ...strategies.cases.model_files import checkpoint, hf_config
 from ...strategies.cases.noise import Floats
 from ...strategies.cases.sites import Site
@@ -75,6 +77,9 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
         except AssertionError as error:
             if case.layout.dp > 1 and "Tensor parallel world size must divide" in str(error):
                 raise Absent(f"this release has no DP attention for {architecture}") from None
+            in_deep_gemm = traceback.extract_tb(error.__traceback__)[-1].filename.endswith("deep_gemm.py")
+            if in_deep_gemm and not FAMILIES[case.model.family].gated:
+                raise Absent("this release's lora_triton runner has no non-gated experts") from None
             raise
 
 
