@@ -48,11 +48,18 @@ FAULTS = {
         ),
     },
 }
-ENTRIES = {entry.id: entry for entry in known.load().entries}
+KNOWN = known.load()
+ENTRIES = {entry.id: entry for entry in KNOWN.entries}
 
 
 def shows(judge: Evaluator, fault: str, case: Case) -> bool:
-    return any(ENTRIES[fault].covers(case, found) for found in judge.evaluate(case).discrepancies)
+    """What another known fault of that release explains as well does not count."""
+    version = judge.target.version
+    return any(
+        ENTRIES[fault].covers(case, found)
+        and {other.id for other in KNOWN.explaining(case, found, version)} <= {fault}
+        for found in judge.evaluate(case).discrepancies
+    )
 
 
 def first_hit(judge: Evaluator, fault: str, start: str, seed: int) -> tuple[float, Case | None]:

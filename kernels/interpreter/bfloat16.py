@@ -20,7 +20,7 @@ def widen(stored: NDArray[Any]) -> NDArray[np.float32]:
 
 def narrow(values: NDArray[Any]) -> NDArray[np.uint16]:
     single = np.ascontiguousarray(values, dtype=np.float32)
-    word: NDArray[np.uint32] = single.view(np.uint32)
+    word: Any = single.view(np.uint32)
     rounded = (word + (np.uint32(0x7FFF) + ((word >> np.uint32(16)) & np.uint32(1)))) >> np.uint32(16)
     return np.where(np.isnan(single), np.uint32(0x7FC0), rounded).astype(np.uint16)
 

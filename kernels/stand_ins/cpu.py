@@ -41,7 +41,7 @@ def prepare_torch() -> None:
     for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like"):
         setattr(torch, name, _without_pinning(getattr(torch, name)))
     torch.Tensor.pin_memory = _left_unpinned  # type: ignore[method-assign, assignment]
-    register = torch.library.Library.impl
+    register: Any = torch.library.Library.impl
 
     def register_for_cpu_too(library: Any, name: Any, function: Any, key: str = "", **kwargs: Any) -> None:
         register(library, name, function, key, **kwargs)
