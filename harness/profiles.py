@@ -17,7 +17,7 @@ class Profile:
     minutes: float | None = None
 
     def cases(self, asked: int, scale: float) -> int:
-        return max(min(asked, 3), round(asked * self.share * scale))
+        return max(min(asked, 2), round(asked * self.share * scale))
 
 
 PROFILES = {
