@@ -17,6 +17,7 @@ from lora_conformance.strategies.cases.types import (
     MappingStep,
     Model,
     Server,
+    ServingCase,
 )
 from lora_conformance.strategies.cases.validity import problem
 
@@ -70,3 +71,10 @@ def test_shrinking_tries_valid_cases_only_and_keeps_to_its_budget(pinned_case):
     assert smaller.reduce(start, lambda case: tried.append(case), budget=20) == start
     assert len(set(tried)) == 20
     assert {problem(case) for case in tried} == {None}
+
+
+def test_three_ranks_shrink_to_two_although_no_width_divides_by_both():
+    model = Model("qwen3_moe", (MOE,), heads=3, inner=3, experts=3, top_k=1, expert_inner=72, vocab=129)
+    start = ServingCase("sizing", model, Layout(3), adapters=(Adapter(targets=("q_proj",)),))
+    case = smaller.reduce(start, lambda case: "replicated-kv" in facts(case), budget=50)
+    assert (case.layout, case.model) == (Layout(2), Model(heads=2))

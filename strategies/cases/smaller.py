@@ -5,13 +5,14 @@ Working on the case itself takes tens of runs, and serves a saved or a hand-writ
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from .families import FAMILIES
+from .families import FAMILIES, MOE
 from .sites import sites, targeted_sites
 from .types import Batch, Case, Compilation, Layout, Load, Model, Request, Server, ServingCase, Unload
 from .validity import problem
@@ -125,10 +126,26 @@ def _fitted(case: ServingCase) -> ServingCase:
     return replace(case, model=model, layout=layout, server=server, adapters=tuple(adapters), steps=steps)
 
 
+def _on_few_ranks(case: ServingCase) -> Iterator[ServingCase]:
+    """Heads, widths and ranks must divide each other, so none of them can shrink alone."""
+    layout = case.layout
+    for tp in range(2, min(layout.tp, 4) + 1):
+        few = Layout(tp, tp if layout.ep > 1 else 1, tp if layout.dp > 1 else 1)
+        dense = Model(hidden=math.lcm(16, tp), heads=tp, inner=math.lcm(16, tp), vocab=math.lcm(64, tp))
+        if (tp, dense.family) != (layout.tp, case.model.family):
+            yield replace(case, layout=Layout(tp), model=dense)
+        if case.model.experts and tp < layout.tp:
+            moe = replace(
+                dense, family="qwen3_moe", layers=(MOE,), experts=tp, top_k=1, expert_inner=dense.inner
+            )
+            yield replace(case, layout=few, model=moe)
+
+
 def _leaps(case: ServingCase) -> Iterator[ServingCase]:
     """Changes that only work together."""
     model, server = case.model, case.server
     yield replace(case, layout=Layout())
+    yield from _on_few_ranks(case)
     for index in range(len(case.adapters)):
         yield _without_adapter(case, index)
     for index, step in enumerate(case.steps):
