@@ -18,8 +18,8 @@ SLICE = ("-k", "test_dense_layers", "-n0")
 DEFAULT_RUNS = (
     ("--profile", "smoke"),
     ("--profile", "ci"),
-    (*SLICE, "--scale", "0.4"),
-    (*SLICE, "--scale", "4"),
+    (*SLICE, "--scale", "1"),
+    (*SLICE, "--scale", "10"),
 )
 
 
