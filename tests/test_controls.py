@@ -37,6 +37,9 @@ CONTROLS = {
     "one-sided-experts": server(listed_targets=("gate_up_proj", "down_proj")),
     "peft-batched-experts": adapter(expert_format="numbered"),
     "late-shared-outer": server(declare_shared_outer=True),
+    "late-shared-outer-down-only": lambda c: server(declare_shared_outer=True, targets="all")(
+        adapter(targets=("experts.down_proj",))(c)
+    ),
     "odd-rank-virtual": server(max_rank=16),
     "rank-pattern": adapter(rank_pattern=()),
     "first-part-missing": adapter(targets=QKV),

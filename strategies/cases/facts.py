@@ -59,6 +59,7 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "packed-weights": lambda c: c.model.packing != "none",
     "virtual-experts": lambda c: c.server.virtual_experts,
     "odd-max-rank": lambda c: c.max_rank.bit_count() > 1 and c.max_rank > 8,
+    "declared-shared-outer": lambda c: c.server.declare_shared_outer,
     "strict-loading": lambda c: c.server.strict_loading,
     "absorbed-prefill": lambda c: c.server.absorb_prefill,
     "far-slot": lambda c: c.server.slots_before,
@@ -120,6 +121,7 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "skips-a-vocabulary-target": lambda c, a: any(
         site.layer is None and site.parts[0].target not in a.targets for site in targeted_sites(c)
     ),
+    "experts-down-only": lambda c, a: "experts.down_proj" in a.targets and _is_one_sided(c, a),
     "some-experts": lambda c, a: a.experts,
     "some-layers": lambda c, a: a.layers,
     "peft-experts": lambda c, a: a.expert_format == "peft",
