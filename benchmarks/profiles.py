@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from lora_conformance.harness import suite
+
 SLICE = ("-k", "test_dense_layers", "-n0")
 DEFAULT_RUNS = (
     ("--profile", "smoke"),
@@ -33,16 +35,7 @@ def shared_out_bytes(process: psutil.Process) -> int:
 
 def measure(flags: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "lora_conformance.cli.main",
-            "run",
-            "--sglang=1.0.1",
-            f"--report-dir={folder}",
-            *flags,
-        ]
+        command = suite.run_command(["--sglang=1.0.1", *flags], Path(folder))
         started, peak = time.monotonic(), 0
         run = psutil.Popen(command, stdout=subprocess.DEVNULL)
         while run.poll() is None:

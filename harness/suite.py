@@ -16,12 +16,8 @@ _PROPERTIES = Path(__file__).resolve().parents[1] / "conformance"
 PYTEST_ARGUMENTS = (f"--config-file={_PROPERTIES / 'installed.ini'}", f"--rootdir={_PROPERTIES}")
 
 
-def report_of(options: Sequence[str], folder: Path, stop: threading.Event | None = None) -> dict[str, Any]:
-    """Runs `lora-conformance run` in a child process, with its output in `folder`, and returns its report."""
-    folder.mkdir(parents=True, exist_ok=True)
-    report, log = folder / "report.json", folder / "run.log"
-    report.unlink(missing_ok=True)
-    command = [
+def run_command(options: Sequence[str], folder: Path) -> list[str]:
+    return [
         sys.executable,
         "-P",
         "-m",
@@ -30,6 +26,14 @@ def report_of(options: Sequence[str], folder: Path, stop: threading.Event | None
         f"--report-dir={folder}",
         *options,
     ]
+
+
+def report_of(options: Sequence[str], folder: Path, stop: threading.Event | None = None) -> dict[str, Any]:
+    """Runs `lora-conformance run` in a child process, with its output in `folder`, and returns its report."""
+    folder.mkdir(parents=True, exist_ok=True)
+    report, log = folder / "report.json", folder / "run.log"
+    report.unlink(missing_ok=True)
+    command = run_command(options, folder)
     with log.open("wb") as output:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
