@@ -9,7 +9,7 @@ from lora_conformance.strategies.kernels import alignment_cases, production_case
 
 @pytest.mark.cases(1000)
 @pytest.mark.needs("gpu")
-@given(case=alignment_cases())
+@given(case=alignment_cases(cuda=True))
 def test_cuda_aligners_put_every_route_in_its_block(conforms, case):
     conforms(case)
 

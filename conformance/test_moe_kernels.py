@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 
-from lora_conformance.strategies.kernels import moe_kernel_cases
+from lora_conformance.strategies.kernels import alignment_cases, bare_hook_cases, moe_kernel_cases
 
 
 @pytest.mark.cases(350)
@@ -15,4 +15,17 @@ def test_classic_kernels_match_the_reference(conforms, case):
 @pytest.mark.cases(350)
 @given(case=moe_kernel_cases(virtual=True))
 def test_virtual_expert_kernels_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(200)
+@given(case=bare_hook_cases())
+def test_each_hook_on_its_own_matches_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(200)
+@pytest.mark.needs("cpu")
+@given(case=alignment_cases(cuda=False))
+def test_python_aligners_put_every_route_in_its_block(conforms, case):
     conforms(case)

@@ -24,3 +24,9 @@ def test_the_moe_layer_matches_for_any_tp_and_ep(conforms, case):
 def test_under_dp_attention_each_token_gets_its_own_adapter(conforms, case):
     """Whatever the other ranks hold, and with idle ranks too."""
     conforms(case)
+
+
+@pytest.mark.cases(20)
+@given(case=dp_cases(graphs=True))
+def test_so_does_each_token_in_a_decode_graph_under_dp_attention(conforms, case):
+    conforms(case)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 
 from lora_conformance.strategies import serving
-from lora_conformance.strategies.pool import pool_cases
+from lora_conformance.strategies.pool import inkling_expert_cases, pool_cases
 
 
 @pytest.mark.cases(100)
@@ -17,6 +17,12 @@ def test_every_rank_gets_its_query_rows_and_whole_kv_heads(conforms, case):
 @given(case=pool_cases("slicing", serving.experts))
 def test_every_rank_gets_its_share_of_its_own_experts(conforms, case):
     """Local slot i holds the rank's i-th expert, cut by the MoE-TP rank."""
+    conforms(case)
+
+
+@pytest.mark.cases(60)
+@given(case=inkling_expert_cases())
+def test_every_rank_gets_a_slice_of_each_of_inklings_shared_experts(conforms, case):
     conforms(case)
 
 

@@ -21,6 +21,8 @@ _ABANDONED = 0.3
 # A worker notices by itself when Python code spins. These catch native code, and a GPU, which compiles for long.
 _MOST_CPU_SECONDS = 900.0
 _MOST_GPU_SECONDS = 300.0
+# SGLang and Triton keep a little of every case, which a long run would add up.
+_CASES_IN_A_LIFE = 2000
 _BLAME = ("out-of-bounds", "does-not-compile", "crash", "hang", "absent", "refused", "error")
 
 
@@ -35,6 +37,7 @@ class Crew:
         self._workers: list[Worker] = []
         self._world: object = None
         self._rendezvous: str | None = None
+        self._cases = 0
 
     def hire(self, count: int) -> list[Worker]:
         new = [Worker(self._home, self._hello) for _ in range(count - len(self._workers))]
@@ -51,7 +54,7 @@ class Crew:
     def dismiss(self) -> None:
         for worker in self._workers:
             worker.close()
-        self._workers, self._world = [], None
+        self._workers, self._world, self._cases = [], None, 0
 
     def _collect(self, workers: Sequence[Worker]) -> tuple[list[Observation], bool]:
         """Each rank's reply, and whether all ranks are fit to go on."""
@@ -115,7 +118,8 @@ class Crew:
         seen.stop = min(
             stops, key=lambda stop: (stop.signature == "lost a peer", _BLAME.index(stop.kind)), default=None
         )
-        if not intact or any(reply.spoiled for reply in replies):
+        self._cases += 1
+        if not intact or any(reply.spoiled for reply in replies) or self._cases >= _CASES_IN_A_LIFE:
             self.dismiss()
         elif len({(reply.stop.step, reply.stop.signature) if reply.stop else None for reply in replies}) > 1:
             # Ranks that stopped at different points may have left a collective half done.

@@ -4,9 +4,11 @@ It lives for as long as its standard input is open, so it cannot outlast the run
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import importlib
+import itertools
 import os
 import runpy
 import select
@@ -22,6 +24,14 @@ from .errors import one_line
 from .messages import Compile, Hello, ParseFlags, Ready
 
 _IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
+
+_JOBS_BETWEEN_TRIMS = 25
+
+
+def _trim_heap() -> None:
+    """torch's aligned allocations leave holes that glibc neither reuses nor returns: 300 kB for each case."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Forkserver:
@@ -89,7 +99,9 @@ class Forkserver:
         from ..kernels import compiler, runner
         from ..kernels.bridge import server_flags
 
-        while True:
+        for count in itertools.count(1):
+            if count % _JOBS_BETWEEN_TRIMS == 0:
+                _trim_heap()
             job = connection.recv()
             # The log is only read for the job that a worker dies in.
             os.ftruncate(2, 0)

@@ -17,7 +17,7 @@ from . import compiler, gpu, watchdog
 from .bridge import failures, runtime
 from .bridge.probes import modules_named
 from .bridge.runtime import Seat
-from .checks import alignment, mapping, serving
+from .checks import alignment, bare_hooks, mapping, serving
 from .interpreter import launches
 from .stand_ins import aligners, usage
 
@@ -69,6 +69,8 @@ def _run(case: Case, place: Place, folder: Path, seen: Observation) -> None:
         mapping.run(case, place.device, seen)
     elif isinstance(case, AlignmentCase):
         alignment.run(case, place.device, seen)
+    elif case.server.bare:
+        bare_hooks.run(case, Seat(case.layout, 0, place.device, gpus=place.gpus), seen)
     else:
         layout = replace(case.layout, sampled_ranks=())
         for rank in (place.rank,) if case.live else case.layout.ranks:

@@ -40,7 +40,7 @@ def buffer_shapes(case: ServingCase) -> Iterator[tuple[Spot, tuple[int, ...]]]:
                 "B": (height, max_rank),
             }
             for side, matrix in matrices.items():
-                count = 1 if _is_shared(case, site, side) else site.experts // case.layout.ep
+                count = 1 if _is_shared(case, site, side) else len(shards.experts(case, site, rank))
                 yield (
                     Spot(rank, 0, site.layer, site.name, side),
                     (slots, *((count,) if site.experts else ()), *matrix),
@@ -76,9 +76,9 @@ def slot_contents(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
                 )
                 for side, matrix, names in sides:
                     if site.experts:
-                        matrix = (
-                            matrix[:1] if _is_shared(case, site, side) else matrix[shards.experts(case, rank)]
-                        )
+                        matrix = matrix[
+                            [0] if _is_shared(case, site, side) else shards.experts(case, site, rank)
+                        ]
                     value = matrix.swapaxes(-1, -2)
                     zeros, owner = np.zeros_like(value), np.full(len(value), index)
                     yield (

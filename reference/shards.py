@@ -46,5 +46,7 @@ def columns(case: ServingCase, site: Site, rank: int) -> Ints:
     return _share(site.inputs, *_seat(case, site, rank)) if site.split == "inputs" else np.arange(site.inputs)
 
 
-def experts(case: ServingCase, rank: int) -> Ints:
+def experts(case: ServingCase, site: Site, rank: int) -> Ints:
+    if site.is_sink:
+        return np.arange(site.experts)
     return _share(case.model.experts, rank // case.layout.moe_tp, case.layout.ep)

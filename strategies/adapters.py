@@ -90,7 +90,7 @@ def _as_peft_saves_it(draw: Draw, model: Model, adapter: Adapter, _: int) -> Ada
     return replace(adapter, plain_up_name=True)
 
 
-def _other_names(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+def with_other_names(model: Model, adapter: Adapter) -> Adapter:
     """Some trainers call the experts' matrices w1, w3 and w2, and the LM head unembed_tokens."""
     aliases = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2", "lm_head": "unembed_tokens"}
     keys = [
@@ -115,7 +115,7 @@ _ODDITIES: tuple[Callable[[Draw, Model, Adapter, int], Adapter], ...] = (
     _fewer_experts,
     _pattern,
     _as_peft_saves_it,
-    _other_names,
+    lambda draw, model, adapter, _: with_other_names(model, adapter),
     lambda draw, model, adapter, _: replace(adapter, rslora=True),
     lambda draw, model, adapter, _: replace(adapter, fused=True),
     lambda draw, model, adapter, _: replace(adapter, stored_as_float32=True),

@@ -2,10 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from unittest import mock
 
 import hypothesis
+from hypothesis.internal.conjecture.engine import ConjectureRunner
 
-from .cases.types import Case, ServingCase
+from .cases.types import Case
 
 # Hypothesis remembers every example of a run. Short runs keep memory flat.
 _ROUND = 400
@@ -30,13 +33,12 @@ def settings() -> hypothesis.settings:
     )
 
 
-def _is_near_copy(case: Case, last: Case | None) -> bool:
-    """Hypothesis follows each example with variations of it. Drawing is cheap and running is not."""
-    return (
-        isinstance(case, ServingCase)
-        and isinstance(last, ServingCase)
-        and (case.model == last.model or case.seed == last.seed)
-    )
+def _without_variations() -> AbstractContextManager[object]:
+    """Hypothesis follows each example with near copies of it, and has no setting against that.
+
+    Should the method get another name, the cases would only be less varied.
+    """
+    return mock.patch.object(ConjectureRunner, "generate_mutations_from", lambda *_: None, create=True)
 
 
 class Drawer:
@@ -45,16 +47,14 @@ class Drawer:
         self._seen: set[int] = set()
         self._round: list[Case] = []
         self._opening: list[Case] = []
-        self._last: Case | None = None
         self._wanted = 0
         # The seed of the current round.
         self.seed = 0
 
     def offer(self, case: Case) -> None:
-        near_copy, self._last = _is_near_copy(case, self._last), case
         if len(self._opening) < _OPENING:
             self._opening.append(case)
-        elif not near_copy and hash(case) not in self._seen:
+        elif hash(case) not in self._seen:
             self._seen.add(hash(case))
             self._round.append(case)
         if len(self._round) >= self._wanted:
@@ -70,7 +70,8 @@ class Drawer:
             self._round, self._wanted = [], min(_ROUND, total - len(self._seen)) if total else _ROUND // 8
             self._opening = []
             try:
-                generate()
+                with _without_variations():
+                    generate()
             except _Enough:
                 yield self._round
             else:

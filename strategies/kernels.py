@@ -3,13 +3,14 @@
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from . import serving, space
-from .cases.families import MOE
+from . import models, serving, space
+from .cases.families import FAMILIES, MOE
 from .cases.sites import sites
 from .cases.types import (
     Adapter,
     AlignmentCase,
     Batch,
+    Layer,
     Layout,
     MappingCase,
     MappingStep,
@@ -22,6 +23,10 @@ from .space import Draw, one_in, pick
 
 # One family for each layout of an expert's first matrix: gated, non-gated and interleaved.
 _EXPERT_LAYOUTS = ("qwen3_moe", "qwen3_moe", "nemotron_h", "gpt_oss")
+
+
+def _moe_layer(family: str) -> Layer:
+    return next(layer for layer in FAMILIES[family].layer_kinds if layer.ffn == "moe")
 
 
 def _with_remote_routes(case: ServingCase) -> ServingCase:
@@ -47,6 +52,24 @@ def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
     case = serving.with_batches(
         draw, case, large, graphs=not (large or model.fused_shared_expert) and one_in(draw, 4)
     )
+    return _with_remote_routes(case) if one_in(draw, 3) else case
+
+
+@st.composite
+def bare_hook_cases(draw: Draw) -> ServingCase:
+    """One hook at a time. With no adapter to load, many experts and many slots cost little."""
+    large = serving.large_sizes(draw)
+    family = pick(draw, _EXPERT_LAYOUTS[:-1])
+    model = replace(models.model(draw, family, (_moe_layer(family),), Layout(), large), shared_inner=0)
+    server = serving.server_for(draw, ("triton",), large)
+    case = serving.with_adapters(draw, "moe-kernels", model, Layout(), server, serving.experts)
+    site = pick(draw, [site for site in sites(model) if site.experts])
+    one_hook = tuple(replace(a, targets=tuple(part.target for part in site.parts)) for a in case.adapters)
+    virtual = case.server.virtual_experts
+    wide = virtual and large == {"experts"}
+    slots = 1024 // model.experts + pick(draw, (0, 1)) if wide else len(one_hook) + pick(draw, (1, 2))
+    case = replace(case, adapters=one_hook, server=replace(case.server, bare=True, slots=slots))
+    case = serving.with_batches(draw, case, large | {"one batch"})
     return _with_remote_routes(case) if one_in(draw, 3) else case
 
 
@@ -87,17 +110,19 @@ def mapping_cases(draw: Draw, on_kernel: bool) -> MappingCase:
 
 
 @st.composite
-def alignment_cases(draw: Draw) -> AlignmentCase:
+def alignment_cases(draw: Draw, cuda: bool) -> AlignmentCase:
+    """Without `cuda`, those that SGLang has in Python, and the wrappers that size a CUDA aligner's buffers."""
+    virtual = one_in(draw, 2)
     experts, slots = pick(draw, (1, 2, 8, 33, 64, 65, 256, 384)), pick(draw, (1, 2, 4, 8))
     segments = (Segment(pick(draw, range(slots))), *_segments(draw, slots, 0))
     return AlignmentCase(
-        path="virtual" if one_in(draw, 2) else "classic",
+        path="virtual" if virtual else "classic" if cuda else "naive",
         experts=experts,
         top_k=min(experts, pick(draw, (1, 2, 8))),
         block=pick(draw, (16, 32, 64)),
         slots=slots,
         segments=segments,
         remote_routes=one_in(draw, 3),
-        routes_past_end=one_in(draw, 4),
+        routes_past_end=(cuda or not virtual) and one_in(draw, 4),
         seed=space.seed(draw),
     )

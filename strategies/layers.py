@@ -115,17 +115,21 @@ def dp_layout(draw: Draw) -> Layout:
 
 
 @st.composite
-def dp_cases(draw: Draw) -> ServingCase:
+def dp_cases(draw: Draw, graphs: bool = False) -> ServingCase:
     layout = dp_layout(draw)
     model = serving.model_for(draw, DP_FAMILIES, layout, True)
     server = serving.server_for(draw, ("triton",) * 7 + ("csgmv",))
     scope = pick(draw, (serving.experts, serving.in_decoder))
     case = serving.all_pinned(serving.with_adapters(draw, "layers", model, layout, server, scope))
     history = serving.history_of(case)
-    modes: tuple[Mode, ...] = ("prefill", "decode")
+    modes: tuple[Mode, ...] = ("decode", "decode", "decode", "prefill") if graphs else ("prefill", "decode")
     steps = [
         batches.dp_batch(draw, history, layout.dp, pick(draw, modes)) for _ in range(pick(draw, (1, 2, 2)))
     ]
+    if graphs:
+        steps = [replace(batch, graph_padding=pick(draw, (0, 1, 2))) for batch in steps]
+        sizes = {"graph_batch": pick(draw, (3, 4, 2)), "graph_surplus": pick(draw, (0, 2))}
+        case = replace(case, server=replace(case.server, **sizes))
     return replace(case, steps=tuple(steps))
 
 

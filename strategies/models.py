@@ -35,6 +35,8 @@ def layers(draw: Draw, family: str, moe: bool, most: int = 2) -> tuple[Layer, ..
         return (linear, full) if deep else (linear,) if one_in(draw, 2) else (full,)
     if family == "deepseek_v3":
         return (DENSE,) * deep + (MOE if moe else DENSE,)
+    if family == "inkling":
+        return (FAMILIES[family].layer_kinds[moe],) * (1 + deep)
     if family == "nemotron_h":
         attention, experts, *others = FAMILIES[family].layer_kinds
         return (*some(draw, others, 0), attention, *[experts] * moe)
@@ -84,5 +86,8 @@ def model(
         top_k = pick(draw, [k for k in values.top_ks if k <= experts] or [1])
         has_shared = family == "deepseek_v3" or (FAMILIES[family].shared_expert and one_in(draw, 2))
         shared = math.lcm(expert_inner, 8 * layout.tp) if has_shared else 0
+        if family == "inkling":
+            expert_inner = width("inner") * layout.tp
+            shared = expert_inner * pick(draw, (2, 3, 2, 0))
         drawn = replace(drawn, experts=experts, top_k=top_k, expert_inner=expert_inner, shared_inner=shared)
     return drawn

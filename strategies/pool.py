@@ -49,6 +49,23 @@ def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
     return _pool_case(draw, check, model, layout, scope)
 
 
+@st.composite
+def inkling_expert_cases(draw: Draw) -> ServingCase:
+    """Inkling's shared experts have buffers of their own, and one more form in an adapter's file."""
+    layout = _wide_layout(draw, "inkling", True)
+    model = serving.model_for(draw, ("inkling",), layout, True)
+    case = _pool_case(
+        draw, pick(draw, ("slicing", "slicing", "slicing", "sizing")), model, layout, serving.experts
+    )
+    saved = []
+    for adapter in case.adapters:
+        flat = adapter.shared_outer and adapter.expert_format == "packed" and not one_in(draw, 3)
+        adapter = replace(adapter, flat_shared=flat)
+        saved.append(adapters.with_other_names(model, adapter) if one_in(draw, 2) else adapter)
+    # They need this backend.
+    return replace(case, adapters=tuple(saved), server=replace(case.server, backend="triton", chunk=16))
+
+
 def published_layout(draw: Draw, model: Model, sizes: tuple[int, ...]) -> Layout:
     layouts = [Layout(tp, ep) for tp in (1, *sizes) for ep in models.divisors(tp)]
     return pick(draw, [layout for layout in layouts if not layout_problem(model, layout)])

@@ -156,7 +156,10 @@ def with_batches(
         longest = max((batch.tokens for batch in drawn if batch.mode == "prefill"), default=0)
         prefill_graph = longest and server.backend != "torch_native" and one_in(draw, 2)
         server = replace(
-            server, graph_batch=widest + pick(draw, (1, 4)), graph_tokens=longest + 3 if prefill_graph else 0
+            server,
+            graph_batch=max(1, widest + pick(draw, (1, 4, 0))),
+            graph_surplus=pick(draw, (0, 2)),
+            graph_tokens=longest + pick(draw, (3, 0)) if prefill_graph else 0,
         )
     steps: tuple[Step, ...] = (*case.steps, *drawn)
     return replace(case, server=server, steps=steps)

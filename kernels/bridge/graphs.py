@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...strategies.cases.types import Batch, Request
@@ -32,7 +33,18 @@ def padded(server: Server, batch: Batch) -> Batch | None:
         return None
     if batch.mode == "prefill":
         return Batch((Request(None, size),))
-    return Batch((Request(None, batch.requests[0].tokens),) * size, batch.mode)
+    each_rank = (Request(None, batch.requests[0].tokens, rank) for rank in range(server.case.layout.dp))
+    return Batch(tuple(request for request in each_rank for _ in range(size)), batch.mode)
+
+
+def filled_up(server: Server, batch: Batch) -> Batch | None:
+    """Under DP attention, the graph runner pads every rank with base-model requests before LoRA is prepared."""
+    shape = padded(server, batch)
+    if shape is None or server.case.layout.dp == 1:
+        return None
+    ranks = range(server.case.layout.dp)
+    padding = [request for rank in ranks for request in shape.on_rank(rank)[len(batch.on_rank(rank)) :]]
+    return replace(batch, requests=(*batch.requests, *padding))
 
 
 def allocate(server: Server) -> None:
@@ -49,11 +61,13 @@ def _allocate(server: Server) -> None:
     manager, options = server.manager, server.case.server
     width = next((batch.requests[0].tokens for batch in server.case.batches if batch.mode == "verify"), 1)
     moe = next((module for module in server.model.modules() if isinstance(module, FusedMoEWithLoRA)), None)
+    dp = server.case.layout.dp
+    if dp > 1 and not hasattr(manager.lora_backend, "init_dp_attention_cuda_graph_batch_info"):
+        raise Absent("this release gathers no adapter ids for a graph under DP attention")
     if options.graph_batch:
         if moe and options.backend != "triton_v2":
-            manager.init_cuda_graph_moe_buffers(
-                options.graph_batch * width, options.all_slots, torch_dtype(options.dtype), moe
-            )
+            tokens = (options.graph_batch + options.graph_surplus) * width * dp
+            manager.init_cuda_graph_moe_buffers(tokens, options.all_slots, torch_dtype(options.dtype), moe)
         initialize = first_attribute(
             manager, "init_decode_cuda_graph_batch_info", "init_cuda_graph_batch_info"
         )
@@ -94,7 +108,7 @@ class Graphs:
         self.capturing = True
         for shape in sorted(needed, key=lambda shape: (shape.mode, -shape.tokens)):
             with capture_mode():
-                server.begin(shape)
+                server.begin(shape, in_graph=True)
                 if self._is_real:
                     run_layers(*needed[shape])
             self._snapshots[shape] = emulation.snapshot(server.manager.lora_backend)

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from ...strategies.cases.families import FAMILIES
 from ...strategies.cases.model_files import checkpoint, hf_config
-from ...strategies.cases.noise import Floats
 from ...strategies.cases.sites import Site
 from ...strategies.cases.types import Dtype, Model, ServingCase
 from ..stand_ins import model_folder
@@ -35,7 +35,7 @@ def torch_dtype(name: Dtype) -> torch.dtype:
     return dtype
 
 
-def as_tensor(values: Floats, dtype: Dtype, device: Any = "cpu") -> torch.Tensor:
+def as_tensor(values: NDArray[Any], dtype: Dtype, device: Any = "cpu") -> torch.Tensor:
     return torch.from_numpy(values).to(device, torch_dtype(dtype), memory_format=torch.contiguous_format)
 
 

@@ -18,7 +18,8 @@ def buffers(pool: Any, site: Site) -> dict[str, torch.Tensor]:
             kind = "embedding" if site.name == "embed_tokens" else "lm_head"
             tensor = getattr(pool, f"{kind}_{side}_buffer").get(site.name)
         else:
-            layers = getattr(pool, f"{side}_buffer").get(site.module + ("_moe" if site.experts else ""))
+            suffix = "_shared_moe" if site.is_sink else "_moe" if site.experts else ""
+            layers = getattr(pool, f"{side}_buffer").get(site.module + suffix)
             tensor = layers[site.layer] if layers else None
         if tensor is not None:
             found[side] = tensor

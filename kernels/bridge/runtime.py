@@ -41,6 +41,7 @@ class Seat:
 
 
 _taken: Seat | None = None
+_served: ServingCase | None = None
 
 
 @functools.cache
@@ -188,7 +189,8 @@ def _set_environment(server: Server) -> None:
 
 def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
     """Returns the server arguments. Process groups last for as long as the seat stays the same."""
-    global _taken
+    global _taken, _served
+    _served = None
     _set_environment(case.server)
     arguments = _server_args(case, seat.device)
     if seat != _taken:
@@ -209,4 +211,9 @@ def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
     for initialize in filter(None, initializers):
         call(initialize, server_args=arguments, model_config=model_config)
     _verify(seat)
+    _served = case
     return arguments
+
+
+def is_in_force(case: ServingCase, seat: Seat) -> bool:
+    return _served is case and _taken == seat

@@ -113,7 +113,13 @@ class Server:
     def slot_of(self, index: int) -> int:
         return int(self.manager.memory_pool.get_buffer_id(self.lora_id(index)))
 
-    def begin(self, batch: Batch, ids: torch.Tensor | None = None, scored: torch.Tensor | None = None) -> Any:
+    def begin(
+        self,
+        batch: Batch,
+        ids: torch.Tensor | None = None,
+        scored: torch.Tensor | None = None,
+        in_graph: bool = False,
+    ) -> Any:
         """Returns this rank's ForwardBatch, with LoRA prepared for it."""
         dp_rank, dp = self.seat.dp_rank, self.case.layout.dp
         requests = batch.on_rank(dp_rank)
@@ -121,7 +127,9 @@ class Server:
             ids = torch.zeros(sum(request.tokens for request in requests), dtype=torch.int64)
         lora_ids = [self.lora_id(request.adapter) for request in requests]
         scheduled = scheduler.schedule_batch(batch, dp_rank, dp, lora_ids, ids.to(self.seat.device))
-        scheduled.extend_input_logprob_token_ids = scored  # type: ignore[attr-defined]
+        vars(scheduled).update(extend_input_logprob_token_ids=scored)
+        if dp > 1:
+            vars(scheduled).update(can_run_decode_cuda_graph=in_graph)
         forward_batch = batches.construct(self.runner, scheduled)
         if dp > 1:
             batches.pad_for_dp(self.runner, forward_batch)

@@ -1,4 +1,4 @@
-"""Calls the CUDA kernels that sort routes into blocks, through the functions that the MoE LoRA code calls."""
+"""Calls the aligners, which sort routes into blocks, through the functions that the MoE LoRA code calls."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from ..bridge.probes import Absent, find, modules_named
 Blocks = Iterator[list[int]]
 
 
-def _integers(values: Any) -> torch.Tensor:
-    return torch.tensor(np.asarray(values), dtype=torch.int32, device="cuda")
+def _integers(values: Any, device: str) -> torch.Tensor:
+    return torch.tensor(np.asarray(values), dtype=torch.int32, device=device)
 
 
 def _blocks(
@@ -25,34 +25,31 @@ def _blocks(
     return zip(experts[: count // size].tolist(), order[:count].view(-1, size).tolist(), strict=True)
 
 
-def _classic(case: AlignmentCase) -> Blocks:
-    align = find("moe_lora_align_block_size", "sglang.srt.lora.lora_moe_runners")
-    routes = _integers(alignment_routes(case))
+def _by_adapter(case: AlignmentCase, device: str) -> Blocks:
+    runners = "sglang.srt.lora.lora_moe_runners"
+    align = find(f"{'_naive_' * (case.path == 'naive')}moe_lora_align_block_size", runners)
+    if align is None:
+        raise Absent(f"this release has no {case.path} aligner")
+    routes = _integers(alignment_routes(case), device)
     blocks = -(-(routes.numel() + case.experts * (case.block - 1)) // case.block)
-    starts = _integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)])
-    slots = _integers([segment.slot for segment in case.segments])
-    order, experts, counts = (
-        torch.empty(case.slots * size, dtype=torch.int32, device="cuda")
-        for size in (blocks * case.block, blocks, 1)
-    )
-    sizes = (case.experts, case.block, case.slots, blocks * case.block, blocks)
-    align(
-        routes,
-        starts,
-        slots,
-        *sizes,
-        order,
-        experts,
-        counts,
-        _integers([1] * case.slots),
-        _integers(range(case.slots)),
-    )
+    starts = _integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)], device)
+    slots = _integers([segment.slot for segment in case.segments], device)
+    enabled = _integers([1] * case.slots, device)
+    given = (routes, starts, slots, case.experts, case.block, case.slots, blocks * case.block, blocks)
+    if case.path == "naive":
+        order, experts, counts = align(*given, enabled, device)
+    else:
+        order, experts, counts = (
+            torch.empty(case.slots * size, dtype=torch.int32, device=device)
+            for size in (blocks * case.block, blocks, 1)
+        )
+        align(*given, order, experts, counts, enabled, _integers(range(case.slots), device))
     for slot, count in enumerate(counts.tolist()):
         own = _blocks(order.view(case.slots, -1)[slot], experts.view(case.slots, -1)[slot], count, case.block)
         yield from ([slot, expert, *members] for expert, members in own)
 
 
-def _virtual(case: AlignmentCase) -> Blocks:
+def _virtual(case: AlignmentCase, device: str) -> Blocks:
     module = next(
         (module for module in modules_named("virtual_experts") if "temp" not in module.__name__), None
     )
@@ -71,13 +68,14 @@ def _virtual(case: AlignmentCase) -> Blocks:
         ).moe_align_block_size
     else:
         align = getattr(module, "_align_block_size_large", None) or module._align_block_size_torch
-    order, experts, count = align(_integers(virtual), case.block, total)
+    order, experts, count = align(_integers(virtual, device), case.block, total)
     for expert, members in _blocks(order, experts, int(count[0]), case.block):
         yield [*(divmod(expert, case.experts) if 0 <= expert < total else (0, -1)), *members]
 
 
 def run(case: AlignmentCase, device: str, seen: Observation) -> None:
-    if device != "cuda":
+    # A stand-in cannot say what a CUDA kernel does with an id that it has no bucket for.
+    if device != "cuda" and (case.path == "classic" or (case.path == "virtual" and case.routes_past_end)):
         raise Absent("the CUDA aligners need a GPU")
-    blocks = list((_classic if case.path == "classic" else _virtual)(case))
+    blocks = list((_virtual if case.path == "virtual" else _by_adapter)(case, device))
     seen.tensors[Spot(0, 0, None, "alignment", "blocks")] = np.array(blocks).reshape(-1, 2 + case.block)

@@ -1,6 +1,7 @@
 """Calls the MoE LoRA kernels through the hooks that SGLang's MoE runner calls."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,30 @@ from ...strategies.cases import activations
 from ...strategies.cases.noise import Floats
 from ...strategies.cases.observations import Observation, Spot
 from ...strategies.cases.sites import Site, targeted_sites
-from ...strategies.cases.types import Batch
+from ...strategies.cases.types import Batch, ServingCase
 from ..bridge import models
 from ..bridge.graphs import Graphs
 from ..bridge.probes import Absent, find
+from ..bridge.runtime import Seat
 from ..bridge.server import Server
 from ..guard_bands import guard
 from .taps import Rows, as_array
 
 
-def _run_layer(
-    server: Server, graphs: Graphs, step: int, batch: Batch, sites: list[Site], seen: Observation
+def call_hooks_of_layer(
+    case: ServingCase,
+    seat: Seat,
+    step: int,
+    sites: list[Site],
+    lora_info: Callable[[], Any],
+    seen: Observation,
+    graphs: Graphs | None = None,
 ) -> None:
-    case, device = server.case, server.seat.device
+    batch, device = activations.batch_at(case, step), seat.device
     build_hooks = find("build_lora_hooks", "sglang.srt.lora.lora_moe_runners")
     if build_hooks is None:
         raise Absent("this release has no MoE LoRA hooks")
-    rows = Rows.leading(list(range(batch.tokens)), graphs.rows(batch))
+    rows = Rows.leading(list(range(batch.tokens)), graphs.rows(batch) if graphs else batch.tokens)
 
     def placed(values: Floats) -> torch.Tensor:
         return guard(
@@ -34,7 +42,7 @@ def _run_layer(
         )
 
     def add_updates(hiddens: list[Any], outputs: list[Any], weights: Any, experts: Any) -> list[Any]:
-        info = server.modules.at(sites[0])._get_lora_info()
+        info = lora_info()
         if case.model.fused_shared_expert:
             # As the wrapper reports it for a base layer that counts its shared expert.
             info = dataclasses.replace(info, num_experts=case.model.experts + 1)
@@ -55,8 +63,9 @@ def _run_layer(
     ]
     outputs = [placed(activations.hook_output(case, step, site)) for site in sites]
     originals = [tensor.clone() for tensor in (*hiddens, weights, experts)]
-    outputs = graphs.run(batch, sites[0], add_updates, hiddens, outputs, weights, experts)
-    spots = [Spot(server.seat.rank, step, site.layer, site.name) for site in sites]
+    arguments = (hiddens, outputs, weights, experts)
+    outputs = graphs.run(batch, sites[0], add_updates, *arguments) if graphs else add_updates(*arguments)
+    spots = [Spot(seat.rank, step, site.layer, site.name) for site in sites]
     seen.tensors |= {
         spot: as_array(output[: batch.tokens]) for spot, output in zip(spots, outputs, strict=True)
     }
@@ -70,4 +79,8 @@ def call_hooks(server: Server, graphs: Graphs, step: int, batch: Batch, seen: Ob
         if site.experts:
             by_layer.setdefault(site.layer, []).append(site)
     for sites in by_layer.values():
-        _run_layer(server, graphs, step, batch, sites, seen)
+        # Looked up late: a release with no hooks has no such method either.
+        def lora_info(site: Site = sites[0]) -> Any:
+            return server.modules.at(site)._get_lora_info()
+
+        call_hooks_of_layer(server.case, server.seat, step, sites, lora_info, seen, graphs)

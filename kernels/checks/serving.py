@@ -11,7 +11,7 @@ from ...strategies.cases import activations
 from ...strategies.cases.observations import Observation, Stop
 from ...strategies.cases.types import Batch, Load, Request, ServingCase, Update
 from ..bridge import adapters, failures, payloads, updates
-from ..bridge.graphs import Graphs, allocate
+from ..bridge.graphs import Graphs, allocate, filled_up
 from ..bridge.runtime import Seat
 from ..bridge.server import Server
 from . import buffers, layers, logprobs, moe_kernels
@@ -65,17 +65,19 @@ class Run:
         rows = server.own_rows(batch)
         ids = torch.from_numpy(activations.token_ids(self.case, step)[rows])
         scored = torch.from_numpy(activations.scored_ids(self.case, step)[rows])
-        forward_batch = server.begin(
-            batch, ids, scored.to(self.seat.device) if self.case.check == "logprobs" and rows else None
-        )
-        idle = not batch.on_rank(self.seat.dp_rank)
+        if filled := filled_up(server, batch):
+            forward_batch = server.begin(filled, in_graph=True)
+        else:
+            scores = self.case.check == "logprobs" and rows
+            forward_batch = server.begin(batch, ids, scored.to(self.seat.device) if scores else None)
+        idle = not (filled or batch).on_rank(self.seat.dp_rank)
         stale = idle and routing_before is not None and backend.batch_info is routing_before
         self.seen.states[self.seat.rank, step] = server.state(stale_routing=stale)
         buffers.look_for_strays(server, batch, self.seen)
         if self.case.check == "logprobs":
             logprobs.score(server, forward_batch, step, batch, self.seen)
         elif self.case.layout.dp > 1:
-            layers.run_decoder(server, forward_batch, step, batch, self.seen)
+            graphs.run(batch, "decoder", layers.run_decoder, server, forward_batch, step, batch, self.seen)
         else:
             self._call_layers(server, graphs, step, batch, self.seen)
 

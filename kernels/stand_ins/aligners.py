@@ -12,6 +12,7 @@ from ..interpreter.launches import KernelError
 from .usage import StandInError, note
 
 Ints = NDArray[Any]
+_SCRATCH = 1
 # SGLang catches any exception of one aligner and tries another. The real kernel would not have raised.
 overruns: list[KernelError] = []
 
@@ -55,6 +56,8 @@ def _align(
         raise _overrun()
     flat = routes.reshape(-1).numpy()
     length[0] = _fill_blocks(flat, np.ones(flat.size, dtype=bool), block, order.numpy(), experts.numpy())
+    # Scratch space. If it overlaps an output, that shows.
+    sums[: buckets + 1] = _SCRATCH
 
 
 def _align_by_adapter(

@@ -70,20 +70,22 @@ def _module_tensors(
     a, b = updates[0].a, np.concatenate([update.b for update in updates], axis=-2)
     if site.experts and adapter.expert_format == "peft":
         return _peft_expert_tensors(case, site, a, b)
+    if site.is_sink and adapter.flat_shared:
+        return {key_of(site, name, "A"): np.hstack(list(a)), key_of(site, name, "B"): np.vstack(list(b))}
     shared_side = ("A" if site.split == "outputs" else "B") if adapter.shared_outer else None
     tensors = {}
     for side, matrix in (("A", a), ("B", b)):
         if not site.experts or adapter.expert_format == "packed" or side == shared_side:
             tensors[key_of(site, name, side)] = matrix
         else:
-            for expert in adapter.experts or range(site.experts):
-                tensors[key_of(site, name, side, expert)] = matrix[expert]
+            listed = (expert for expert in adapter.experts or range(site.experts) if expert < site.experts)
+            tensors |= {key_of(site, name, side, expert): matrix[expert] for expert in listed}
     return tensors
 
 
 def template_of(key: str) -> tuple[str, str]:
     """The key with "{}" for its expert's number, and that number, which is empty if there is none."""
-    found = re.search(r"(?<=\bexperts\.)\d+(?=\.)", key)
+    found = re.search(r"(?<=experts\.)\d+(?=\.)", key)
     return (key[: found.start()] + "{}" + key[found.end() :], found[0]) if found else (key, "")
 
 

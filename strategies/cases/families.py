@@ -23,7 +23,7 @@ class Family:
     router: Literal["softmax", "sigmoid"] = "softmax"
     # Gate and up rows alternate in the experts' fused weight.
     interleaved: bool = False
-    # Only the sizing and slicing of its attention are described.
+    # Only the sizing and slicing of its decoder layers are described.
     pool_only: bool = False
 
     @property
@@ -62,7 +62,12 @@ FAMILIES = {
         router="sigmoid",
     ),
     "gpt_oss": Family(layer_kinds=(MOE,), activation="clamped-swiglu", interleaved=True),
-    "inkling": Family(layer_kinds=(Layer("attention", "none"),), attention="attn", pool_only=True),
+    "inkling": Family(
+        layer_kinds=(Layer("attention", "none"), MOE),
+        attention="attn",
+        shared_expert="shared_experts",
+        pool_only=True,
+    ),
 }
 
 SWIGLU_ALPHA = 1.702

@@ -118,6 +118,14 @@ def hf_config(model: Model, dtype: Dtype) -> dict[str, Any]:
                 "d_rel": model.rope_size,
                 "dense_mlp_idx": len(model.layers),
             }
+            if model.experts:
+                text |= {
+                    "dense_mlp_idx": 0,
+                    "intermediate_size": text.pop("moe_intermediate_size"),
+                    "n_routed_experts": model.experts,
+                    "n_shared_experts": model.shared_inner // model.expert_inner,
+                    "shared_expert_sink": bool(model.shared_inner),
+                }
             outer = {"model_type": "inkling_mm_model", "dtype": dtype, "text_config": text}
             return outer | {"architectures": ["InklingForConditionalGeneration"]}
         case "qwen3_moe":

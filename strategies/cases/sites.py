@@ -42,6 +42,11 @@ class Site:
         return self.name.rpartition(".")[2]
 
     @property
+    def is_sink(self) -> bool:
+        """Inkling's shared experts: a bank of experts that every rank holds a slice of, whatever the EP."""
+        return bool(self.experts) and self.group == "tensor"
+
+    @property
     def comes_whole(self) -> bool:
         """SGLang knows its parts only together, and only by the layer's own name."""
         return self.module in ("in_proj", "in_proj_qkvz", "qkvr")
@@ -137,10 +142,12 @@ def _layer_sites(model: Model, index: int, layer: Layer) -> list[Site]:
         found += _feed_forward(model, index, ffn, "", model.inner)
     elif layer.ffn == "moe":
         found += _feed_forward(model, index, f"{ffn}.experts", "experts.", model.expert_inner)
-        if model.shared_inner:
-            found += _feed_forward(
-                model, index, f"{ffn}.{family.shared_expert}", "shared.", model.shared_inner
-            )
+        shared = f"{ffn}.{family.shared_expert}"
+        if model.shared_inner and model.family == "inkling":
+            each = _feed_forward(model, index, shared, "shared.", model.expert_inner)
+            found += [replace(site, experts=model.shared_inner // model.expert_inner) for site in each]
+        elif model.shared_inner:
+            found += _feed_forward(model, index, shared, "shared.", model.shared_inner)
     return found
 
 

@@ -94,6 +94,8 @@ class Server(Frozen, frozen=True):
     strict_loading: bool = False
     # Largest batch of the decode graph; 0 for no graph.
     graph_batch: Index = 0
+    # The MoE graph buffers are first sized for this many more requests, as before the KV cache is measured.
+    graph_surplus: Index = 0
     # Largest token count of the prefill graph; 0 for no graph.
     graph_tokens: Index = 0
     # On a CPU, the device name that SGLang's tile tables are looked up by.
@@ -107,6 +109,8 @@ class Server(Frozen, frozen=True):
     # Further slots that come before the case's own, held by adapters that it never uses. Enough of them put
     # its weights past element 2**31 of the pool.
     slots_before: Index = 0
+    # There is no model and no manager. The MoE hooks are handed their buffers and their routing directly.
+    bare: bool = False
 
     @property
     def all_slots(self) -> int:
@@ -160,6 +164,8 @@ class Adapter(Frozen, frozen=True):
     alpha_pattern: tuple[Override, ...] = ()
     # Non-gated experts keep their first matrix under the checkpoint's name, up_proj, and not as gate_proj.
     plain_up_name: bool = False
+    # Inkling's shared experts are saved as one wide MLP, which is shared-outer by its nature.
+    flat_shared: bool = False
     at_startup: bool = True
     pinned: bool = False
 
@@ -267,11 +273,12 @@ class ServingCase(Frozen, frozen=True, tag="serving", tag_field="type"):
         return batch.mode != "prefill" or self.server.absorb_prefill
 
     def graph_size(self, batch: Batch) -> int | None:
-        """The size of the captured graph that runs this batch, in tokens for a prefill and else in requests."""
+        """The size of the captured graph that runs this batch, in a prefill's tokens or a rank's requests."""
         if batch.mode == "prefill":
             size, limit = batch.tokens, self.server.graph_tokens
         else:
-            size, limit = len(batch.requests), self.server.graph_batch
+            size = max(len(batch.on_rank(rank)) for rank in range(self.layout.dp))
+            limit = self.server.graph_batch
         return min(size + batch.graph_padding, limit) if size <= limit else None
 
 
@@ -303,10 +310,10 @@ class MappingCase(Frozen, frozen=True, tag="mapping", tag_field="type"):
 
 
 class AlignmentCase(Frozen, frozen=True, tag="alignment", tag_field="type"):
-    """One call of a CUDA kernel that sorts routes into blocks of one expert each."""
+    """One call of an aligner, which sorts routes into blocks of one expert each."""
 
-    # classic: sorts by adapter, then by expert. virtual: sorts by virtual expert.
-    path: Literal["classic", "virtual"] = "classic"
+    # classic: sorts by adapter, then by expert. naive: the same, in Python. virtual: sorts by virtual expert.
+    path: Literal["classic", "virtual", "naive"] = "classic"
     experts: Count = 1
     top_k: Count = 1
     block: Count = 16

@@ -54,6 +54,13 @@ def _model_rules(model: Model) -> Rules:
             model.shared_inner % model.expert_inner == 0,
             "DeepSeek's shared experts are as wide as the others",
         )
+    if model.family == "inkling":
+        yield len(set(kinds)) == 1, "Inkling has experts in every layer or in none"
+        yield (
+            model.shared_inner % model.expert_inner == 0 and model.shared_inner != model.expert_inner,
+            "Inkling has no shared expert or several, each as wide as the others",
+        )
+        yield not model.shared_inner or model.expert_inner % 8 == 0, "widths must be multiples of 8"
     if model.family == "qwen3_5":
         yield len(set(kinds)) == 1, "Qwen3.5 is either dense or MoE throughout"
         full = [layer.mixer == "attention" for layer in model.layers]
@@ -92,7 +99,8 @@ def _layout_rules(model: Model, layout: Layout) -> Rules:
             model.expert_inner % layout.moe_tp == 0,
             f"the experts' width does not divide among {layout.moe_tp} ranks",
         )
-        yield model.shared_inner % tp == 0, f"the shared expert's width does not divide among tp {tp}"
+        each = model.expert_inner if model.family == "inkling" and model.shared_inner else model.shared_inner
+        yield each % tp == 0, f"the shared expert's width does not divide among tp {tp}"
     padded = padded_vocab(model)
     yield padded % tp == 0, f"the padded vocabulary of {padded} does not divide among tp {tp}"
     yield padded - model.vocab < padded // tp, "a rank would hold nothing but vocabulary padding"
@@ -160,6 +168,10 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
     )
     yield not (adapter.shared_outer and adapter.expert_format == "peft"), "PEFT has no shared-outer form"
     yield (
+        not adapter.flat_shared or (adapter.shared_outer and not plain and model.family == "inkling"),
+        "flat_shared is for a packed, shared-outer adapter of Inkling",
+    )
+    yield (
         not adapter.plain_up_name or not FAMILIES[model.family].gated,
         "plain_up_name is for non-gated experts",
     )
@@ -218,6 +230,20 @@ def _batch_rules(case: ServingCase, batch: Batch) -> Rules:
     )
 
 
+def _bare_rules(case: ServingCase) -> Rules:
+    server, adapters = case.server, case.adapters
+    yield case.check == "moe-kernels" and len(case.model.layers) == 1, "bare hooks are those of one MoE layer"
+    yield not FAMILIES[case.model.family].interleaved, "bare buffers do not interleave gate and up"
+    yield case.steps == case.batches and not server.slots_before, "bare hooks have no manager to load with"
+    yield not (server.graph_batch or server.graph_tokens), "bare hooks have no graphs"
+    yield server.slots > len(adapters), "bare hooks need a slot for every adapter and the base model"
+    yield (
+        len({adapter.shared_outer for adapter in adapters}) == 1
+        and not any(a.rank_pattern for a in adapters),
+        "bare buffers take adapters of one form, with one rank each",
+    )
+
+
 def _serving_rules(case: ServingCase) -> Rules:
     model, layout, server, check = case.model, case.layout, case.server, case.check
     yield from _model_rules(model)
@@ -265,7 +291,8 @@ def _serving_rules(case: ServingCase) -> Rules:
         ("SGLang cannot load unquantized GPT-OSS weights under EP"),
     )
     graphs = server.graph_batch or server.graph_tokens
-    yield not graphs or (layout.dp == 1 and check != "logprobs"), "graphs are run a layer at a time"
+    yield not graphs or check != "logprobs", "logprobs are taken without graphs"
+    yield not server.graph_tokens or layout.dp == 1, "DP attention has no prefill graph"
     yield (
         not (graphs and model.fused_shared_expert),
         "graph buffers are not sized for a fused shared expert here",
@@ -276,11 +303,13 @@ def _serving_rules(case: ServingCase) -> Rules:
         "a fused shared expert is for the moe-kernels check",
     )
     if FAMILIES[model.family].pool_only:
-        in_attention = all(site.group == "attention" for site in targeted_sites(case))
+        in_decoder = all(site.layer is not None for site in targeted_sites(case))
         yield (
-            check in ("sizing", "slicing") and in_attention,
-            f"of {model.family}, only attention is sized and sliced",
+            check in ("sizing", "slicing") and in_decoder,
+            f"of {model.family}, only the decoder layers are sized and sliced",
         )
+    if server.bare:
+        yield from _bare_rules(case)
     if check in ("moe-kernels", "packing"):
         yield (
             layout.tp == 1 and any(site.experts for site in targeted_sites(case)),

@@ -1,0 +1,94 @@
+"""Hands the MoE hooks buffers laid out as the pool's are. With no model and no manager, a case takes milliseconds."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...strategies.cases.observations import Observation
+from ...strategies.cases.sites import Site, sites, targeted_sites
+from ...strategies.cases.types import Batch, ServingCase
+from ...strategies.cases.weights import low_rank
+from ..bridge import models, pool, runtime
+from ..bridge.probes import Absent, call, find
+from ..bridge.runtime import Seat
+from ..guard_bands import guard
+from ..stand_ins import cpu
+from ..stand_ins.usage import note
+from . import moe_kernels
+
+# The kernels' launchers read the server's arguments, though nothing in them that a case chooses.
+_ANY_SERVER = ServingCase("moe-kernels")
+
+
+def _slot(case: ServingCase, adapter: int | None) -> int:
+    """Counted from the end, where an overrun leaves the buffer."""
+    return case.server.slots - 1 - (len(case.adapters) if adapter is None else adapter)
+
+
+def _buffers(case: ServingCase, site: Site, device: str) -> list[torch.Tensor]:
+    slots, max_rank, outer = case.server.slots, case.max_rank, case.pool_is_shared_outer
+    a_experts, b_experts = (
+        1 if outer and site.split == shared else site.experts for shared in ("outputs", "inputs")
+    )
+    a = np.zeros((slots, a_experts, len(site.parts), max_rank, site.inputs), np.float32)
+    b = np.zeros((slots, b_experts, len(site.parts), site.parts[0].rows, max_rank), np.float32)
+    a[: _slot(case, None)] = b[: _slot(case, None)] = pool.POISON
+    for index, adapter in enumerate(case.adapters):
+        for position, part in enumerate(site.parts):
+            if update := low_rank(case, index, site, part):
+                a[_slot(case, index), :, position, : adapter.rank] = update.a
+                b[_slot(case, index), :, position, :, : adapter.rank] = update.b * update.scale
+    return [
+        guard(models.as_tensor(side, case.server.dtype, device).flatten(2, 3), "an adapter buffer")
+        for side in (a, b)
+    ]
+
+
+def _lora_info(case: ServingCase, batch: Batch, weights: dict[str, torch.Tensor], device: str) -> Any:
+    slots = [_slot(case, request.adapter) for request in batch.requests]
+    lengths = [request.tokens for request in batch.requests]
+    ranks = [0] * case.server.slots
+    for index in {request.adapter for request in batch.requests if request.adapter is not None}:
+        ranks[_slot(case, index)] = case.adapters[index].rank
+    routing = {
+        "seg_indptr": [0, *itertools.accumulate(lengths)],
+        "req_to_lora": slots,
+        "lora_ranks": ranks,
+        "adapter_enabled": [rank > 0 for rank in ranks],
+        "token_lora_mapping": np.repeat(slots, lengths),
+    }
+    return call(
+        find("LoRAInfo", "sglang.srt.lora.lora_moe_runners"),
+        **weights,
+        **{name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in routing.items()},
+        max_lora_rank=case.max_rank,
+        num_experts=case.model.experts,
+        has_active_lora=any(ranks),
+        experts_shared_outer_loras=case.pool_is_shared_outer,
+        lora_use_virtual_experts=case.server.virtual_experts,
+    )
+
+
+def run(case: ServingCase, seat: Seat, seen: Observation) -> None:
+    note("bare-buffers")
+    if find("build_lora_hooks", "sglang.srt.lora.lora_moe_runners") is None:
+        raise Absent("this release has no MoE LoRA hooks")
+    if seat.device == "cpu":
+        cpu.use_tiles_of(case.server.tiles_of)
+    if not runtime.is_in_force(_ANY_SERVER, seat):
+        runtime.take_seat(_ANY_SERVER, seat, models.load_config(_ANY_SERVER.model, "float16"))
+    called = [site for site in targeted_sites(case) if site.experts]
+    weights = {}
+    for site in (site for site in sites(case.model) if site.experts):
+        names = [f"{site.module.removesuffix('_proj')}_lora_{side}_weights" for side in "ab"]
+        # A hook reads its own buffers alone.
+        unread = [torch.empty(0)] * 2
+        weights |= dict(
+            zip(names, _buffers(case, site, seat.device) if site in called else unread, strict=True)
+        )
+    for step, batch in enumerate(case.batches):
+        info = functools.partial(_lora_info, case, batch, weights, seat.device)
+        moe_kernels.call_hooks_of_layer(case, seat, step, called, info, seen)
