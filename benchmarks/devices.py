@@ -1,16 +1,16 @@
 """Compares the GPU with the interpreter on exact-tier cases, and times a warm GPU worker.
 
-The two halves may run on different machines:
+Recording and comparing may run on different machines:
 
     python benchmarks/devices.py record outputs.json --sglang 0.5.17
     python benchmarks/devices.py compare outputs.json --sglang 0.5.17
+    python benchmarks/devices.py speed --sglang 0.5.17
 """
 
 import argparse
 import collections
 import hashlib
 import itertools
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +31,7 @@ SHARES = {
     "layers/dense": 250,
     "layers/embeddings": 50,
 }
+TIMED = ("mapping/the_triton", "moe_kernels/each_hook", "moe_kernels/classic", "layers/dense")
 
 
 class Record(msgspec.Struct):
@@ -68,7 +69,7 @@ def run(worker: Evaluator, group: str, case: Case) -> Record:
 
 
 def compare(worker: Evaluator, records: list[Record]) -> None:
-    tally, seconds = collections.Counter[str](), collections.defaultdict(list)
+    tally = collections.Counter[str]()
     for record in records:
         found = run(worker, record.group, record.case)
         tally["equal" if found == record else "different"] += 1
@@ -81,19 +82,34 @@ def compare(worker: Evaluator, records: list[Record]) -> None:
         collections.Counter(record.verdict[0] for record in records),
         flush=True,
     )
-    # Everything is compiled by now.
-    for group, members in itertools.groupby(records, lambda record: record.group):
-        for record in itertools.islice(members, 100):
-            started = time.perf_counter()
-            worker.evaluate(record.case)
-            seconds[group].append(time.perf_counter() - started)
-        print(f"{group}: {1 / statistics.mean(seconds[group]):.0f} cases a second")
+
+
+def is_small(case: Case) -> bool:
+    """Within one tile of tokens."""
+    return isinstance(case, MappingCase) or (
+        case.model.experts <= 4 and all(batch.tokens <= 16 for batch in case.batches)
+    )
+
+
+def speed(worker: Evaluator) -> None:
+    """From the case to its verdict, with the reference. The first pass compiles."""
+    space.use(space.FEW_SPECIALISATIONS)
+    for name, drawn in ci_cases.by_property(seed=0):
+        if name.startswith(TIMED):
+            cases = list(itertools.islice(filter(is_small, drawn), 100))
+            for _ in range(2):
+                started = time.perf_counter()
+                launching = sum(bool(worker.evaluate(case).launches) for case in cases)
+            rate = len(cases) / (time.perf_counter() - started)
+            print(
+                f"{name}: {rate:.0f} cases a second; {launching} of {len(cases)} launch kernels", flush=True
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=("record", "compare"))
-    parser.add_argument("file", type=Path)
+    parser.add_argument("step", choices=("record", "compare", "speed"))
+    parser.add_argument("file", type=Path, nargs="?", default=Path("outputs.json"))
     parser.add_argument("--sglang")
     arguments = parser.parse_args()
     with evaluator(
@@ -101,6 +117,8 @@ def main() -> None:
     ) as worker:
         if arguments.step == "record":
             arguments.file.write_bytes(msgspec.json.encode([run(worker, *drawn) for drawn in exact_cases()]))
+        elif arguments.step == "speed":
+            speed(worker)
         else:
             compare(worker, msgspec.json.decode(arguments.file.read_bytes(), type=list[Record]))
 

@@ -41,7 +41,7 @@ def test_csgmv_matches_at_the_widths_that_it_is_tuned_for(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(120)
+@pytest.mark.cases(100)
 @given(case=layer_cases(serving.experts))
 def test_the_whole_moe_layer_matches_the_reference(conforms, case):
     conforms(case)
@@ -51,6 +51,13 @@ def test_the_whole_moe_layer_matches_the_reference(conforms, case):
 @given(case=layer_cases(serving.anywhere, graphs=True))
 def test_graph_padded_batches_match_the_reference(conforms, case):
     """Graphs are captured with base-model requests, and replayed with other batches."""
+    conforms(case)
+
+
+@pytest.mark.cases(30)
+@given(case=layer_cases(serving.experts, graphs=True))
+def test_the_moe_layer_matches_in_a_graph(conforms, case):
+    """Beside a shared expert, it also leaves its input as it was."""
     conforms(case)
 
 

@@ -15,6 +15,7 @@ from .crew import Crew
 from .messages import Compile, Hello
 from .nursery import nursery
 
+MISMATCH = "environment mismatch"
 _TRITON_MINIMUMS = Path(__file__).with_name("triton-minimums.toml")
 
 
@@ -37,7 +38,7 @@ def unless_triton_is_too_old(stop: Stop, triton: str) -> Stop:
             entry["error"], stop.trace + stop.message
         )
         if applies and Version(triton) < Version(entry["minimum"]):
-            reason = f"environment mismatch: {stop.signature} needs Triton {entry['minimum']}, and this is {triton}"
+            reason = f"{MISMATCH}: {stop.signature} needs Triton {entry['minimum']}, and this is {triton}"
             return Stop("absent", reason)
     return stop
 

@@ -25,9 +25,12 @@ class Watch:
         text = "".join(path.read_text(errors="replace") for path in sorted(self.logs.iterdir()))
         if access := _ACCESS.search(text):
             message = f"compute-sanitizer: {access[1]} at {access[2]}{access[3]}"
-            outcome.discrepancies.insert(
-                0, Discrepancy("out-of-bounds", access[2], message, trace=text[:8000])
-            )
+            # The sanitizer ends the process at the access, which is no second fault.
+            others = [found for found in outcome.discrepancies if "SIGABRT" not in found.signature]
+            outcome.discrepancies = [
+                Discrepancy("out-of-bounds", access[2], message, trace=text[:8000]),
+                *others,
+            ]
             outcome.verdict = "finding"
         elif failure := re.search(r"=+ (?:Internal Sanitizer )?Error: (.*)", text):
             raise CannotTest(f"compute-sanitizer cannot watch this GPU: {failure[1]}")

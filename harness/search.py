@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..strategies.cases.facts import facts, traits
 from ..strategies.cases.refusals import may_be_refused
 from ..strategies.cases.types import Case
+from .compilation import MISMATCH
 from .evaluate import Evaluator
 from .excuses import Excuses
 from .pursuit import Pursuit
@@ -61,6 +62,11 @@ class Search:
         if self.result.error is None:
             self.result.error, self.result.error_case = reason, case
 
+    def _is_current(self) -> bool:
+        """A tree with no version counts as newer than every release."""
+        version = self._evaluator.target.version
+        return version is None or version >= PINNED
+
     def _count(self, case: Case, outcome: Outcome) -> None:
         result = self.result
         result.cases += 1
@@ -78,14 +84,9 @@ class Search:
             # Without names and numbers, like reasons fall together.
             reason = re.sub(r"(?<![\w.])\d+(?![\w.])|'[a-z]-\d+'|\[.*", "_", outcome.reason)[:200]
             result.reasons[reason] = result.reasons.get(reason, 0) + 1
-        version = self._evaluator.target.version
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
-        elif (
-            outcome.verdict == "refused"
-            and (version is None or version >= PINNED)
-            and not may_be_refused(case)
-        ):
+        elif outcome.verdict == "refused" and self._is_current() and not may_be_refused(case):
             # Otherwise a change that refuses every adapter would leave the run green.
             self._fail(f"{PINNED} serves a case that this target refuses: {outcome.reason}", case)
 
@@ -143,7 +144,9 @@ class Search:
                 None,
             )
         elif not ran and self._evaluator.target.version == PINNED and not needs_hardware:
-            self._fail(f"no case could run on the pinned release: {next(iter(result.reasons), '')}", None)
+            reason = next((reason for reason in result.reasons if not reason.startswith(MISMATCH)), None)
+            if reason and (counts.get("absent") or result.cases >= _FEWEST_TO_JUDGE):
+                self._fail(f"no case could run on the pinned release: {reason}", None)
         if any(not finding.known for finding in result.findings):
             result.verdict = "finding"
         elif result.error:

@@ -10,6 +10,8 @@ from ..strategies.cases.validity import padded_vocab
 
 
 def _seat(case: ServingCase, site: Site, rank: int) -> tuple[int, int]:
+    if case.server.whole_dense_mlps and site.name in ("gate_up_proj", "down_proj"):
+        return 0, 1
     size = {"attention": case.layout.attention_tp, "tensor": case.layout.tp, "moe": case.layout.moe_tp}[
         site.group
     ]

@@ -70,6 +70,9 @@ def bare_hook_cases(draw: Draw) -> ServingCase:
     slots = 1024 // model.experts + pick(draw, (0, 1)) if wide else len(one_hook) + pick(draw, (1, 2))
     case = replace(case, adapters=one_hook, server=replace(case.server, bare=True, slots=slots))
     case = serving.with_batches(draw, case, large | {"one batch"})
+    if virtual and not wide and one_in(draw, 2):
+        # As for a graph's padding, the base model's tokens then map to no slot.
+        case = replace(case, server=replace(case.server, slots=len(one_hook)))
     return _with_remote_routes(case) if one_in(draw, 3) else case
 
 

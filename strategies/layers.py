@@ -146,7 +146,7 @@ def logprob_cases(draw: Draw) -> ServingCase:
     )
     layout = layout if layout.tp <= 4 else Layout()
     model = serving.model_for(draw, (family,), layout, moe)
-    server = serving.server_for(draw, ("triton",) if layout.dp > 1 else ("triton", "csgmv"))
+    server = serving.server_for(draw, ("triton",) if layout.dp > 1 else space.current().logprob_backends)
     # In half precision, the worst case of a whole model's rounding is as large as an adapter's effect.
     server = replace(server, dtype="float32")
     server = replace(server, absorb_prefill=family == "deepseek_v3" and one_in(draw, 2))
@@ -165,16 +165,17 @@ def far_slot_cases(draw: Draw) -> ServingCase:
     """A pool so large that the adapter's slot starts past element 2**31 of a buffer."""
     moe = one_in(draw, 2)
     hidden, inner = pick(draw, ((2048, 64), (64, 2048)))
+    virtual = moe and one_in(draw, 2)
+    # The classic kernels launch a program for each slot, expert and tile. A large rank needs fewer of them.
+    experts, max_rank = (2, 1024) if moe and not virtual else (16, 256)
     if moe:
-        model = Model("qwen3_moe", (MOE,), hidden, experts=16, top_k=2, expert_inner=inner)
+        model = Model("qwen3_moe", (MOE,), hidden, experts=experts, top_k=1, expert_inner=inner)
     else:
         model = Model("llama", (DENSE,), hidden, head_size=inner, inner=inner, vocab=inner)
     site = pick(draw, [site for site in sites(model) if bool(site.experts) == moe])
-    server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=256)
+    server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=max_rank)
     slot = max(len(site.parts) * site.inputs, site.rows) * server.max_rank * (site.experts or 1)
-    server = replace(
-        server, slots_before=min((1 << 31) // slot + 1, 1 << 13), virtual_experts=moe and one_in(draw, 2)
-    )
+    server = replace(server, slots_before=min((1 << 31) // slot + 1, 1 << 13), virtual_experts=virtual)
     adapted = [other for other in sites(model) if other.experts] if moe else [site]
     adapter = Adapter(
         targets=tuple(p.target for s in adapted for p in s.parts),

@@ -28,6 +28,7 @@ def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
     if not late or one_in(draw, 2):
         case = serving.with_last_adapter(case, adapters.odd(draw, model, case.adapters[-1], server.max_rank))
     case = serving.with_last_adapter(case, case.adapters[-1])
+    case = serving.with_outer_as_expert_0(case) if moe and one_in(draw, 3) else case
     everything = len(case.adapters) == 1 and late
     targets = pick(
         draw, ("listed", "listed", "all") if everything else ("listed", "listed", "all", "inferred")

@@ -1,7 +1,7 @@
 """Draws parallel layouts, and models that fit them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -45,8 +45,9 @@ def layers(draw: Draw, family: str, moe: bool, most: int = 2) -> tuple[Layer, ..
 
 def _heads(draw: Draw, ranks: int) -> tuple[int, int]:
     """Query and KV heads, with the KV heads below, at and above the ranks."""
-    kv_heads = pick(draw, (ranks, *divisors(ranks)[:-1], *divisors(ranks)[:-1], 2 * ranks))
-    return math.lcm(kv_heads, ranks) * pick(draw, (1, 2, 3)), kv_heads
+    values = space.current()
+    kv_heads = pick(draw, (*(ranks * each for each in values.heads_a_rank), *divisors(ranks)[:-1] * 2))
+    return math.lcm(kv_heads, ranks) * pick(draw, values.head_groups), kv_heads
 
 
 def model(
@@ -76,10 +77,12 @@ def model(
             drawn, q_latent=width("hidden"), kv_latent=width("inner"), rope_size=values.head_sizes[0]
         )
     if any(layer.mixer in ("linear", "mamba") for layer in kinds):
-        groups = layout.attention_tp * pick(draw, (1, 2))
-        drawn = replace(drawn, state_key_heads=groups, state_heads=groups * pick(draw, (1, 2)))
+        groups = layout.attention_tp * pick(draw, values.heads_a_rank)
+        drawn = replace(
+            drawn, state_key_heads=groups, state_heads=groups * pick(draw, values.head_groups[:2])
+        )
     if any(layer.ffn == "moe" for layer in kinds):
-        each: Sequence[int] = (8, 16, 33) if "experts" in large else (2, 1, 3, 4)
+        each = values.large_experts if "experts" in large else values.experts
         # SGLang wants an expert for every rank.
         experts = layout.ep * max(pick(draw, each) + layout.moe_tp - 1, 2 // layout.ep)
         expert_inner = width("inner") * layout.moe_tp

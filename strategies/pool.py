@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from . import adapters, models, serving, space
 from .adapters import Scope
-from .cases.families import FAMILIES
+from .cases.families import DENSE, FAMILIES
 from .cases.types import Check, Layout, Model, ServingCase
 from .cases.validity import DP_ATTENTION, layout_problem
 from .space import Draw, one_in, pick
@@ -20,6 +20,8 @@ def _wide_layout(draw: Draw, family: str, moe: bool) -> Layout:
 
 def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Scope) -> ServingCase:
     server = serving.server_for(draw, ("triton",) if layout.dp > 1 else serving.BACKENDS)
+    has_dense_mlp = model.family == "deepseek_v3" and DENSE in model.layers
+    server = replace(server, whole_dense_mlps=has_dense_mlp and one_in(draw, 2))
     case = serving.with_adapters(
         draw, check, model, layout, server, scope, most_sites=8 if check == "sizing" else 3
     )
@@ -32,7 +34,7 @@ def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Sc
     if one_in(draw, 4):
         last = adapters.partial(draw, model, case.adapters[-1], server.max_rank)
         case = serving.with_last_adapter(case, last)
-    return case
+    return serving.with_outer_as_expert_0(case) if one_in(draw, 2) else case
 
 
 @st.composite

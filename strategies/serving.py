@@ -17,6 +17,7 @@ from .cases.types import (
     Load,
     Mode,
     Model,
+    Request,
     Server,
     ServingCase,
     Step,
@@ -119,6 +120,15 @@ def with_last_adapter(case: ServingCase, adapter: Adapter) -> ServingCase:
     return replace(case, adapters=changed, server=replace(case.server, declare_shared_outer=declared))
 
 
+def with_outer_as_expert_0(case: ServingCase) -> ServingCase:
+    """Nothing in such a file says that it is shared-outer, so this changes only a server that declares it."""
+    first = case.adapters[0]
+    if not (case.server.declare_shared_outer and first.shared_outer):
+        return case
+    first = replace(first, expert_format="numbered", outer_as_expert_0=True)
+    return replace(case, adapters=(first, *case.adapters[1:]))
+
+
 def all_pinned(case: ServingCase) -> ServingCase:
     """DP attention asks for this."""
     pinned = tuple(replace(adapter, pinned=True) for adapter in case.adapters)
@@ -143,12 +153,19 @@ def with_batches(
     draw: Draw, case: ServingCase, large: Collection[str] = (), graphs: bool = False
 ) -> ServingCase:
     later: Mode = pick(draw, ("decode", "decode", "verify"))
+    crowded = graphs and one_in(draw, 3)
+    if crowded:
+        case = replace(case, server=replace(case.server, slots=len(case.adapters)))
     drafts, history = pick(draw, (2, 3, 5)), history_of(case)
     modes: tuple[Mode, ...] = (later, later, "prefill") if graphs else ("prefill", "prefill", later)
     count = pick(draw, (2, 3) if graphs else (1,) if large else (1, 1, 2))
     drawn: list[Batch] = [
         batches.batch(draw, case.model, history, pick(draw, modes), large, drafts) for _ in range(count)
     ]
+    if crowded:
+        # This evicts the base model. Unused segments name slot 0, which from here on may hold an adapter.
+        everyone = [Request(index, drawn[0].requests[0].tokens or 1) for index in history.loaded]
+        drawn[0] = replace(drawn[0], requests=(*everyone, *everyone[:1]))
     server = case.server
     if graphs:
         drawn = [replace(batch, graph_padding=pick(draw, (0, 1, 3))) for batch in drawn]

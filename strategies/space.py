@@ -8,7 +8,7 @@ from typing import TypeVar
 from hypothesis import strategies as st
 
 from . import shapes
-from .cases.types import Dtype, Model
+from .cases.types import Backend, Dtype, Model
 
 T = TypeVar("T")
 Draw = st.DrawFn
@@ -21,6 +21,13 @@ class Space:
     # Around the tiles of 32 to 512, and long enough for split-K.
     large_widths: tuple[int, ...] = (40, 56, 64, 72, 120, 128, 136, 248, 256, 264, 512, 520, 1032)
     head_sizes: tuple[int, ...] = (8, 16, 24)
+    # Query heads for each KV head, and KV heads for each rank where they are not replicated.
+    head_groups: tuple[int, ...] = (1, 2, 3)
+    heads_a_rank: tuple[int, ...] = (1, 2)
+    # For each EP rank.
+    experts: tuple[int, ...] = (2, 1, 3, 4)
+    large_experts: tuple[int, ...] = (8, 16, 33)
+    logprob_backends: tuple[Backend, ...] = ("triton", "csgmv")
     max_ranks: tuple[int, ...] = (1, 2, 3, 4, 8, 16, 5, 7)
     large_max_ranks: tuple[int, ...] = (9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 128, 136)
     tokens: tuple[int, ...] = (1, 2, 3, 5)
@@ -39,6 +46,11 @@ FEW_SPECIALISATIONS = Space(
     widths=(64,),
     large_widths=(64,),
     head_sizes=(64,),
+    head_groups=(2,),
+    heads_a_rank=(1,),
+    experts=(4,),
+    large_experts=(33,),
+    logprob_backends=("triton",),
     max_ranks=(16,),
     large_max_ranks=(16,),
     top_ks=(2,),

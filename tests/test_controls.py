@@ -52,6 +52,7 @@ CONTROLS = {
     "torch-graph-rank": server(graph_batch=0),
     "torch-graph-verify": server(backend="triton"),
     "torch-stale-segments": server(backend="triton"),
+    "verify-graph-tail": server(slots=3),
     "torch-pruned-logits": whole_prompts,
     "torch-merged-segments": lambda c: replace(c, steps=(Batch((Request(0, 257),)),)),
     "update-skips-experts": lambda c: replace(c, steps=c.batches),

@@ -3,7 +3,8 @@
     cd benchmarks && python -m mutation --seed 1 --size 120
 
 The state folder holds the trace and every result, so an interrupted run resumes. Delete it after changing
-a strategy. A mutant gets only so many seconds of the cases that reach it, so the rate is a lower bound.
+a strategy. A mutant gets only so many seconds of the cases that reach it, so the rate is a lower bound. With a
+larger --seconds, a second run takes up only the survivors that ran out of time.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import itertools
 import json
 import multiprocessing
 import pickle
+import re
 import tempfile
 import time
 import tomllib
@@ -57,7 +59,7 @@ class Trial:
             if found.key not in before.faults and not self.known.first_id(
                 before.case, found, self.target.version
             ):
-                return f"caught: {found.kind} at {found.signature}"
+                return f"caught: {before.property}: {found.kind} at {found.signature}"
         red = outcome.verdict == "error" or (outcome.verdict == "refused" and not may_be_refused(before.case))
         return f"stops the run: {outcome.reason[:100]}" if red and outcome.verdict != before.verdict else None
 
@@ -76,7 +78,7 @@ class Trial:
             with contextlib.closing(Evaluator(self.target, "cpu", self.home, hello=hello)) as judge:
                 for count, before in enumerate(cases):
                     if time.monotonic() > deadline:
-                        return f"survived: {count} of {len(cases)} cases"
+                        return f"survived: {count} of {len(cases)} cases in {self.seconds:g} s"
                     if hit := self._hit(judge, before):
                         return hit
         return f"survived: all {len(cases)} cases" if cases else "survived: not reached"
@@ -91,12 +93,22 @@ def sample(root: Path, seed: int, size: int) -> list[mutants.Mutant]:
     return sorted(population, key=lambda one: hashlib.sha256(f"{seed}/{one.id}".encode()).digest())[:size]
 
 
+def is_settled(mutant: mutants.Mutant, results: dict[str, str], seconds: float) -> bool:
+    """A survivor that ran out of time gets another go if there is more time now."""
+    cut_short = re.search(r"cases in ([\d.]+) s$", results.get(mutant.id, ""))
+    return mutant.id in results and not (
+        cut_short and float(cut_short[1]) < seconds and mutant.id not in EQUIVALENT
+    )
+
+
 def summarize(chosen: list[mutants.Mutant], results: dict[str, str]) -> None:
     tally = collections.Counter[str]()
     for mutant in chosen:
         state = results[mutant.id].partition(":")[0]
         state = "equivalent" if state == "survived" and mutant.id in EQUIVALENT else state
         tally[state] += 1
+        if state == "caught" and mutant.id in EQUIVALENT:
+            print(f"{mutant.id} is listed as changing nothing, and was {results[mutant.id]}")
         if state in ("survived", "stops the run"):
             print(f"{mutant.id}  {results[mutant.id]}")
     counted, red = len(chosen) - tally["equivalent"], tally["caught"] + tally["stops the run"]
@@ -132,7 +144,7 @@ if __name__ == "__main__":
         # The pool's processes are forked, and so inherit these two.
         _trial, _waiting = (
             Trial(target, home, reached, arguments.seconds),
-            [one for one in chosen if one.id not in results],
+            [one for one in chosen if not is_settled(one, results, arguments.seconds)],
         )
         with multiprocessing.get_context("fork").Pool(arguments.jobs) as pool:
             for name, result in pool.imap_unordered(_try, range(len(_waiting))):

@@ -119,8 +119,11 @@ class Graphs:
         return (padded(self._server, batch) or batch).tokens
 
     def _record(self, key: object, forward: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        forget_routing = getattr(self._server.manager, "reset_routing_cache", lambda: None)
+        forget_routing()
         # Kernels are compiled on their first call, which cannot be captured.
         result = forward(*tree_map_only(torch.Tensor, torch.clone, inputs))
+        forget_routing()
         static, graph = tree_map_only(torch.Tensor, torch.clone, inputs), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             self._captured[key] = (graph, tree_leaves(static), forward(*static))

@@ -61,6 +61,8 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
         needed |= legacy if "enable_dp_attention" in fields else {"attn_dp_size": layout.dp}
     if server.virtual_experts:
         needed["lora_use_virtual_experts"] = True
+    if server.whole_dense_mlps:
+        needed["moe_dense_tp_size"] = 1
     if server.strict_loading:
         needed["lora_strict_loading"] = True
     if server.declare_shared_outer:

@@ -24,7 +24,7 @@ _ANY_SERVER = ServingCase("moe-kernels")
 
 
 def _slot(case: ServingCase, adapter: int | None) -> int:
-    """Counted from the end, where an overrun leaves the buffer."""
+    """Counted from the end, where an overrun leaves the buffer. With no slot left, the base model gets -1."""
     return case.server.slots - 1 - (len(case.adapters) if adapter is None else adapter)
 
 
@@ -35,7 +35,8 @@ def _buffers(case: ServingCase, site: Site, device: str) -> list[torch.Tensor]:
     )
     a = np.zeros((slots, a_experts, len(site.parts), max_rank, site.inputs), np.float32)
     b = np.zeros((slots, b_experts, len(site.parts), site.parts[0].rows, max_rank), np.float32)
-    a[: _slot(case, None)] = b[: _slot(case, None)] = pool.POISON
+    free = max(0, _slot(case, None))
+    a[:free] = b[:free] = pool.POISON
     for index, adapter in enumerate(case.adapters):
         for position, part in enumerate(site.parts):
             if update := low_rank(case, index, site, part):

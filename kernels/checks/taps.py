@@ -92,6 +92,12 @@ class Tap:
         output = find("StandardTopKOutput", "sglang.srt.layers.moe.topk")
         return output(weights, experts.to(hidden.device, torch.int32), logits)
 
+    def _may_work_in_place(self, site: Site) -> bool:
+        """The experts may, unless a graph's second stream reads the same input for the shared expert."""
+        in_graph = self.case.graph_size(activations.batch_at(self.case, self.step)) is not None
+        is_wrapped = hasattr(self.server.modules.at(site), "base_layer")
+        return bool(site.experts) and not (in_graph and is_wrapped and self.case.model.shared_inner)
+
     def feed(self, site: Site, rows: Rows, forward: Callable[..., Any]) -> Any:
         """Runs `forward` on the site's input. An expert site stands for the whole MoE layer."""
         spot = Spot(self.server.seat.rank, self.step, site.layer, "experts" if site.experts else site.name)
@@ -100,8 +106,7 @@ class Tap:
         with _noting_reductions() as reductions:
             result = forward(hidden, self._routes(site, rows, hidden)) if site.experts else forward(hidden)
         output = result[0] if isinstance(result, tuple) else result
-        # The base MoE layer is allowed to work in place.
-        if not site.experts and not torch.equal(hidden, original):
+        if not self._may_work_in_place(site) and not torch.equal(hidden, original):
             self.seen.overwritten.append(spot)
         if (site.experts or site.split == "inputs") and not reductions:
             # The layer has left the sum over ranks to its caller.

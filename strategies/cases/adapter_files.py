@@ -75,7 +75,9 @@ def _module_tensors(
     shared_side = ("A" if site.split == "outputs" else "B") if adapter.shared_outer else None
     tensors = {}
     for side, matrix in (("A", a), ("B", b)):
-        if not site.experts or adapter.expert_format == "packed" or side == shared_side:
+        if site.experts and side == shared_side and adapter.outer_as_expert_0:
+            tensors[key_of(site, name, side, 0)] = matrix[0]
+        elif not site.experts or adapter.expert_format == "packed" or side == shared_side:
             tensors[key_of(site, name, side)] = matrix
         else:
             listed = (expert for expert in adapter.experts or range(site.experts) if expert < site.experts)

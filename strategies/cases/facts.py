@@ -54,6 +54,7 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "half-of-the-experts-named": _names_half_of_the_experts,
     "long-run-of-one-adapter": lambda c: any(_longest_run(batch) > 256 for batch in c.batches),
     "gated-experts": lambda c: c.model.experts and FAMILIES[c.model.family].gated,
+    "whole-dense-mlps": lambda c: c.server.whole_dense_mlps and c.layout.tp > 1,
     "shared-expert": lambda c: c.model.shared_inner,
     "fused-shared-expert": lambda c: c.model.fused_shared_expert,
     "packed-weights": lambda c: c.model.packing != "none",
@@ -66,6 +67,9 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "graph": lambda c: c.server.graph_batch or c.server.graph_tokens,
     "prefill-graph": lambda c: c.server.graph_tokens,
     "verify": lambda c: any(batch.mode == "verify" for batch in c.batches),
+    "full-pool": lambda c: any(
+        len({request.adapter for request in batch.requests} - {None}) == c.server.slots for batch in c.batches
+    ),
     "idle-rank": lambda c: any(not batch.on_rank(rank) for batch in c.batches for rank in range(c.layout.dp)),
     "remote-routes": lambda c: any(batch.remote_routes for batch in c.batches),
     "pruned-logits": lambda c: any(_prunes(batch) for batch in c.batches),
@@ -127,7 +131,9 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "peft-experts": lambda c, a: a.expert_format == "peft",
     "plain-up-name": lambda c, a: a.plain_up_name,
     "shared-outer": lambda c, a: a.shared_outer,
-    "shared-and-numbered": lambda c, a: a.shared_outer and a.expert_format == "numbered",
+    "shared-and-numbered": lambda c, a: (
+        a.shared_outer and a.expert_format == "numbered" and not a.outer_as_expert_0
+    ),
     "reordered-keys": lambda c, a: a.key_order and a.source != "safetensors",
     "undeclared-shared-outer": lambda c, a: a.shared_outer and not c.pool_is_shared_outer,
     "loaded-late": lambda c, a: not a.at_startup,

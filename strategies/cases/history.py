@@ -42,7 +42,7 @@ class History:
             if isinstance(step, Batch):
                 asked = {request.adapter for request in step.requests} - {None}
                 yield asked <= self.names.keys(), "a request asks for an adapter that is not loaded"
-                yield self.fits(step.requests), "a batch needs more slots than there are"
+                yield self.fits(step.requests) or case.server.bare, "a batch needs more slots than there are"
                 yield not stale_weights, "batches come after the first weight update"
             elif isinstance(step, Load):
                 yield self.can_load(step.adapter, step.name_of), "a load repeats a name, or pins too many"

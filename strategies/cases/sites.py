@@ -181,7 +181,9 @@ def targeted_sites(case: ServingCase) -> tuple[Site, ...]:
 def observed_sites(case: ServingCase) -> tuple[Site, ...]:
     """Where the `layers` check looks. The experts' first site stands for the whole MoE layer."""
     targeted = targeted_sites(case)
-    moe_layers = {site.layer for site in targeted if site.experts}
+    # triton_v2 runs the experts itself, even where no adapter targets them.
+    reached = sites(case.model) if case.server.backend == "triton_v2" else targeted
+    moe_layers = {site.layer for site in reached if site.experts}
     found = [
         site
         for site in sites(case.model)

@@ -104,7 +104,8 @@ def _fitted(case: ServingCase) -> ServingCase:
     for adapter in case.adapters:
         targets = tuple(target for target in adapter.targets if target in present)
         if not any(target.startswith("experts.") for target in targets):
-            adapter = replace(adapter, expert_format="numbered", shared_outer=False, experts=())
+            plain = {"shared_outer": False, "outer_as_expert_0": False, "flat_shared": False}
+            adapter = replace(adapter, expert_format="numbered", experts=(), **plain)
         on_experts |= any(target.startswith("experts.") for target in targets)
         patterns = {
             name: tuple(entry for entry in getattr(adapter, name) if entry.target in targets)

@@ -109,6 +109,8 @@ class Server(Frozen, frozen=True):
     # Further slots that come before the case's own, held by adapters that it never uses. Enough of them put
     # its weights past element 2**31 of the pool.
     slots_before: Index = 0
+    # --moe-dense-tp-size 1: every rank holds the whole of a MoE model's dense MLPs.
+    whole_dense_mlps: bool = False
     # There is no model and no manager. The MoE hooks are handed their buffers and their routing directly.
     bare: bool = False
 
@@ -142,6 +144,8 @@ class Adapter(Frozen, frozen=True):
     expert_format: Literal["numbered", "packed", "peft"] = "numbered"
     # All experts share gate and up's A, and down's B.
     shared_outer: bool = False
+    # In the numbered format, the shared side is saved as expert 0's.
+    outer_as_expert_0: bool = False
     # Experts that carry weights, in the numbered format. Empty means all.
     experts: tuple[Index, ...] = ()
     # One qkv_proj or gate_up_proj tensor pair with a single A, in place of one pair for each part.

@@ -168,6 +168,11 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
     )
     yield not (adapter.shared_outer and adapter.expert_format == "peft"), "PEFT has no shared-outer form"
     yield (
+        not adapter.outer_as_expert_0
+        or (adapter.shared_outer and plain and case.server.declare_shared_outer),
+        "outer_as_expert_0 is for a numbered adapter that is declared shared-outer",
+    )
+    yield (
         not adapter.flat_shared or (adapter.shared_outer and not plain and model.family == "inkling"),
         "flat_shared is for a packed, shared-outer adapter of Inkling",
     )
@@ -236,7 +241,10 @@ def _bare_rules(case: ServingCase) -> Rules:
     yield not FAMILIES[case.model.family].interleaved, "bare buffers do not interleave gate and up"
     yield case.steps == case.batches and not server.slots_before, "bare hooks have no manager to load with"
     yield not (server.graph_batch or server.graph_tokens), "bare hooks have no graphs"
-    yield server.slots > len(adapters), "bare hooks need a slot for every adapter and the base model"
+    yield (
+        server.slots >= len(adapters) + (not server.virtual_experts),
+        "bare hooks need a slot for every adapter, and the classic ones for the base model too",
+    )
     yield (
         len({adapter.shared_outer for adapter in adapters}) == 1
         and not any(a.rank_pattern for a in adapters),
@@ -308,6 +316,10 @@ def _serving_rules(case: ServingCase) -> Rules:
             check in ("sizing", "slicing") and in_decoder,
             f"of {model.family}, only the decoder layers are sized and sliced",
         )
+    yield (
+        not server.whole_dense_mlps or (model.family == "deepseek_v3" and check in ("sizing", "slicing")),
+        "whole dense MLPs are DeepSeek's, and are only sized and sliced",
+    )
     if server.bare:
         yield from _bare_rules(case)
     if check in ("moe-kernels", "packing"):
