@@ -1,5 +1,6 @@
 """What a worker needs on a real GPU."""
 
+import functools
 import importlib.util
 import sys
 from typing import Any
@@ -10,7 +11,7 @@ import triton
 from ..strategies.cases.observations import Observation, Stop
 from . import guard_bands
 from .bridge import failures
-from .bridge.probes import find, modules_named
+from .bridge.probes import find, modules_named, sglang_modules
 from .interpreter import launches
 
 _JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
@@ -53,6 +54,18 @@ def adapt_sglang() -> None:
 
     for module in modules_named("moe_align_block_size"):
         module.sgl_moe_align_block_size = align
+
+
+@functools.lru_cache(maxsize=1)
+def _kernel_caches(_modules_imported: int) -> list[dict[Any, Any]]:
+    values = (value for module in sglang_modules() for value in list(vars(module).values()))
+    return [value.kernel_cache for value in values if type(value).__name__ == "CachedKernel"]
+
+
+def begin_case() -> None:
+    """SGLang keeps some compiled kernels under keys that leave out what one server never changes, such as its dtype."""
+    for cache in _kernel_caches(len(sys.modules)):
+        cache.clear()
 
 
 def finish_case(seen: Observation, rank: int) -> None:

@@ -99,6 +99,8 @@ def observe(case: Case, place: Place) -> Observation:
     launches.listeners[:] = [note_launch]
     usage.begin_case()
     aligners.overruns.clear()
+    if place.device == "cuda":
+        gpu.begin_case()
     watch = watchdog.watching(progress) if place.device == "cpu" else contextlib.nullcontext()
     with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
         try:

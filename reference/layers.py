@@ -10,7 +10,7 @@ from ..strategies.cases.families import FAMILIES
 from ..strategies.cases.noise import SIGNIFICAND_BITS, Floats, Ints
 from ..strategies.cases.sites import Part, Site, site_named
 from ..strategies.cases.types import ServingCase
-from ..strategies.cases.weights import base_weight, low_rank
+from ..strategies.cases.weights import base_weight, bias, low_rank
 from .arithmetic import Bounded, activate
 
 # No kernel cuts a sum into pieces shorter than this.
@@ -73,6 +73,8 @@ class Reference:
         total = self._stored(
             site, x.through(weight).rounded(bits, 3, int(np.count_nonzero(weight, axis=1).max()))
         )
+        if (offset := bias(self.case, site, part)) is not None:
+            total = (total + Bounded.given(offset)).rounded(bits, 1)
         if update := self._update(site, part, adapter, expert, x):
             total += update
         return self._stored(site, total.rounded(bits, self._ranks(site) + 1))

@@ -150,8 +150,9 @@ def logprob_cases(draw: Draw) -> ServingCase:
     # In half precision, the worst case of a whole model's rounding is as large as an adapter's effect.
     server = replace(server, dtype="float32")
     server = replace(server, absorb_prefill=family == "deepseek_v3" and one_in(draw, 2))
-    server = replace(server, logit_chunk=pick(draw, (0, 2, 3)) if layout.dp == 1 else 0)
-    scope = serving.in_decoder if layout.dp > 1 else serving.anywhere
+    server = replace(server, logit_chunk=pick(draw, (0, 2, 3)))
+    # Under DP attention the LM head has a routing of its own, and only this check reaches it.
+    scope = serving.vocabulary if layout.dp > 1 and one_in(draw, 2) else serving.anywhere
     case = serving.with_adapters(
         draw, "logprobs", model, layout, server, scope, most_sites=pick(draw, (4, 12))
     )

@@ -69,6 +69,7 @@ def model(
         kv_heads=1 if FAMILIES[family].latent_attention else kv_heads,
         head_size=pick(draw, values.large_widths[:7] if "head" in large else values.head_sizes),
         output_gate=family == "qwen3_5" and not one_in(draw, 4),
+        attention_bias=family == "llama" and one_in(draw, 2),
         inner=width("inner") * layout.tp,
         vocab=padded - min(pick(draw, (0, 3)), padded // layout.tp - 1),
     )

@@ -1,6 +1,7 @@
 """Captures and replays graphs, as SGLang's graph runners do."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -85,6 +86,11 @@ def _allocate(server: Server) -> None:
         )
 
 
+@functools.cache
+def _capture_stream(gpu: int) -> Any:
+    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+
+
 class Graphs:
     """Every graph that a case's batches need. On a CPU, and across ranks, capture and replay are emulated."""
 
@@ -120,12 +126,15 @@ class Graphs:
 
     def _record(self, key: object, forward: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
         forget_routing = getattr(self._server.manager, "reset_routing_cache", lambda: None)
+        static, warm_up = (tree_map_only(torch.Tensor, torch.clone, inputs) for _ in range(2))
+        stream, graph = _capture_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+        # A first call compiles kernels and allocates scratch space for its stream, which cannot be captured.
         forget_routing()
-        # Kernels are compiled on their first call, which cannot be captured.
-        result = forward(*tree_map_only(torch.Tensor, torch.clone, inputs))
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            result = forward(*warm_up)
         forget_routing()
-        static, graph = tree_map_only(torch.Tensor, torch.clone, inputs), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=stream):
             self._captured[key] = (graph, tree_leaves(static), forward(*static))
         return result
 

@@ -61,12 +61,14 @@ def _align(
 
 
 def _align_by_adapter(
-    routes: Any, starts: Any, slots: Any, count: int, block: int, *rest: Any, **_: Any
+    routes: Any, starts: Any, slots: Any, count: int, block: int, *rest: Any, **scratch: Any
 ) -> None:
     """Like SGLang's JIT-built one, which leaves out disabled slots and ids that are no expert's."""
     note("lora-aligner")
     all_slots, _, _, order, experts, lengths, enabled = rest[:7]
-    if len(lengths) < all_slots:
+    needed = {"cumsum_buffer": all_slots * (count + 1), "token_mask": all_slots * len(routes)}
+    given = ((scratch[name], size) for name, size in needed.items() if scratch.get(name) is not None)
+    if len(lengths) < all_slots or any(len(buffer) < size for buffer, size in given):
         raise _overrun()
     flat, owners = routes.reshape(-1).numpy(), np.full(len(routes), -1)
     for slot, start, end in zip(slots.tolist(), starts.tolist(), starts.tolist()[1:], strict=False):

@@ -9,7 +9,7 @@ from .families import FAMILIES, SWIGLU_LIMIT
 from .noise import Floats
 from .sites import Site, sites
 from .types import Dtype, Layer, Model, ServingCase
-from .weights import base_weight
+from .weights import base_weight, bias
 
 MAMBA_STATE = 8
 
@@ -86,7 +86,7 @@ def hf_config(model: Model, dtype: Dtype) -> dict[str, Any]:
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.head_size,
         "hidden_act": "silu",
-        "attention_bias": False,
+        "attention_bias": model.attention_bias,
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 1024,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
@@ -155,7 +155,11 @@ def _site_tensors(case: ServingCase, site: Site) -> dict[str, Floats]:
         unadapted = np.zeros((2 * model.state_key_heads * MAMBA_STATE + model.state_heads, model.hidden))
         return {f"{site.parent}.in_proj.weight": np.concatenate([*matrices, unadapted])}
     if not site.experts:
-        return {f"{path}.weight": matrix for path, matrix in parts.items()}
+        biases = {
+            f"{path}.bias": bias(case, site, part) for path, part in zip(parts, site.parts, strict=True)
+        }
+        weights = {f"{path}.weight": matrix for path, matrix in parts.items()}
+        return weights | {key: values for key, values in biases.items() if values is not None}
     if FAMILIES[model.family].interleaved:
         fused = np.stack(matrices, axis=2).reshape(site.experts, site.rows, site.inputs)
         return {f"{site.parent}.{site.module}": fused.transpose(0, 2, 1)}

@@ -35,6 +35,8 @@ class Model(Frozen, frozen=True):
     kv_heads: Count = 1
     head_size: Count = 8
     output_gate: bool = False
+    # Llama only: the attention's projections have biases.
+    attention_bias: bool = False
     # Width of the dense MLP.
     inner: Count = 16
     experts: Index = 0

@@ -42,6 +42,7 @@ def _model_rules(model: Model) -> Rules:
         "this model has no shared expert",
     )
     yield not model.output_gate or model.family == "qwen3_5", "only qwen3_5 gates its attention output"
+    yield not model.attention_bias or model.family == "llama", "only llama has attention biases here"
     yield model.heads % model.kv_heads == 0, "KV heads must divide query heads"
     yield model.state_heads % model.state_key_heads == 0, "state key heads must divide state heads"
 

@@ -87,6 +87,14 @@ def base_weight(case: ServingCase, site: Site, part: Part) -> Floats:
     )
 
 
+def bias(case: ServingCase, site: Site, part: Part) -> Floats | None:
+    if not (case.model.attention_bias and site.group == "attention"):
+        return None
+    return noise.dense(
+        case.seed, f"{site.layer}/{part.target}/bias", (part.rows,), case.tier, case.server.dtype
+    )
+
+
 @lru_cache(maxsize=256)
 def low_rank(case: ServingCase, index: int, site: Site, part: Part) -> LowRank | None:
     adapter = case.adapters[index]
