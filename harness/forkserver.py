@@ -8,7 +8,6 @@ import ctypes
 import faulthandler
 import gc
 import importlib
-import itertools
 import os
 import runpy
 import select
@@ -16,6 +15,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,7 +25,7 @@ from .messages import Compile, Hello, ParseFlags, Ready
 
 _IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
 
-_JOBS_BETWEEN_TRIMS = 25
+_SECONDS_BETWEEN_TRIMS = 2.0
 
 
 def _trim_heap() -> None:
@@ -99,9 +99,11 @@ class Forkserver:
         from ..kernels import compiler, runner
         from ..kernels.bridge import server_flags
 
-        for count in itertools.count(1):
-            if count % _JOBS_BETWEEN_TRIMS == 0:
+        trimmed = time.monotonic()
+        while True:
+            if time.monotonic() - trimmed > _SECONDS_BETWEEN_TRIMS:
                 _trim_heap()
+                trimmed = time.monotonic()
             job = connection.recv()
             # The log is only read for the job that a worker dies in.
             os.ftruncate(2, 0)

@@ -1,13 +1,16 @@
 """Sharing out GPUs, which needs none to test."""
 
 import collections
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lora_conformance.harness import compilation, gpus, sanitizer
-from lora_conformance.harness.verdicts import Outcome
+from lora_conformance.harness.verdicts import Discrepancy, Outcome
 from lora_conformance.strategies.cases.observations import Stop
 
 
@@ -61,8 +64,27 @@ def test_a_sanitizer_report_becomes_a_finding(tmp_path):
     (tmp_path / "1").write_text(
         "========= Invalid __global__ read of size 16 bytes\n=========     at some_kernel+0x40 in a.py:3\n"
     )
-    (found,) = sanitizer.Watch(logs=tmp_path).added_to(Outcome()).discrepancies
+    aborted = Outcome(discrepancies=[Discrepancy("crash", "died of SIGABRT in apply", "")])
+    (found,) = sanitizer.Watch(logs=tmp_path).added_to(aborted).discrepancies
     assert found.key == ("out-of-bounds", "some_kernel")
+
+
+def test_no_case_gets_a_kernel_that_sglang_kept_from_an_earlier_one(pinned_release, tmp_path):
+    """SGLang's cache is switched on here, on a CPU, and the look at it is made in the process that imports it."""
+    script = f"""
+import pathlib, sys
+from lora_conformance.kernels import gpu
+from lora_conformance.kernels.bridge import startup
+startup.import_sglang(pathlib.Path({str(pinned_release.root)!r}), "compiler", cache.folder("bytecode"))
+from sglang.kernels.ops.lora.dense.chunked_sgmv_shrink import _chunked_lora_shrink_kernel as kernel
+kernel.kernel_cache[64, 1, 16] = "built for another dtype"
+gpu.begin_case()
+print(kernel.kernel_cache)
+"""
+    command = [sys.executable, "-c", "from lora_conformance.harness import cache" + script]
+    environment = os.environ | {"SGLANG_USE_CUSTOM_TRITON_KERNEL_CACHE": "1", "TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1:] == ["{}"], done.stderr
 
 
 def test_only_a_failure_on_record_is_blamed_on_an_old_triton():

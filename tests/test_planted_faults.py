@@ -97,6 +97,20 @@ def test_running_out_of_memory_is_an_error(planted_judge, plant):
     assert planted_judge.evaluate(O_PROJ).verdict == "error"
 
 
+def test_a_worker_is_replaced_after_so_many_cases(planted_judge, plant, monkeypatch):
+    def children():
+        return {process.pid for process in psutil.Process().children(recursive=True)}
+
+    plant("")
+    assert planted_judge.evaluate(O_PROJ).verdict == "pass"
+    before = children()
+    monkeypatch.setattr(crew, "_CASES_IN_A_LIFE", 1)
+    planted_judge.evaluate(O_PROJ)
+    monkeypatch.undo()
+    assert planted_judge.evaluate(O_PROJ).verdict == "pass"
+    assert len(children() - before) == O_PROJ.layout.tp
+
+
 def test_logprobs_name_the_first_layer_that_diverges(planted_judge, plant):
     server = replace(O_PROJ.server, dtype="float32")
     case = replace(

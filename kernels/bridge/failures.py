@@ -21,7 +21,9 @@ _SUITE = str(Path(__file__).parents[2])
 _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
 # These only pass a call along.
 _TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
-_SHAPE_COMPLAINT = re.compile(r"not divisible|\bshape|\bsizes? mismatch", re.IGNORECASE)
+_SHAPE_COMPLAINT = re.compile(
+    r"not divisible|\bshape|\bsizes? mismatch|\bdim \d+ does not match", re.IGNORECASE
+)
 # Once a server runs, only such words make an exception a refusal.
 _UNSUPPORTED = re.compile(r"\b(not|are|is) supported\b")
 _NO_HARDWARE = re.compile(
@@ -47,10 +49,12 @@ def frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 
 def _is_refusal(error: BaseException, raised_at: traceback.FrameSummary) -> bool:
-    """SGLang raised it on purpose, in words, and not about a tensor's shape."""
+    """SGLang raised it on purpose, in words, and neither about a tensor's shape nor to assert that it has failed."""
     statement = linecache.getline(raised_at.filename, raised_at.lineno or 0).strip()
     # Python points into the condition of an assertion that spans lines.
     deliberate = statement.startswith("raise ") or isinstance(error, AssertionError)
+    if isinstance(error, AssertionError) and str(error).startswith("Failed to "):
+        return False
     return deliberate and len(str(error).split()) >= 3 and not _SHAPE_COMPLAINT.search(str(error))
 
 

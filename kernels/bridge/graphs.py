@@ -88,7 +88,7 @@ def _allocate(server: Server) -> None:
 
 @functools.cache
 def _capture_stream(gpu: int) -> Any:
-    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(gpu)
 
 
 class Graphs:

@@ -82,7 +82,7 @@ def run(case: ServingCase, seat: Seat, seen: Observation) -> None:
     if not runtime.is_in_force(_ANY_SERVER, seat):
         runtime.take_seat(_ANY_SERVER, seat, models.load_config(_ANY_SERVER.model, "float16"))
     called = [site for site in targeted_sites(case) if site.experts]
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for site in (site for site in sites(case.model) if site.experts):
         names = [f"{site.module.removesuffix('_proj')}_lora_{side}_weights" for side in "ab"]
         # A hook reads its own buffers alone.

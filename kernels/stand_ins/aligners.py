@@ -52,7 +52,7 @@ def _align(
 ) -> None:
     """Like sgl_kernel's, where expert -1 has blocks too, and comes first."""
     note("moe-aligner")
-    if not len(length) or len(sums) <= buckets:
+    if not len(length) or len(sums) <= buckets or (routes > buckets).any():
         raise _overrun()
     flat = routes.reshape(-1).numpy()
     length[0] = _fill_blocks(flat, np.ones(flat.size, dtype=bool), block, order.numpy(), experts.numpy())

@@ -16,7 +16,8 @@ _ORDINARY = {
     "some-layers",
 }
 # Open faults need these, and a refusal would be a fix.
-_ODD_SERVERS = {"family=nemotron_h", "weight-update", "far-slot", "fused-shared-expert", "odd-max-rank"}
+_ODD_SERVERS = {"weight-update", "far-slot", "fused-shared-expert", "odd-max-rank"}
+_LOST_ON_NEMOTRON = {"target=up_proj", "target=shared.up_proj", "target=embeddings"}
 
 
 def may_be_refused(case: Case) -> bool:
@@ -25,6 +26,7 @@ def may_be_refused(case: Case) -> bool:
     holding, server, layout = facts(case), case.server, case.layout
     return bool(
         holding & (OF_ADAPTERS.keys() - _ORDINARY | _ODD_SERVERS)
+        or (case.model.family == "nemotron_h" and holding & _LOST_ON_NEMOTRON)
         or any(adapter.target_spelling in ("regex", "all-linear") for adapter in case.adapters)
         or (server.targets != "listed" and "loaded-late" in holding)
         or (layout.dp > 1 and (layout.dp != layout.tp or server.backend != "triton"))
