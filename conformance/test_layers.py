@@ -10,14 +10,21 @@ from lora_conformance.strategies.layers import (
     layer_cases,
     long_graph_cases,
     published_twin_cases,
+    tiled_cases,
     tuned_shape_cases,
 )
 
 
-@pytest.mark.cases(400)
+@pytest.mark.cases(350)
 @given(case=layer_cases(serving.dense))
 def test_dense_layers_match_the_reference(conforms, case):
     """Attention, latent attention, MLPs, shared experts and recurrent projections."""
+    conforms(case)
+
+
+@pytest.mark.cases(120)
+@given(case=tiled_cases())
+def test_long_requests_match_past_the_first_tile(conforms, case):
     conforms(case)
 
 
@@ -61,7 +68,7 @@ def test_the_moe_layer_matches_in_a_graph(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(12)
+@pytest.mark.cases(24)
 @pytest.mark.not_in_smoke
 @given(case=long_graph_cases())
 def test_a_short_prefill_after_a_long_one_in_the_same_graph(conforms, case):

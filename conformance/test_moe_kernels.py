@@ -24,7 +24,7 @@ def test_each_hook_on_its_own_matches_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(200)
+@pytest.mark.cases(300)
 @pytest.mark.needs("cpu")
 @given(case=alignment_cases(cuda=False))
 def test_python_aligners_put_every_route_in_its_block(conforms, case):

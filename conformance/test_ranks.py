@@ -7,13 +7,13 @@ from lora_conformance.strategies import serving
 from lora_conformance.strategies.layers import dp_cases, layer_cases
 
 
-@pytest.mark.cases(80)
+@pytest.mark.cases(70)
 @given(case=layer_cases(serving.anywhere, ranks=True))
 def test_sharded_dense_layers_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(50)
+@pytest.mark.cases(42)
 @given(case=layer_cases(serving.experts, ranks=True))
 def test_the_moe_layer_matches_for_any_tp_and_ep(conforms, case):
     conforms(case)

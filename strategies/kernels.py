@@ -8,6 +8,7 @@ from .cases.families import FAMILIES, MOE
 from .cases.sites import sites
 from .cases.types import (
     Adapter,
+    Aligner,
     AlignmentCase,
     Batch,
     Layer,
@@ -23,6 +24,8 @@ from .space import Draw, one_in, pick
 
 # One family for each layout of an expert's first matrix: gated, non-gated and interleaved.
 _EXPERT_LAYOUTS = ("qwen3_moe", "qwen3_moe", "nemotron_h", "gpt_oss")
+_CUDA_ALIGNERS: tuple[Aligner, ...] = ("classic", "virtual")
+_PYTHON_ALIGNERS: tuple[Aligner, ...] = ("naive", "torch", "virtual", "virtual")
 
 
 def _moe_layer(family: str) -> Layer:
@@ -115,17 +118,17 @@ def mapping_cases(draw: Draw, on_kernel: bool) -> MappingCase:
 @st.composite
 def alignment_cases(draw: Draw, cuda: bool) -> AlignmentCase:
     """Without `cuda`, those that SGLang has in Python, and the wrappers that size a CUDA aligner's buffers."""
-    virtual = one_in(draw, 2)
+    path = pick(draw, _CUDA_ALIGNERS if cuda else _PYTHON_ALIGNERS)
     experts, slots = pick(draw, (1, 2, 8, 33, 64, 65, 256, 384)), pick(draw, (1, 2, 4, 8))
     segments = (Segment(pick(draw, range(slots))), *_segments(draw, slots, 0))
     return AlignmentCase(
-        path="virtual" if virtual else "classic" if cuda else "naive",
+        path=path,
         experts=experts,
         top_k=min(experts, pick(draw, (1, 2, 8))),
         block=pick(draw, (16, 32, 64)),
         slots=slots,
         segments=segments,
         remote_routes=one_in(draw, 3),
-        routes_past_end=(cuda or not virtual) and one_in(draw, 4),
+        routes_past_end=(cuda or path != "virtual") and one_in(draw, 4),
         seed=space.seed(draw),
     )

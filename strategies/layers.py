@@ -53,6 +53,16 @@ def layer_cases(
 
 
 @st.composite
+def tiled_cases(draw: Draw) -> ServingCase:
+    """One dense site, with more than one tile along two of its axes."""
+    large = {"tokens", pick(draw, ("rank", "hidden", "inner"))} if one_in(draw, 2) else {"tokens"}
+    model = serving.model_for(draw, ("llama",), Layout(), False, large)
+    server = serving.server_for(draw, ("triton", "triton", "csgmv"), large)
+    case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.anywhere, most_sites=1)
+    return serving.with_batches(draw, case, large)
+
+
+@st.composite
 def absorbed_cases(draw: Draw) -> ServingCase:
     layout = Layout(2) if one_in(draw, 8) else Layout()
     large = serving.large_sizes(draw, ("inner", "head", "rank", "tokens"))
@@ -61,7 +71,7 @@ def absorbed_cases(draw: Draw) -> ServingCase:
     case = serving.with_adapters(
         draw, "layers", model, layout, replace(server, absorb_prefill=True), serving.latent_keys_and_values
     )
-    return serving.with_batches(draw, case, large, graphs=layout.tp == 1 and one_in(draw, 5))
+    return serving.with_batches(draw, case, large, graphs=layout.tp == 1 and one_in(draw, 3))
 
 
 @st.composite
@@ -87,7 +97,8 @@ def long_graph_cases(draw: Draw) -> ServingCase:
     askers = [*range(len(case.adapters)), None][: case.server.slots]
     long = Batch(tuple(Request(asker, pick(draw, (97, 129, 300))) for asker in askers))
     server = replace(case.server, graph_tokens=long.tokens + pick(draw, (0, 3)))
-    return replace(case, server=server, steps=(long, Batch(graph_padding=server.graph_tokens)))
+    short = Batch((Request(0, pick(draw, (1, 3, 17))),), graph_padding=pick(draw, (server.graph_tokens, 1)))
+    return replace(case, server=server, steps=(long, short))
 
 
 def any_kernel_cases() -> st.SearchStrategy[ServingCase]:

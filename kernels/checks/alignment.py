@@ -62,7 +62,11 @@ def _virtual(case: AlignmentCase, device: str) -> Blocks:
     virtual = np.where(
         routes < 0, -1, np.where(routes < case.experts, routes + slots[:, None] * case.experts, total)
     )
-    if total < 1024:
+    if case.path == "torch":
+        align = getattr(module, "_align_block_size_torch", None)
+        if align is None:
+            raise Absent("this release has no torch aligner")
+    elif total < 1024:
         align = next(
             m for m in modules_named("moe_align_block_size") if ".srt." in m.__name__
         ).moe_align_block_size
@@ -77,5 +81,5 @@ def run(case: AlignmentCase, device: str, seen: Observation) -> None:
     # A stand-in cannot say what a CUDA kernel does with an id that it has no bucket for.
     if device != "cuda" and (case.path == "classic" or (case.path == "virtual" and case.routes_past_end)):
         raise Absent("the CUDA aligners need a GPU")
-    blocks = list((_virtual if case.path == "virtual" else _by_adapter)(case, device))
+    blocks = list((_virtual if case.path in ("virtual", "torch") else _by_adapter)(case, device))
     seen.tensors[Spot(0, 0, None, "alignment", "blocks")] = np.array(blocks).reshape(-1, 2 + case.block)

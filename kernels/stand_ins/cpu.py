@@ -29,6 +29,19 @@ def _without_pinning(factory: Any) -> Any:
     return allocate
 
 
+def _with_mixed_flags(factory: Any) -> Any:
+    """torch poisons booleans with True alone, which passes for many a mask."""
+
+    @functools.wraps(factory)
+    def allocate(*args: Any, **kwargs: Any) -> Any:
+        tensor = factory(*args, **kwargs)
+        if tensor.dtype is torch.bool and tensor.is_contiguous():
+            tensor.view(-1)[::2] = False
+        return tensor
+
+    return allocate
+
+
 def _left_unpinned(tensor: torch.Tensor) -> torch.Tensor:
     note("pinned-memory")
     return tensor
@@ -40,6 +53,7 @@ def prepare_torch() -> None:
     _device_constructors()
     for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like"):
         setattr(torch, name, _without_pinning(getattr(torch, name)))
+    torch.empty = _with_mixed_flags(torch.empty)
     torch.Tensor.pin_memory = _left_unpinned  # type: ignore[method-assign, assignment]
     register: Any = torch.library.Library.impl
 

@@ -16,6 +16,7 @@ Backend = Literal["triton", "csgmv", "torch_native", "triton_v2"]
 Check = Literal["sizing", "slicing", "moe-kernels", "layers", "logprobs", "packing"]
 Mode = Literal["prefill", "decode", "verify"]
 Tier = Literal["exact", "real"]
+Aligner = Literal["classic", "virtual", "naive", "torch"]
 
 
 class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
@@ -318,8 +319,9 @@ class MappingCase(Frozen, frozen=True, tag="mapping", tag_field="type"):
 class AlignmentCase(Frozen, frozen=True, tag="alignment", tag_field="type"):
     """One call of an aligner, which sorts routes into blocks of one expert each."""
 
-    # classic: sorts by adapter, then by expert. naive: the same, in Python. virtual: sorts by virtual expert.
-    path: Literal["classic", "virtual", "naive"] = "classic"
+    # classic: sorts by adapter, then by expert. virtual: sorts by virtual expert. naive and torch: the same
+    # two, as SGLang also has them in Python.
+    path: Aligner = "classic"
     experts: Count = 1
     top_k: Count = 1
     block: Count = 16
