@@ -10,6 +10,7 @@ from lora_conformance.strategies.layers import (
     layer_cases,
     long_graph_cases,
     published_twin_cases,
+    shrinking_graph_cases,
     tiled_cases,
     tuned_shape_cases,
 )
@@ -22,9 +23,9 @@ def test_dense_layers_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(120)
+@pytest.mark.cases(140)
 @given(case=tiled_cases())
-def test_long_requests_match_past_the_first_tile(conforms, case):
+def test_long_requests_and_large_ranks_match_past_the_first_tile(conforms, case):
     conforms(case)
 
 
@@ -54,7 +55,7 @@ def test_the_whole_moe_layer_matches_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(160)
+@pytest.mark.cases(140)
 @given(case=layer_cases(serving.anywhere, graphs=True))
 def test_graph_padded_batches_match_the_reference(conforms, case):
     """Graphs are captured with base-model requests, and replayed with other batches."""
@@ -65,6 +66,12 @@ def test_graph_padded_batches_match_the_reference(conforms, case):
 @given(case=layer_cases(serving.experts, graphs=True))
 def test_the_moe_layer_matches_in_a_graph(conforms, case):
     """Beside a shared expert, it also leaves its input as it was."""
+    conforms(case)
+
+
+@pytest.mark.cases(90)
+@given(case=shrinking_graph_cases())
+def test_a_larger_batch_leaves_nothing_behind_in_a_graph(conforms, case):
     conforms(case)
 
 

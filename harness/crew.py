@@ -19,7 +19,7 @@ _DEADLOCK = 10.0
 # Once a rank has failed, the others can only be waiting for it.
 _ABANDONED = 0.3
 # A worker notices by itself when Python code spins. These catch native code, and a GPU, which compiles for long.
-_MOST_CPU_SECONDS = 900.0
+MOST_CPU_SECONDS = 900.0
 _MOST_GPU_SECONDS = 300.0
 # SGLang and Triton keep a little of every case, which a long run would add up.
 _CASES_IN_A_LIFE = 2000
@@ -85,7 +85,7 @@ class Crew:
             if self._gpus:
                 overdue = now - started > _MOST_GPU_SECONDS
             else:
-                overdue = now - quiet_since > _DEADLOCK or total - first_used > _MOST_CPU_SECONDS * len(
+                overdue = now - quiet_since > _DEADLOCK or total - first_used > MOST_CPU_SECONDS * len(
                     workers
                 )
             if failed and (overdue or now - quiet_since > _ABANDONED):

@@ -10,9 +10,11 @@ from .adapters import Scope, on_experts
 from .cases.families import DENSE, MOE
 from .cases.sites import Site, sites
 from .cases.types import Adapter, Backend, Batch, Layout, Mode, Model, Request, ServingCase
-from .space import Draw, one_in, pick
+from .space import Draw, one_in, pick, some
 
 DP_FAMILIES = ("qwen3_moe", "deepseek_v3")
+_MODES: tuple[Mode, ...] = ("decode", "decode", "verify", "prefill")
+_TILED_AXES = (*[("tokens",), ("rank",)] * 2, ("tokens", "rank"), ("tokens", "hidden"), ("tokens", "inner"))
 
 
 def live_layout(draw: Draw, moe: bool) -> Layout:
@@ -54,8 +56,8 @@ def layer_cases(
 
 @st.composite
 def tiled_cases(draw: Draw) -> ServingCase:
-    """One dense site, with more than one tile along two of its axes."""
-    large = {"tokens", pick(draw, ("rank", "hidden", "inner"))} if one_in(draw, 2) else {"tokens"}
+    """One dense site, with more than one tile along one or two of its axes."""
+    large = set(pick(draw, _TILED_AXES))
     model = serving.model_for(draw, ("llama",), Layout(), False, large)
     server = serving.server_for(draw, ("triton", "triton", "csgmv"), large)
     case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.anywhere, most_sites=1)
@@ -99,6 +101,29 @@ def long_graph_cases(draw: Draw) -> ServingCase:
     server = replace(case.server, graph_tokens=long.tokens + pick(draw, (0, 3)))
     short = Batch((Request(0, pick(draw, (1, 3, 17))),), graph_padding=pick(draw, (server.graph_tokens, 1)))
     return replace(case, server=server, steps=(long, short))
+
+
+@st.composite
+def shrinking_graph_cases(draw: Draw) -> ServingCase:
+    """Ever smaller batches in one graph, with an adapter in every slot, so that nothing left behind is harmless."""
+    latent = one_in(draw, 4)
+    scope = serving.latent_keys_and_values if latent else serving.anywhere
+    server = replace(serving.server_for(draw, ("csgmv", "triton")), absorb_prefill=latent)
+    case = serving.with_adapters(
+        draw, "layers", Model("deepseek_v3" if latent else "llama"), Layout(), server, scope, most_sites=1
+    )
+    count, mode = len(case.adapters), pick(draw, _MODES)
+    tokens = 1 if mode == "decode" else pick(draw, (2, 3, 17))
+    first = (*range(count), *(pick(draw, range(count)) for _ in range(pick(draw, (0, 1, 2)))))
+    askers = [first, *(some(draw, first[::-1], 1, most) for most in (max(1, len(first) - 1), 2))]
+    steps = tuple(
+        Batch(tuple(Request(asker, tokens) for asker in each), mode, graph_padding=pick(draw, (0, 1, 64)))
+        for each in askers
+    )
+    size = len(first) + pick(draw, (0, 1))
+    graph = {"graph_tokens": size * tokens} if mode == "prefill" else {"graph_batch": size}
+    slots = count + pick(draw, (0, 0, 1))
+    return replace(case, server=replace(case.server, slots=slots, **graph), steps=steps)
 
 
 def any_kernel_cases() -> st.SearchStrategy[ServingCase]:

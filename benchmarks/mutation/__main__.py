@@ -22,7 +22,7 @@ import tomllib
 from pathlib import Path
 
 from lora_conformance.fixtures.conforms import by_layout
-from lora_conformance.harness import known, targets
+from lora_conformance.harness import crew, known, targets
 from lora_conformance.harness.evaluate import Evaluator
 from lora_conformance.harness.messages import Hello
 from lora_conformance.harness.nursery import nursery
@@ -133,6 +133,8 @@ if __name__ == "__main__":
         arguments.state / "results.jsonl",
         arguments.state / "trace.pickle",
     )
+    # A fault can make a grid of billions of programs. A run would call that a hang too, only later.
+    crew.MOST_CPU_SECONDS = 90.0
     arguments.state.mkdir(parents=True, exist_ok=True)
     with nursery(target.root, "cpu") as home, log.open("a+") as results_file:
         if not trace.exists():
