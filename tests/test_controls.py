@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from lora_conformance.strategies.cases.adapter_files import PEFT_PREFIX
-from lora_conformance.strategies.cases.types import Batch, Request
+from lora_conformance.strategies.cases.types import AlignmentCase, Batch, Request, Segment
 
 QKV = ("q_proj", "k_proj", "v_proj")
 
@@ -65,6 +65,13 @@ CONTROLS = {
 def test_the_control_passes(judge, pinned_case, name):
     outcome = judge.evaluate(CONTROLS[name](pinned_case(name)))
     assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
+
+
+def test_stray_ids_do_not_overrun_what_the_suite_gives_the_naive_aligner(judge):
+    case = AlignmentCase(
+        "naive", slots=2, segments=(Segment(1, 5),), remote_routes=True, routes_past_end=True
+    )
+    assert {judge.evaluate(replace(case, seed=seed)).verdict for seed in range(8)} == {"pass"}
 
 
 @pytest.mark.parametrize("name", ["peft-batched-experts", "first-part-missing", "unknown-modules"])

@@ -31,7 +31,9 @@ def _by_adapter(case: AlignmentCase, device: str) -> Blocks:
     if align is None:
         raise Absent(f"this release has no {case.path} aligner")
     routes = _integers(alignment_routes(case), device)
-    blocks = -(-(routes.numel() + case.experts * (case.block - 1)) // case.block)
+    # The naive aligner gives blocks to stray ids too. SGLang's own count of experts has room for those.
+    groups = case.experts + (case.remote_routes + case.routes_past_end) * (case.path == "naive")
+    blocks = -(-(routes.numel() + groups * (case.block - 1)) // case.block)
     starts = _integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)], device)
     slots = _integers([segment.slot for segment in case.segments], device)
     enabled = _integers([1] * case.slots, device)
