@@ -17,6 +17,8 @@ class Excuses:
 
     def state(self, entry: Entry) -> str:
         """ "present", "fixed", or "untested" if no pinned case can run here."""
+        if self.is_race(entry.id):
+            return "present"
         if entry.id not in self._states:
             state = "untested"
             for case in self.known.pinned[entry.id]:
@@ -31,6 +33,11 @@ class Excuses:
                 state = "fixed" if ran_through and outcome.verdict not in ("absent", "error") else state
             self._states[entry.id] = state
         return self._states[entry.id]
+
+    def is_race(self, name: str | None) -> bool:
+        """If so, a case that passes says nothing about the entry."""
+        racing = (entry.id for entry in self.known.entries if entry.race)
+        return self._evaluator.device == "cuda" and name in racing
 
     def ids(self, case: Case, found: Discrepancy) -> list[str]:
         entries = self.known.explaining(case, found, self._evaluator.target.version)

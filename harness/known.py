@@ -38,6 +38,8 @@ class Entry(Frozen, frozen=True):
     fixed_in: str | None = None
     upstream: str | None = None
     workaround: str | None = None
+    # On a GPU the fault is a race, so a case may show it one time and not the next.
+    race: bool = False
 
     def applies_to(self, version: Version | None) -> bool:
         """A target with no version is newer than every release."""

@@ -114,7 +114,8 @@ class Search:
             findings.pop()
         elif not self._pursuit.confirm(finding, case):
             findings.pop()
-            self._fail(not_recurring(found), case)
+            if not self._excuses.is_race(known):
+                self._fail(not_recurring(found), case)
         self._on_change(self.result)
 
     def run(self, case: Case, pinned: bool = False) -> Outcome:

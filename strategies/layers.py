@@ -105,24 +105,25 @@ def long_graph_cases(draw: Draw) -> ServingCase:
 
 @st.composite
 def shrinking_graph_cases(draw: Draw) -> ServingCase:
-    """Ever smaller batches in one graph, with an adapter in every slot, so that nothing left behind is harmless."""
-    latent = one_in(draw, 4)
+    """Ever smaller batches in one graph. With an adapter in every slot, nothing left behind is harmless."""
+    latent = one_in(draw, 3)
     scope = serving.latent_keys_and_values if latent else serving.anywhere
     server = replace(serving.server_for(draw, ("csgmv", "triton")), absorb_prefill=latent)
     case = serving.with_adapters(
         draw, "layers", Model("deepseek_v3" if latent else "llama"), Layout(), server, scope, most_sites=1
     )
-    count, mode = len(case.adapters), pick(draw, _MODES)
+    # The absorbed kernels are the ones that look past a verify batch's last request.
+    count, mode = len(case.adapters), "verify" if latent and one_in(draw, 2) else pick(draw, _MODES)
     tokens = 1 if mode == "decode" else pick(draw, (2, 3, 17))
     first = (*range(count), *(pick(draw, range(count)) for _ in range(pick(draw, (0, 1, 2)))))
     askers = [first, *(some(draw, first[::-1], 1, most) for most in (max(1, len(first) - 1), 2))]
     steps = tuple(
-        Batch(tuple(Request(asker, tokens) for asker in each), mode, graph_padding=pick(draw, (0, 1, 64)))
+        Batch(tuple(Request(asker, tokens) for asker in each), mode, graph_padding=pick(draw, (0, 0, 1, 64)))
         for each in askers
     )
     size = len(first) + pick(draw, (0, 1))
     graph = {"graph_tokens": size * tokens} if mode == "prefill" else {"graph_batch": size}
-    slots = count + pick(draw, (0, 0, 1))
+    slots = count + pick(draw, (1, 1, 0) if latent else (0, 0, 1))
     return replace(case, server=replace(case.server, slots=slots, **graph), steps=steps)
 
 

@@ -28,6 +28,12 @@ STRATEGIES = {
     "dense files": (loading.adapter_file_cases(moe=False), 220),
     "tensors": (loading.tensor_cases(), 30),
     "updates": (loading.update_cases(), 60),
+    "inkling": (pool.inkling_expert_cases(), 60),
+    "bare": (kernels.bare_hook_cases(), 200),
+    "aligners": (kernels.alignment_cases(cuda=False), 300),
+    "tiled": (layers.tiled_cases(), 140),
+    "shrinking": (layers.shrinking_graph_cases(), 90),
+    "dp graphs": (layers.dp_cases(graphs=True), 20),
     "histories": (None, 100),
 }
 
@@ -113,6 +119,24 @@ EDGES = {
     ),
     "padded graph": ("graphs", lambda c: any(b.graph_padding and c.graph_size(b) for b in c.batches)),
     "prefill graph": ("graphs", has("prefill-graph")),
+    "graph buffers that shrink": ("graphs", lambda c: c.server.graph_surplus),
+    "a verify graph over a full pool": ("shrinking", has("verify", "full-pool")),
+    "an idle rank in a graph": ("dp graphs", has("idle-rank", "graph")),
+    "biases": ("dense", lambda c: c.model.attention_bias),
+    "whole dense MLPs": ("slicing", has("whole-dense-mlps")),
+    "shared experts as one MLP": ("inkling", lambda c: c.model.shared_inner and c.adapters[0].flat_shared),
+    "shared experts under EP": ("inkling", has("shared-expert", "ep")),
+    "the shared side as expert 0's": ("files", lambda c: c.adapters[0].outer_as_expert_0),
+    "tokens with no slot": (
+        "bare",
+        lambda c: c.server.slots == len(c.adapters) and any(r.adapter is None for r in requests(c)),
+    ),
+    **{f"{name} aligner": ("aligners", has(f"path={name}")) for name in ("naive", "torch", "virtual")},
+    "long requests at gate and up": (
+        "tiled",
+        lambda c: "gate_proj" in c.adapters[0].targets and any(r.tokens > 16 for r in requests(c)),
+    ),
+    "the LM head under dp": ("logprobs", has("dp", "target=lm_head")),
     "foreign positions": ("mapping", has("foreign-tokens")),
     "a shorter batch in a reused buffer": (
         "mapping",

@@ -1,4 +1,4 @@
-"""When a property in which no case could run fails the run."""
+"""A property's verdict, from outcomes that are hard to get on demand."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,7 @@ from packaging.version import Version
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.excuses import Excuses
 from lora_conformance.harness.search import Effort, Search
-from lora_conformance.harness.verdicts import Outcome
+from lora_conformance.harness.verdicts import Discrepancy, Outcome
 
 MISSING = Outcome("absent", reason="this release has no such thing")
 OLD_TRITON = Outcome("absent", reason="environment mismatch: a_kernel needs Triton 3.7.0, and this is 3.6.0")
@@ -35,3 +35,18 @@ def test_a_property_that_ran_nothing(pinned_case, version, outcomes, verdict):
     for _ in outcomes:
         search.run(pinned_case("rslora-ignored"))
     assert search.conclude().verdict == verdict
+
+
+@pytest.mark.parametrize(("device", "verdict"), [("cuda", "known"), ("cpu", "error")])
+def test_a_known_race_that_shows_only_once(pinned_case, device, verdict):
+    """On a CPU nothing races, so the entry counts as fixed and the finding has to recur."""
+    answers = iter([Outcome("finding", [Discrepancy("wrong-value", "absorbed_keys", "", 1)])])
+    judge = SimpleNamespace(
+        target=SimpleNamespace(version=targets.PINNED),
+        device=device,
+        evaluate=lambda *_: next(answers, Outcome()),
+    )
+    search = Search("a property", judge, Excuses(known.load(), judge), Effort())
+    search.run(pinned_case("verify-graph-tail"), pinned=True)
+    result = search.conclude()
+    assert (result.verdict, result.fixed) == (verdict, ["verify-graph-tail"] * (device == "cpu"))

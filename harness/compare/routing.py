@@ -13,7 +13,7 @@ from .values import picture
 
 
 def _entries(
-    seen: Observation, step: int, name: str, allowed: list[set[int]], local: int
+    seen: Observation, step: int, name: str, allowed: list[set[int]], local: int, rest: str = "foreign"
 ) -> Iterator[Discrepancy]:
     got = seen.tensors.get(Spot(0, step, None, "mapping", name))
     if got is None:
@@ -28,12 +28,13 @@ def _entries(
     wrong = np.array(
         [value not in options for value, options in zip(got.tolist(), allowed, strict=True)], dtype=bool
     )
-    for signature, start, end in ((name, 0, local), ("foreign", local, len(allowed))):
+    for signature, start, end in ((name, 0, local), (rest, local, len(allowed))):
         if wrong[start:end].any():
             position = start + int(np.argmax(wrong[start:end]))
             what = {
                 "tokens": "token",
                 "foreign": "foreign token",
+                "without segments": "foreign token",
                 "tail": "position past the tokens,",
                 "enabled": "slot",
             }
@@ -45,9 +46,9 @@ def _entries(
 def compare_mapping(case: MappingCase, seen: Observation) -> Iterator[Discrepancy]:
     for index, step in enumerate(case.steps):
         tail = [{routing.NO_ADAPTER}] * (case.buffer - step.tokens)
-        yield from _entries(
-            seen, index, "tokens", routing.allowed_slots(case, step), step.tokens - step.foreign
-        )
+        # With no segment SGLang takes a path of its own, which a known fault of the others must not excuse.
+        rest, local = "foreign" if step.segments else "without segments", step.tokens - step.foreign
+        yield from _entries(seen, index, "tokens", routing.allowed_slots(case, step), local, rest)
         yield from _entries(seen, index, "enabled", routing.allowed_flags(case, step), len(case.slot_ranks))
         yield from _entries(seen, index, "tail", tail, len(tail))
 

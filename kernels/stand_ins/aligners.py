@@ -65,16 +65,17 @@ def _align_by_adapter(
 ) -> None:
     """Like SGLang's JIT-built one, which leaves out disabled slots and ids that are no expert's."""
     note("lora-aligner")
-    all_slots, _, _, order, experts, lengths, enabled = rest[:7]
+    all_slots, most_routes, most_blocks, order, experts, lengths, enabled = rest[:7]
     needed = {"cumsum_buffer": all_slots * (count + 1), "token_mask": all_slots * len(routes)}
     given = ((scratch[name], size) for name, size in needed.items() if scratch.get(name) is not None)
-    if len(lengths) < all_slots or any(len(buffer) < size for buffer, size in given):
+    outputs = ((lengths, all_slots), (order, all_slots * most_routes), (experts, all_slots * most_blocks))
+    if any(len(buffer) < size for buffer, size in (*outputs, *given)):
         raise _overrun()
     flat, owners = routes.reshape(-1).numpy(), np.full(len(routes), -1)
     for slot, start, end in zip(slots.tolist(), starts.tolist(), starts.tolist()[1:], strict=False):
         owners[start:end] = slot
     real = (flat >= 0) & (flat < count)
-    order, experts = order.view(all_slots, -1).numpy(), experts.view(all_slots, -1).numpy()
+    order, experts = (buffer[:size].view(all_slots, -1).numpy() for buffer, size in outputs[1:])
     experts[:] = -1
     for slot in range(all_slots):
         wanted = real & np.repeat(owners == slot, routes.shape[1]) & bool(enabled[slot])
