@@ -7,7 +7,7 @@ from lora_conformance.strategies import serving
 from lora_conformance.strategies.pool import inkling_expert_cases, pool_cases
 
 
-@pytest.mark.cases(100)
+@pytest.mark.cases(120)
 @given(case=pool_cases("slicing", serving.attention))
 def test_every_rank_gets_its_query_rows_and_whole_kv_heads(conforms, case):
     conforms(case)

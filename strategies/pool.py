@@ -10,6 +10,9 @@ from .cases.types import Check, Layout, Model, ServingCase
 from .cases.validity import DP_ATTENTION, layout_problem
 from .space import Draw, one_in, pick
 
+# No other property reaches Inkling's slicer, or a config without a head size.
+_ATTENTION_FAMILIES = (*FAMILIES, "inkling", "inkling", "qwen3_moe")
+
 
 def _wide_layout(draw: Draw, family: str, moe: bool) -> Layout:
     tp = pick(draw, models.WIDE_TP)
@@ -39,7 +42,7 @@ def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Sc
 
 @st.composite
 def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
-    others = tuple(FAMILIES) if scope is serving.attention else models.RUNNING_FAMILIES
+    others = _ATTENTION_FAMILIES if scope is serving.attention else models.RUNNING_FAMILIES
     family = pick(draw, models.MOE_FAMILIES if scope is serving.experts else others)
     moe = (
         scope is serving.experts
@@ -48,6 +51,9 @@ def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
     )
     layout = _wide_layout(draw, family, moe)
     model = serving.model_for(draw, (family,), layout, moe)
+    if family == "qwen3_moe" and scope is serving.attention and layout.tp <= 8:
+        # Its config then gives no head size. With more ranks, such a model would be too large to build.
+        model = replace(model, hidden=model.heads * model.head_size)
     return _pool_case(draw, check, model, layout, scope)
 
 

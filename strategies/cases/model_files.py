@@ -98,6 +98,9 @@ def hf_config(model: Model, dtype: Dtype) -> dict[str, Any]:
     if model.experts:
         config |= {"num_experts_per_tok": model.top_k, "moe_intermediate_size": model.expert_inner}
         config["norm_topk_prob"] = True
+    if model.family == "qwen3_moe" and model.hidden == model.heads * model.head_size:
+        # As in the configs of older models, which leave it to be worked out.
+        del config["head_dim"]
     if FAMILIES[model.family].router == "sigmoid":
         config |= {
             "n_routed_experts": model.experts or 1,
