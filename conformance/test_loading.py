@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 
 from lora_conformance.strategies.histories import AdapterLife
-from lora_conformance.strategies.loading import adapter_file_cases, tensor_cases
+from lora_conformance.strategies.loading import adapter_file_cases, tensor_cases, vocabulary_file_cases
 
 
 @pytest.mark.cases(220)
@@ -16,6 +16,13 @@ def test_every_tensor_of_a_dense_adapter_is_accounted_for(conforms, case):
 @pytest.mark.cases(220)
 @given(case=adapter_file_cases(moe=True))
 def test_every_tensor_of_an_expert_adapter_is_accounted_for(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(40)
+@given(case=vocabulary_file_cases())
+def test_the_embeddings_and_the_lm_head_load_under_every_name(conforms, case):
+    """Copies of their base weights, which PEFT saves too, change nothing."""
     conforms(case)
 
 

@@ -36,7 +36,7 @@ class Excuses:
 
     def is_race(self, name: str | None) -> bool:
         """If so, a case that passes says nothing about the entry."""
-        racing = (entry.id for entry in self.known.entries if entry.race)
+        racing = {entry.id for entry in self.known.entries if entry.race}
         return self._evaluator.device == "cuda" and name in racing
 
     def ids(self, case: Case, found: Discrepancy) -> list[str]:

@@ -105,6 +105,17 @@ def with_other_names(model: Model, adapter: Adapter) -> Adapter:
     return replace(adapter, renames=tuple((key, key.replace(name, aliases[name])) for key, name in keys))
 
 
+def with_swapped_suffixes(model: Model, adapter: Adapter) -> Adapter:
+    """Trainers differ on which of the embedding table and the LM head is saved as a linear layer."""
+    renames = []
+    for site in (site for site in sites(model) if site.layer is None):
+        for side in "AB":
+            key = key_of(site, site.parts[0].name, side)
+            other = f"lora_{side}.weight" if site.name == "embed_tokens" else f"lora_embedding_{side}"
+            renames.append((key, key[: key.rindex("lora_")] + other))
+    return replace(adapter, renames=tuple(renames))
+
+
 _ODDITIES: tuple[Callable[[Draw, Model, Adapter, int], Adapter], ...] = (
     _other_order,
     _other_order,

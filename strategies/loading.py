@@ -39,6 +39,20 @@ def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
 
 
 @st.composite
+def vocabulary_file_cases(draw: Draw) -> ServingCase:
+    model = serving.model_for(draw, ("llama", "qwen3_5"), Layout(), False)
+    server = serving.server_for(draw, ("triton", "csgmv"))
+    case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.vocabulary)
+    last = replace(case.adapters[-1], base_copies=one_in(draw, 2))
+    rename = pick(draw, (None, adapters.with_swapped_suffixes, adapters.with_other_names))
+    last = rename(model, last) if rename else last
+    # safetensors sorts its keys, which puts a copy before the update that it could overwrite.
+    last = replace(last, source="bin", key_order=pick(draw, range(8))) if one_in(draw, 2) else last
+    case = serving.with_last_adapter(case, last)
+    return replace(case, steps=_one_request_each(case, 3))
+
+
+@st.composite
 def tensor_cases(draw: Draw) -> ServingCase:
     layout = pick(
         draw,

@@ -7,8 +7,10 @@ import pytest
 from hypothesis.stateful import run_state_machine_as_test
 
 from lora_conformance.strategies import drawing, kernels, layers, loading, models, pool, serving
+from lora_conformance.strategies.cases.adapter_files import adapter_tensors
 from lora_conformance.strategies.cases.facts import facts
 from lora_conformance.strategies.cases.families import FAMILIES
+from lora_conformance.strategies.cases.model_files import hf_config
 from lora_conformance.strategies.cases.types import Load
 from lora_conformance.strategies.cases.validity import problem
 from lora_conformance.strategies.histories import AdapterLife
@@ -16,7 +18,7 @@ from lora_conformance.strategies.histories import AdapterLife
 STRATEGIES = {
     "sizing": (pool.pool_cases("sizing", serving.anywhere), 200),
     "slicing": (pool.pool_cases("slicing", serving.anywhere), 280),
-    "attention": (pool.pool_cases("slicing", serving.attention), 100),
+    "attention": (pool.pool_cases("slicing", serving.attention), 120),
     "moe": (kernels.moe_kernel_cases(virtual=True), 400),
     "mapping": (kernels.mapping_cases(on_kernel=True), 400),
     "dense": (layers.layer_cases(serving.dense), 400),
@@ -26,6 +28,7 @@ STRATEGIES = {
     "logprobs": (layers.logprob_cases(), 50),
     "files": (loading.adapter_file_cases(moe=True), 220),
     "dense files": (loading.adapter_file_cases(moe=False), 220),
+    "vocabulary files": (loading.vocabulary_file_cases(), 40),
     "tensors": (loading.tensor_cases(), 30),
     "updates": (loading.update_cases(), 60),
     "inkling": (pool.inkling_expert_cases(), 60),
@@ -158,6 +161,23 @@ EDGES = {
     },
     **{name: ("dense files", has(name)) for name in ("rslora", "some-layers", "loaded-late")},
     "a pattern": ("dense files", lambda c: c.adapters[-1].alpha_pattern or c.adapters[-1].rank_pattern),
+    "base weights in an adapter": ("vocabulary files", has("base-copies", "target=lm_head")),
+    "an embedding saved as a linear layer": (
+        "vocabulary files",
+        lambda c: any("embed_tokens.lora_B" in key for key in adapter_tensors(c, len(c.adapters) - 1)),
+    ),
+    "Inkling's replicated KV heads": (
+        "attention",
+        lambda c: c.model.family == "inkling" and 1 < c.model.kv_heads < c.layout.tp,
+    ),
+    "replicated KV heads of no stated size": (
+        "attention",
+        lambda c: (
+            c.model.family == "qwen3_moe"
+            and c.model.kv_heads < c.layout.tp
+            and "head_dim" not in hf_config(c.model, "float16")
+        ),
+    ),
     "buckets": ("tensors", lambda c: c.adapters[0].source == "bucket"),
     "an update in chunks": ("updates", has("chunked-update", "family=deepseek_v3")),
     "failed load": ("histories", has("failed-load")),

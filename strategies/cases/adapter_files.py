@@ -11,7 +11,7 @@ from .families import FAMILIES
 from .noise import Floats
 from .sites import Part, Site, adapts, sites
 from .types import Adapter, Model, Override, ServingCase
-from .weights import low_rank, shares_one_a
+from .weights import base_weight, low_rank, shares_one_a
 
 PEFT_PREFIX = "base_model.model."
 
@@ -82,6 +82,9 @@ def _module_tensors(
         else:
             listed = (expert for expert in adapter.experts or range(site.experts) if expert < site.experts)
             tensors |= {key_of(site, name, side, expert): matrix[expert] for expert in listed}
+    if adapter.base_copies and site.layer is None:
+        path, base = ".".join(filter(None, (site.parent, name))), base_weight(case, site, parts[0])
+        tensors[f"{PEFT_PREFIX}{path}.base_layer.weight"] = base.T if site.name == "embed_tokens" else base
     return tensors
 
 

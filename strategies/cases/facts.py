@@ -139,6 +139,7 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "loaded-late": lambda c, a: not a.at_startup,
     "sent-as-tensors": lambda c, a: a.source in ("tensors", "bucket"),
     "renamed-keys": lambda c, a: a.renames,
+    "base-copies": lambda c, a: a.base_copies,
 }
 _OTHERS = ("foreign-tokens", "reused-buffer", "routes-past-end")
 # Facts of the form name=value, with the value that a simplest case has.

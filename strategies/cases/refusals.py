@@ -14,6 +14,7 @@ _ORDINARY = {
     "sent-as-tensors",
     "reordered-keys",
     "some-layers",
+    "base-copies",
 }
 # Open faults need these, and a refusal would be a fix.
 _ODD_SERVERS = {"weight-update", "far-slot", "fused-shared-expert", "odd-max-rank"}

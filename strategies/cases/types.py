@@ -173,6 +173,8 @@ class Adapter(Frozen, frozen=True):
     plain_up_name: bool = False
     # Inkling's shared experts are saved as one wide MLP, which is shared-outer by its nature.
     flat_shared: bool = False
+    # PEFT saves the base weights of an adapted embedding table or LM head beside the update.
+    base_copies: bool = False
     at_startup: bool = True
     pinned: bool = False
 
