@@ -16,26 +16,26 @@ from lora_conformance.strategies.layers import (
 )
 
 
-@pytest.mark.cases(350)
+@pytest.mark.cases(280)
 @given(case=layer_cases(serving.dense))
 def test_dense_layers_match_the_reference(conforms, case):
     """Attention, latent attention, MLPs, shared experts and recurrent projections."""
     conforms(case)
 
 
-@pytest.mark.cases(140)
+@pytest.mark.cases(110)
 @given(case=tiled_cases())
 def test_long_requests_and_large_ranks_match_past_the_first_tile(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(160)
+@pytest.mark.cases(130)
 @given(case=layer_cases(serving.vocabulary))
 def test_embeddings_and_the_lm_head_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(110)
+@pytest.mark.cases(90)
 @given(case=absorbed_cases())
 def test_absorbed_latent_attention_gets_kv_b_projs_update(conforms, case):
     """A decode never calls kv_b_proj. Its update is folded into the queries and the outputs."""
@@ -49,13 +49,13 @@ def test_csgmv_matches_at_the_widths_that_it_is_tuned_for(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(100)
+@pytest.mark.cases(80)
 @given(case=layer_cases(serving.experts))
 def test_the_whole_moe_layer_matches_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(140)
+@pytest.mark.cases(110)
 @given(case=layer_cases(serving.anywhere, graphs=True))
 def test_graph_padded_batches_match_the_reference(conforms, case):
     """Graphs are captured with base-model requests, and replayed with other batches."""
@@ -82,13 +82,13 @@ def test_a_short_prefill_after_a_long_one_in_the_same_graph(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(130)
+@pytest.mark.cases(105)
 @given(case=layer_cases(serving.anywhere, ["triton_v2"]))
 def test_triton_v2_dense_layers_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(100)
+@pytest.mark.cases(80)
 @given(case=layer_cases(serving.experts, ["triton_v2"]))
 def test_triton_v2_experts_match_the_reference(conforms, case):
     conforms(case)

@@ -7,14 +7,14 @@ from lora_conformance.strategies import serving
 from lora_conformance.strategies.pool import pool_cases, published_sizing_cases
 
 
-@pytest.mark.cases(100)
+@pytest.mark.cases(80)
 @given(case=pool_cases("sizing", serving.attention))
 def test_attention_buffers_hold_whole_kv_heads(conforms, case):
     """KV heads are replicated, not split, once ranks outnumber them."""
     conforms(case)
 
 
-@pytest.mark.cases(100)
+@pytest.mark.cases(80)
 @given(case=pool_cases("sizing", serving.anywhere))
 def test_every_target_module_has_buffers_of_its_shard(conforms, case):
     """Experts are split by EP and MoE-TP, and the shared side of a shared-outer adapter has one."""

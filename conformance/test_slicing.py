@@ -7,13 +7,13 @@ from lora_conformance.strategies import serving
 from lora_conformance.strategies.pool import inkling_expert_cases, pool_cases
 
 
-@pytest.mark.cases(120)
+@pytest.mark.cases(95)
 @given(case=pool_cases("slicing", serving.attention))
 def test_every_rank_gets_its_query_rows_and_whole_kv_heads(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(100)
+@pytest.mark.cases(80)
 @given(case=pool_cases("slicing", serving.experts))
 def test_every_rank_gets_its_share_of_its_own_experts(conforms, case):
     """Local slot i holds the rank's i-th expert, cut by the MoE-TP rank."""

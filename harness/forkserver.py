@@ -159,6 +159,8 @@ class Forkserver:
             self._import()
         # Untouched by the collector, the imported objects stay shared between workers.
         gc.freeze()
+        # The interpreter makes millions of short-lived objects, and few cycles.
+        gc.set_threshold(20_000)
         gc.enable()
         signal.signal(signal.SIGCHLD, self._reap)
         while True:

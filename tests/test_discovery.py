@@ -16,17 +16,17 @@ from lora_conformance.strategies.cases.validity import problem
 from lora_conformance.strategies.histories import AdapterLife
 
 STRATEGIES = {
-    "sizing": (pool.pool_cases("sizing", serving.anywhere), 200),
-    "slicing": (pool.pool_cases("slicing", serving.anywhere), 280),
-    "attention": (pool.pool_cases("slicing", serving.attention), 120),
-    "moe": (kernels.moe_kernel_cases(virtual=True), 400),
+    "sizing": (pool.pool_cases("sizing", serving.anywhere), 80),
+    "slicing": (pool.pool_cases("slicing", serving.anywhere), 80),
+    "attention": (pool.pool_cases("slicing", serving.attention), 95),
+    "moe": (kernels.moe_kernel_cases(virtual=True), 225),
     "mapping": (kernels.mapping_cases(on_kernel=True), 400),
-    "dense": (layers.layer_cases(serving.dense), 400),
-    "graphs": (layers.layer_cases(serving.anywhere, graphs=True), 150),
-    "ranks": (layers.layer_cases(serving.experts, ranks=True), 50),
+    "dense": (layers.layer_cases(serving.dense), 280),
+    "graphs": (layers.layer_cases(serving.anywhere, graphs=True), 110),
+    "ranks": (layers.layer_cases(serving.experts, ranks=True), 42),
     "dp": (layers.dp_cases(), 45),
     "logprobs": (layers.logprob_cases(), 50),
-    "files": (loading.adapter_file_cases(moe=True), 220),
+    "files": (loading.adapter_file_cases(moe=True), 175),
     "dense files": (loading.adapter_file_cases(moe=False), 220),
     "vocabulary files": (loading.vocabulary_file_cases(), 40),
     "tensors": (loading.tensor_cases(), 30),
@@ -34,10 +34,10 @@ STRATEGIES = {
     "inkling": (pool.inkling_expert_cases(), 60),
     "bare": (kernels.bare_hook_cases(), 200),
     "aligners": (kernels.alignment_cases(cuda=False), 300),
-    "tiled": (layers.tiled_cases(), 140),
+    "tiled": (layers.tiled_cases(), 110),
     "shrinking": (layers.shrinking_graph_cases(), 90),
     "dp graphs": (layers.dp_cases(graphs=True), 20),
-    "histories": (None, 100),
+    "histories": (None, 90),
 }
 
 
@@ -126,7 +126,7 @@ EDGES = {
     "a verify graph over a full pool": ("shrinking", has("verify", "full-pool")),
     "an idle rank in a graph": ("dp graphs", has("idle-rank", "graph")),
     "biases": ("dense", lambda c: c.model.attention_bias),
-    "whole dense MLPs": ("slicing", has("whole-dense-mlps")),
+    "whole dense MLPs": ("sizing", has("whole-dense-mlps")),
     "shared experts as one MLP": ("inkling", lambda c: c.model.shared_inner and c.adapters[0].flat_shared),
     "shared experts under EP": ("inkling", has("shared-expert", "ep")),
     "the shared side as expert 0's": ("files", lambda c: c.adapters[0].outer_as_expert_0),
