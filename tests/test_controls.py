@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from lora_conformance.strategies.cases.adapter_files import PEFT_PREFIX
+from lora_conformance.strategies.cases.refusals import may_be_refused
 from lora_conformance.strategies.cases.types import AlignmentCase, Batch, Request, Segment
 
 QKV = ("q_proj", "k_proj", "v_proj")
@@ -35,6 +36,7 @@ CONTROLS = {
     "rslora-ignored": adapter(rslora=False),
     "q-without-v": adapter(targets=QKV),
     "one-sided-experts": server(listed_targets=("gate_up_proj", "down_proj")),
+    "one-sided-experts-inkling": server(listed_targets=("gate_up_proj", "down_proj")),
     "peft-batched-experts": adapter(expert_format="numbered"),
     "late-shared-outer": server(declare_shared_outer=True),
     "late-shared-outer-down-only": lambda c: server(declare_shared_outer=True, targets="all")(
@@ -47,6 +49,7 @@ CONTROLS = {
     "unknown-modules": adapter(strays=()),
     "interleaved-gate-up": adapter(fused=True),
     "nemotron-up-proj": adapter(targets=("down_proj",)),
+    "nemotron-up-proj-mamba": adapter(targets=("down_proj", "mamba.gate_proj", "mamba.x_proj")),
     "nemotron-embeddings": renamed_embedding,
     "float32-virtual": server(dtype="float16"),
     "torch-graph-rank": server(graph_batch=0),
@@ -65,6 +68,14 @@ CONTROLS = {
 def test_the_control_passes(judge, pinned_case, name):
     outcome = judge.evaluate(CONTROLS[name](pinned_case(name)))
     assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
+
+
+def test_refusing_one_side_of_inklings_shared_experts_is_a_right_answer(judge, pinned_case):
+    plain = adapter(
+        targets=("shared.gate_proj", "shared.up_proj"), shared_outer=False, expert_format="numbered"
+    )
+    case = plain(pinned_case("one-sided-experts-inkling"))
+    assert (judge.evaluate(case).verdict, may_be_refused(case)) == ("refused", True)
 
 
 def test_stray_ids_do_not_overrun_what_the_suite_gives_the_naive_aligner(judge):

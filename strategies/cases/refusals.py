@@ -28,6 +28,8 @@ def may_be_refused(case: Case) -> bool:
     return bool(
         holding & (OF_ADAPTERS.keys() - _ORDINARY | _ODD_SERVERS)
         or (case.model.family == "nemotron_h" and holding & _LOST_ON_NEMOTRON)
+        # Its shared experts take adapters only if both of their sides are targets.
+        or {"family=inkling", "half-of-the-experts-named"} <= holding
         or any(adapter.target_spelling in ("regex", "all-linear") for adapter in case.adapters)
         or (server.targets != "listed" and "loaded-late" in holding)
         or (layout.dp > 1 and (layout.dp != layout.tp or server.backend != "triton"))
