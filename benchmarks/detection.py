@@ -42,8 +42,9 @@ FAULTS = {
         "odd-rank-virtual": "moe_kernels/virtual",
         "q-without-v": "loading/every_tensor_of_a_dense",
         "rslora-ignored": "loading/every_tensor_of_a_dense",
+        "mixed-outer-keys": "loading/shared_and_numbered",
         **dict.fromkeys(
-            ("mixed-outer-keys", "one-sided-experts", "peft-batched-experts", "late-shared-outer"),
+            ("one-sided-experts", "peft-batched-experts", "late-shared-outer"),
             "loading/every_tensor_of_an_expert",
         ),
     },

@@ -43,7 +43,7 @@ def main() -> None:
     target = targets.resolve(str(targets.PINNED))
     with nursery(target.root, "cpu") as home, tempfile.TemporaryDirectory() as folder:
         for name, cases in ci_cases.by_property(seed=0):
-            if not name.startswith("moe_kernels/"):
+            if not name.startswith(("moe_kernels/classic", "moe_kernels/virtual")):
                 continue
             logs = [Path(folder, f"{Path(name).name}-{speed}") for speed in ("stock", "fast")]
             hellos = [Hello(log is logs[0], (__file__, str(log))) for log in logs]

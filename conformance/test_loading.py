@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given
 
 from lora_conformance.strategies.histories import AdapterLife
-from lora_conformance.strategies.loading import adapter_file_cases, tensor_cases, vocabulary_file_cases
+from lora_conformance.strategies.loading import (
+    adapter_file_cases,
+    key_order_cases,
+    tensor_cases,
+    vocabulary_file_cases,
+)
 
 
 @pytest.mark.cases(220)
@@ -16,6 +21,12 @@ def test_every_tensor_of_a_dense_adapter_is_accounted_for(conforms, case):
 @pytest.mark.cases(175)
 @given(case=adapter_file_cases(moe=True))
 def test_every_tensor_of_an_expert_adapter_is_accounted_for(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(16)
+@given(case=key_order_cases())
+def test_shared_and_numbered_keys_load_in_any_order(conforms, case):
     conforms(case)
 
 

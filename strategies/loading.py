@@ -39,6 +39,18 @@ def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
 
 
 @st.composite
+def key_order_cases(draw: Draw) -> ServingCase:
+    """Numbered experts beside a matrix that they share. Among all the odd forms, this one would be too rare."""
+    model = serving.model_for(draw, ("qwen3_moe", "deepseek_v3"), Layout(), True, {"one layer"})
+    server = serving.server_for(draw, ("triton", "csgmv"))
+    case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.experts)
+    mixed = replace(case.adapters[0], shared_outer=True, expert_format="numbered")
+    mixed = replace(mixed, source="bin", key_order=pick(draw, range(8)))
+    case = replace(case, adapters=(mixed,), server=replace(case.server, declare_shared_outer=True))
+    return replace(case, steps=_one_request_each(case, 3))
+
+
+@st.composite
 def vocabulary_file_cases(draw: Draw) -> ServingCase:
     model = serving.model_for(draw, ("llama", "qwen3_5"), Layout(), False)
     server = serving.server_for(draw, ("triton", "csgmv"))
