@@ -10,7 +10,7 @@ from ..harness.bisection.conclusion import Conclusion
 from ..harness.bisection.probe import Answer, Probe, classify, outcomes
 from ..harness.bisection.releases import Releases
 from ..harness.reports.folder import ReportFolder
-from ..strategies.cases import files
+from ..strategies.cases import files, limits
 from ..strategies.cases.inputs import BadInput
 from ..strategies.cases.types import Case
 from ..strategies.cases.wording import describe
@@ -34,16 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_report_dir(parser)
 
 
-def _show(line: str) -> None:
-    print(errors.printable(line), flush=True)
+def _show(*lines: str) -> None:
+    print(errors.paragraph(lines), flush=True)
 
 
 def _findings_at_bad_end(history: Commits | Releases, options: list[str]) -> list[Case]:
     """New findings come before known ones."""
     with history.bad.checked_out() as target, tempfile.TemporaryDirectory() as folder:
         report = suite.report_of([f"--sglang={target.spec}", *options], Path(folder))
-        if not report["properties"]:
-            raise BadInput("-k selects no property; `lora-conformance run --collect-only -q` lists them")
         if all(entry["verdict"] == "error" for entry in report["properties"]):
             raise errors.CannotTest(f"cannot test the bad end: {report['properties'][0]['error']}")
         ranked = sorted(report["findings"], key=lambda finding: bool(finding["known"]))
@@ -89,30 +87,27 @@ def _search_for_a_case(
 
 def _tell(conclusion: Conclusion, probe: Probe, unit: str) -> int:
     change = "fixed" if conclusion.is_fix else "broken"
+    _show()
     if len(conclusion.candidates) > 1:
-        _show(f"\nSkipped {unit}s leave a range. The case was {change} by one of:")
+        _show(f"Skipped {unit}s leave a range. The case was {change} by one of:")
         for revision in conclusion.candidates:
-            answer = probe.progress.answers.get(revision.id)
-            _show(
-                f"  {revision.label}"
-                + (f"\n    skipped: {answer.reason}" if answer and answer.reason else "")
-            )
+            _show(f"  {revision.label}")
+            if (answer := probe.progress.answers.get(revision.id)) and answer.reason:
+                _show(f"    skipped: {answer.reason}")
         return errors.CANNOT_TEST
     (found,) = conclusion.candidates
     if unit == "release":
-        _show(f"\n{change} in release {found.label}")
+        _show(f"{change} in release {found.label}")
         return errors.CONFORMS
-    rest = len(conclusion.files) - _MOST_FILES
-    _show(
-        "\nfiles touched:\n  "
-        + "\n  ".join(conclusion.files[:_MOST_FILES] + [f"and {rest} more"] * (rest > 0))
-    )
+    _show("files touched:", *conclusion.files[:_MOST_FILES])
+    if len(conclusion.files) > _MOST_FILES:
+        _show(f"  and {len(conclusion.files) - _MOST_FILES} more")
     _show(f"{change} by commit {found.id} {found.label.partition(' ')[2]}")
     return errors.CONFORMS
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    case = arguments.case and files.load(arguments.case)
+    case = arguments.case and limits.load_runnable(arguments.case)
     ends = (arguments.good, arguments.bad)
     history = Commits(arguments.repo, *ends) if arguments.repo else Releases(*ends)
     if history.good.id == history.bad.id:
@@ -133,11 +128,7 @@ def execute(arguments: argparse.Namespace) -> int:
             raise obstacle
     assert probe.progress.case and probe.progress.fault
     path = arguments.case or folder.path / folder.save(probe.progress.case)
-    _show(
-        "\n  ".join(
-            ["bisecting {} at {}, in {}".format(*probe.progress.fault, path), *describe(probe.progress.case)]
-        )
-    )
+    _show("bisecting {} at {}, in {}".format(*probe.progress.fault, path), *describe(probe.progress.case))
     conclusion = history.search(probe)
     probe.forget()
     return _tell(conclusion, probe, "commit" if arguments.repo else "release")

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from ..harness import errors, known, targets
+from ..harness import errors, interrupts, known, targets
 from ..harness.evaluate import evaluator
 from ..harness.intake import adapter_folder, launch, model_config, views
 from ..harness.intake.examination import Examination
@@ -42,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_known(parser)
 
 
-def _say(line: str) -> None:
-    print(errors.printable(line), flush=True)
+def _say(*lines: str) -> None:
+    print(errors.paragraph(lines), flush=True)
 
 
 def _names(names: list[str]) -> str:
@@ -77,14 +77,9 @@ def _warn_about_graphs(asked: launch.Launch, entries: known.KnownFindings, targe
         if set(entry.when) == {"graph", f"backend={asked.server.backend}"} and entry.applies_to(
             target.version
         ):
-            _say(
-                "\n    ".join(
-                    [
-                        "  CUDA graphs are not tested here, and this backend has a fault with them:",
-                        *text.about(entry, target),
-                    ]
-                )
-            )
+            _say("  CUDA graphs are not tested here, and this backend has a fault with them:")
+            for line in text.about(entry, target):
+                _say(f"    {line}")
 
 
 def _show_findings(
@@ -95,7 +90,7 @@ def _show_findings(
         lines = [
             f"{text.title(seen)}  {sighting.subject}, {sighting.trial}",
             _CONSEQUENCES[seen.kind],
-            *(line for found in (seen, *further) for line in found.message.splitlines()),
+            *(line for found in (seen, *further) for line in found.message.split("\n")),
         ]
         lines += [
             line
@@ -103,9 +98,11 @@ def _show_findings(
             if entry.id == finding.known
             for line in text.about(entry, target)
         ]
-        lines += ["this is not a known finding"] * (not finding.known)
+        if not finding.known:
+            lines.append("this is not a known finding")
         lines.append(f"replay: {text.replay_command(folder.path / folder.save(finding.case), target.spec)}")
-        _say("\n" + "\n  ".join(lines))
+        _say()
+        _say(*lines)
 
 
 def _verdict(examination: Examination, ledgers: dict[str, list[Line]]) -> tuple[str, int]:
@@ -128,14 +125,14 @@ def _verdict(examination: Examination, ledgers: dict[str, list[Line]]) -> tuple[
     return "PASS: every check agrees with the reference", errors.CONFORMS
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def _check(arguments: argparse.Namespace, run: Run, folder: ReportFolder) -> str:
+    """Fills in `run`, and returns the verdict."""
     if not 0 <= arguments.seed < 1 << 32:
         raise BadInput("--seed must be from 0 to 4294967295")
     given, entries = model_config.read(arguments.model), known.load(arguments.known)
     folders = [adapter_folder.read(path, given.model.vocab) for path in dict.fromkeys(arguments.adapter)]
     adapters = [views.fold(given.model, one) for one in folders]
-    target, folder = targets.resolve(arguments.sglang), ReportFolder(arguments.report_dir)
-    folder.create()
+    run.target = target = targets.resolve(arguments.sglang)
     ledgers: dict[str, list[Line]] = {}
     with evaluator(target) as judge:
         asked = launch.read(
@@ -148,22 +145,39 @@ def execute(arguments: argparse.Namespace) -> int:
             planner.at_startup(view)
         _show_launch(given, asked, target)
         _warn_about_graphs(asked, entries, target)
-        examination = Examination(planner, judge, entries, _show_trial)
+
+        def note_trial(name: str, result: PropertyResult) -> None:
+            folder.publish(run)
+            _show_trial(name, result)
+
+        examination = Examination(planner, judge, entries, note_trial)
+        run.results = examination.results
         for adapter in adapters if folders else adapters[:1]:
-            _say("\n  ".join([f"\nadapter: {adapter.name}", *(f"note: {note}" for note in adapter.notes)]))
+            _say()
+            _say(f"adapter: {adapter.name}", *(f"note: {note}" for note in adapter.notes))
             ledgers[adapter.name] = examination.examine(adapter)
             for line in ledgers[adapter.name]:
                 _say(f"  {line.tensors:>8,} tensors {line.status}: {_names(line.modules)}")
         if len(adapters) > 1:
-            _say("\nall adapters in one batch")
+            _say()
+            _say("all adapters in one batch")
             examination.examine_together(adapters)
-    verdict, code = _verdict(examination, ledgers)
-    summary = {
+    interrupts.hold()
+    verdict, run.exit_code = _verdict(examination, ledgers)
+    run.extra["check"] = {
         "verdict": verdict,
         "flags": {"used": asked.used, "untested": asked.untested, "ignored": asked.ignored},
         "tensors": {name: [dataclasses.asdict(line) for line in lines] for name, lines in ledgers.items()},
     }
-    folder.publish(Run(target, "cpu", arguments.seed, "check"), examination.results, check=summary)
     _show_findings(examination, entries, folder, target)
-    _say(f"\n{verdict}")
-    return code
+    return verdict
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    run, folder = Run(arguments.sglang, "cpu", arguments.seed, "check"), ReportFolder(arguments.report_dir)
+    with folder.reporting(run):
+        verdict = _check(arguments, run, folder)
+    _say()
+    _say(verdict)
+    assert run.exit_code is not None
+    return run.exit_code

@@ -1,76 +1,61 @@
-"""The `lora-conformance` command."""
+"""The `lora-conformance` command. It imports little before it has taken over Ctrl-C and the report folder."""
 
 import argparse
-import importlib.metadata
+import contextlib
 import io
-import os
 import sys
-from typing import NoReturn
+from pathlib import Path
 
-from ..harness import errors
-from ..strategies.cases.inputs import BadInput
-from . import bisect, check, matrix, replay, run
+from ..harness import errors, interrupts
+from ..harness.reports import earlier
 
-_EXIT_CODES = "Exit codes: 0 conforms, 1 a finding, 2 bad usage or input, 125 could not test."
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message} (see `{self.prog} --help`)")
-
-
-def _parser() -> argparse.ArgumentParser:
-    about = "Runs generated cases through SGLang's real LoRA code, and compares with a simple reference."
-    parser = _Parser(prog="lora-conformance", description=about, epilog=_EXIT_CODES)
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("lora-conformance"))
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, replay, bisect, matrix, check):
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, epilog=_EXIT_CODES
-        )
-        module.add_arguments(command)
-        command.set_defaults(execute=module.execute)
-    return parser
+_ONLY_INFORMS = {
+    *("-h", "--help", "-V", "--version", "--co", "--collect-only", "--collectonly"),
+    *("--markers", "--fixtures", "--fixtures-per-test", "--setup-plan", "--setup-only"),
+}
+_CLEARS = {
+    "run": earlier.clear_report,
+    "check": earlier.clear_report,
+    "replay": earlier.clear_report,
+    "matrix": earlier.clear_matrix,
+}
 
 
-def _dispatch(words: list[str]) -> int:
-    # What these two commands pass on is not ours to parse.
-    if words[:1] == ["run"] and not {"-h", "--help"} & set(words):
-        return run.execute(argparse.Namespace(passed_on=words[1:]))
-    cut = words.index("--") if words[:1] == ["check"] and "--" in words else len(words)
-    arguments = _parser().parse_args(words[:cut], argparse.Namespace(passed_on=words[cut + 1 :]))
-    code: int = arguments.execute(arguments)
-    return code
+def _clear_earlier_results(words: list[str]) -> None:
+    """Even if the rest of the command cannot be read, an earlier run's verdict must not pass for this one's."""
+    if not words or words[0] not in _CLEARS or _ONLY_INFORMS & set(words):
+        return
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    parser.add_argument("--report-dir", default=None if words[0] == "replay" else earlier.DEFAULT_REPORT)
+    with contextlib.suppress(argparse.ArgumentError):
+        if folder := parser.parse_known_args(words)[0].report_dir:
+            _CLEARS[words[0]](Path(folder))
 
 
-def _fail(cause: object, code: int) -> int:
-    print(f"lora-conformance: {errors.one_line(cause)}", file=sys.stderr)
-    return code
-
-
-def main(words: list[str] | None = None) -> int:
-    errors.interrupt_once()
+def _execute(words: list[str]) -> int:
+    _clear_earlier_results(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not cost the verdict.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        return _dispatch(sys.argv[1:] if words is None else words)
-    except BadInput as error:
-        return _fail(error, errors.BAD_USAGE)
-    except errors.CannotTest as error:
-        return _fail(error, errors.CANNOT_TEST)
-    except KeyboardInterrupt:
-        return _fail("interrupted", errors.INTERRUPTED)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return errors.CANNOT_TEST
-    except Exception as error:
-        if os.environ.get("LORA_CONFORMANCE_DEBUG"):
-            raise
-        # Python's own exit code would be 1, which `git bisect run` reads as a finding.
-        cause = f"{type(error).__name__}: {error} (set LORA_CONFORMANCE_DEBUG=1 for the traceback)"
-        return _fail(cause, errors.CANNOT_TEST)
+    from . import commands
+
+    return commands.dispatch(words)
+
+
+def main(words: list[str] | None = None) -> int:
+    with interrupts.taken_over(for_good=words is None):
+        try:
+            code = _execute(sys.argv[1:] if words is None else words)
+            interrupts.hold()
+        except (Exception, KeyboardInterrupt) as error:
+            interrupts.hold()
+            if errors.wants_traceback(error):
+                raise
+            if not isinstance(error, BrokenPipeError):
+                errors.complain(errors.cause_of(error))
+            code = errors.exit_code_for(error)
+        errors.flush_output()
+    return code
 
 
 if __name__ == "__main__":

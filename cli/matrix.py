@@ -9,11 +9,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ..harness import columns, errors, known, profiles, targets
+from ..harness import columns, errors, interrupts, known, profiles, targets
 from ..harness.reports import page, tables
-from ..harness.reports.disk import write_whole
+from ..harness.reports.disk import write_together
 from ..harness.reports.folder import ReportFolder
-from ..strategies.cases import files
+from ..strategies.cases import limits
 from ..strategies.cases.inputs import BadInput
 from . import flags
 
@@ -56,7 +56,7 @@ def _saved_cases(paths: list[Path]) -> dict[str, columns.Row]:
         if not found:
             raise BadInput(f"{path} holds no case file")
         for file in found:
-            rows[str(file) if file.stem in rows else file.stem] = columns.Row([files.load(file)])
+            rows[str(file) if file.stem in rows else file.stem] = columns.Row([limits.load_runnable(file)])
     return rows
 
 
@@ -80,21 +80,42 @@ def _column_maker(
     return columns.of_cases(rows, entries, folder, stop)
 
 
-def _publish(done: dict[Version, dict[str, page.Cell]], folder: Path) -> page.Table:
-    table = page.Table("SGLang LoRA findings by release", [str(version) for version in sorted(done)])
-    for version, column in done.items():
-        for row, cell in column.items():
+def _table(releases: list[Version], done: dict[Version, dict[str, page.Cell]], ending: str) -> page.Table:
+    table = page.Table("SGLang LoRA findings by release", [str(version) for version in releases])
+    for version in releases:
+        if version not in done:
+            table.gaps[str(version)] = page.Cell("interrupted")
+        elif columns.WHOLE_RUN in done[version]:
+            table.gaps[str(version)] = done[version][columns.WHOLE_RUN]
+        for row, cell in done.get(version, {}).items():
             table.rows.setdefault(row, {})[str(version)] = cell
     table.rows = dict(sorted(table.rows.items()))
-    page.write(table, folder / "matrix.html")
-    write_whole(folder / "matrix.md", tables.as_markdown(table).encode())
-    print(f"{tables.as_text(table)}\n")
-    for row in table.rows:
-        for release, cell in zip(table.columns, table.cells(row), strict=True):
-            if cell.verdict == "error":
-                print(errors.one_line(f"could not test {row} on {release}: {cell.heading}"))
-    print(errors.printable(f"Written: {folder / 'matrix.html'}, {folder / 'matrix.md'}"))
+    if len(done) < len(releases):
+        table.notes.append(f"Not finished: {ending}. {len(done)} of {len(releases)} releases are tested.")
     return table
+
+
+def _publish(table: page.Table, folder: Path) -> None:
+    pages = {"matrix.html": page.as_html(table), "matrix.md": tables.as_markdown(table)}
+    write_together({folder / name: text.encode(errors="backslashreplace") for name, text in pages.items()})
+
+
+def _show(done: dict[Version, dict[str, page.Cell]], table: page.Table, folder: Path) -> None:
+    print(f"{tables.as_text(table)}\n")
+    for version in sorted(done):
+        for row, cell in done[version].items():
+            if cell.verdict == "error":
+                print(errors.one_line(f"could not test {row} on {version}: {cell.heading}"))
+    print(errors.printable(f"Written: {folder / 'matrix.html'}, {folder / 'matrix.md'}"))
+
+
+def _exit_code(table: page.Table) -> int:
+    verdicts = {cell.verdict for row in table.rows for cell in table.cells(row)}
+    if "finding" in verdicts:
+        return errors.FINDING
+    if "error" in verdicts or (verdicts and verdicts <= {"absent", "refused"}):
+        return errors.CANNOT_TEST
+    return errors.CONFORMS
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -107,22 +128,25 @@ def execute(arguments: argparse.Namespace) -> int:
     releases = targets.releases_between(arguments.first, arguments.last)
     folder.create()
     done: dict[Version, dict[str, page.Cell]] = {}
+    ending = "the run is still going, or was killed"
     pool = ThreadPoolExecutor(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
     try:
+        _publish(_table(releases, done, ending), folder.path)
         running = {pool.submit(make_column, version): version for version in releases}
         for future in as_completed(running):
             done[running[future]] = future.result()
+            _publish(_table(releases, done, ending), folder.path)
             print(f"[{len(done)}/{len(releases)}] {running[future]}", file=sys.stderr)
+    except BaseException as error:
+        ending = errors.cause_of(error)
+        raise
     finally:
+        interrupts.hold()
         stop.set()
         pool.shutdown(cancel_futures=True)
         # The releases that were finished are kept, whatever ended the run.
-        table = _publish(done, folder.path) if done else None
-    verdicts = {cell.verdict for row in table.rows for cell in table.cells(row)} if table else set()
-    if "finding" in verdicts:
-        return errors.FINDING
-    return (
-        errors.CANNOT_TEST
-        if "error" in verdicts or (verdicts and verdicts <= {"absent", "refused"})
-        else errors.CONFORMS
-    )
+        table = _table(releases, done, ending)
+        _publish(table, folder.path)
+        if done:
+            _show(done, table, folder.path)
+    return _exit_code(table)

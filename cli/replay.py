@@ -1,6 +1,7 @@
 """Run one saved case. Any finding, known or not, exits 1."""
 
 import argparse
+import contextlib
 from pathlib import Path
 
 from ..harness import errors, gpus, known, sanitizer, targets
@@ -8,10 +9,12 @@ from ..harness.evaluate import evaluator
 from ..harness.reports import text
 from ..harness.reports.folder import ReportFolder, Run
 from ..harness.results import of_one_case
-from ..strategies.cases import files
+from ..strategies.cases import limits
 from ..strategies.cases.inputs import BadInput
 from ..strategies.cases.wording import describe
 from . import flags
+
+_EXIT_CODES = {"pass": errors.CONFORMS, "finding": errors.FINDING}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,40 +27,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_known(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
-    case, entries, device = files.load(arguments.case), known.load(arguments.known), arguments.device
+def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
+    """Fills in `run`, and returns what to print."""
+    case, entries, device = (
+        limits.load_runnable(arguments.case, run.device),
+        known.load(arguments.known),
+        run.device,
+    )
+    run.seed = getattr(case, "seed", 0)
     if arguments.sanitize and device != "cuda":
         raise BadInput("--sanitize needs --device cuda; on a CPU every access is checked anyway")
     if device == "cuda":
         gpus.visible_count()
-    target = targets.resolve(arguments.sglang)
-    folder = ReportFolder(arguments.report_dir) if arguments.report_dir else None
-    if folder:
-        folder.create()
+    run.target = target = targets.resolve(arguments.sglang)
     with sanitizer.watching(arguments.sanitize) as watch, evaluator(target, device, watch.launcher) as judge:
         outcome = watch.added_to(judge.confirmed(case))
-        environment = {} if outcome.verdict == "error" else judge.environment()
-    if folder:
         result = of_one_case(
             "replay", case, outcome, lambda found: entries.first_id(case, found, target.version)
         )
-        result.environment = environment
-        folder.publish(Run(target, device, getattr(case, "seed", 0), "replay"), [result])
+        if outcome.verdict != "error":
+            result.environment = judge.environment()
+    run.results = [result]
+    run.exit_code = _EXIT_CODES.get(outcome.verdict, errors.CANNOT_TEST)
+    if not outcome.discrepancies:
+        lines = [f"{outcome.verdict.upper()}  {target.name}  {device}", *describe(case)]
+        if outcome.reason:
+            lines.append(errors.one_line(outcome.reason))
+        if arguments.trace:
+            lines += outcome.trace.splitlines()
+        if outcome.drift and outcome.verdict == "pass":
+            lines.append(text.drift(outcome.drift))
+        return [errors.paragraph(lines)]
+    shown = []
     for found in outcome.discrepancies:
-        notes = [
-            line
-            for entry in entries.entries
-            if entry.covers(case, found)
-            for line in text.about(entry, target)
-        ]
-        print(text.finding(case, found, target, device, notes + found.trace.splitlines() * arguments.trace))
-    if outcome.discrepancies:
-        return errors.FINDING
-    lines = [f"{outcome.verdict.upper()}  {target.name}  {device}", *describe(case)]
-    lines += [errors.one_line(outcome.reason)] * bool(
-        outcome.reason
-    ) + outcome.trace.splitlines() * arguments.trace
-    if outcome.drift and outcome.verdict == "pass":
-        lines.append(text.drift(outcome.drift))
-    print(errors.printable("\n  ".join(lines)))
-    return errors.CONFORMS if outcome.verdict == "pass" else errors.CANNOT_TEST
+        alike = [entry for entry in entries.entries if entry.covers(case, found)]
+        notes = [line for entry in alike for line in text.about(entry, target)]
+        if arguments.trace:
+            notes += found.trace.splitlines()
+        shown.append(text.finding(case, found, target, device, notes))
+    return shown
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    run, folder = Run(arguments.sglang, arguments.device, 0, "replay"), arguments.report_dir
+    with ReportFolder(folder).reporting(run) if folder else contextlib.nullcontext():
+        print(*_replay(arguments, run), sep="\n")
+    assert run.exit_code is not None
+    return run.exit_code

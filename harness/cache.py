@@ -1,6 +1,7 @@
 """Unpacked SGLang wheels, shared safely between runs."""
 
 import base64
+import contextlib
 import csv
 import hashlib
 import os
@@ -26,14 +27,11 @@ _ANY_WHEEL = ("--only-binary=:all:", "--ignore-requires-python", "--disable-pip-
 
 
 def folder(name: str) -> Path:
+    """It may not exist, since a cache can be read-only. Whoever has to write there finds that out."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-conformance")
     path = Path(os.environ.get("LORA_CONFORMANCE_CACHE") or home, name).absolute()
-    try:
+    with contextlib.suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise CannotTest(
-            f"cannot use the cache at {path}: {error.strerror}; set LORA_CONFORMANCE_CACHE"
-        ) from None
     return path
 
 
@@ -61,6 +59,8 @@ def _cached(key: str, fill: Callable[[Path], None]) -> Path:
     """`fill` is given a scratch path to build the tree at. The tree appears whole or not at all."""
     trees = folder("sglang")
     tree = trees / key
+    if _is_intact(tree):
+        return tree
     try:
         with FileLock(trees / f"{key}.lock"):
             if _is_intact(tree):
@@ -75,7 +75,9 @@ def _cached(key: str, fill: Callable[[Path], None]) -> Path:
                     tree.rename(Path(scratch, "damaged"))
                 Path(scratch, "tree").rename(tree)
     except OSError as error:
-        raise CannotTest(f"cannot write to the cache at {trees}: {error.strerror}") from None
+        raise CannotTest(
+            f"cannot write to the cache at {trees}: {error.strerror}; set LORA_CONFORMANCE_CACHE"
+        ) from None
     return tree
 
 
@@ -102,10 +104,11 @@ def published_releases() -> list[Version]:
     listed = re.search(r"^Available versions: (.+)$", result.stdout, re.MULTILINE)
     remembered = folder("sglang") / "releases.txt"
     if listed:
-        write_whole(remembered, listed[1].encode())
+        with contextlib.suppress(CannotTest):
+            write_whole(remembered, listed[1].encode())
     try:
         # Offline, the last list and the cached wheels still serve.
-        return sorted(Version(name) for name in remembered.read_text().split(", "))
+        return sorted(map(Version, (listed[1] if listed else remembered.read_text()).split(", ")))
     except (OSError, ValueError):
         raise CannotTest(f"cannot list SGLang's releases: {_complaint(result)}") from None
 

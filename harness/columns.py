@@ -20,6 +20,7 @@ from .reports.page import Cell, Table
 from .reports.text import replay_command
 
 Maker = Callable[[Version], dict[str, Cell]]
+WHOLE_RUN = "the whole run"
 _MOST_TELLING_FIRST = ("finding", "known", "error", "pass", "other", "refused", "absent")
 
 
@@ -77,11 +78,13 @@ def of_a_profile(options: list[str], folder: ReportFolder, stop: threading.Event
         try:
             report = suite.report_of([f"--sglang={version}", "-n0", *options], home, stop)
         except CannotTest as error:
-            return {"the whole run": Cell("error", str(error))}
-        if not report["properties"]:
-            raise BadInput("-k selects no property; `lora-conformance run --collect-only -q` lists them")
+            return {WHOLE_RUN: Cell("error", str(error))}
         table = Table("", [column])
         tables.add_report(table, column, report, home)
-        return {row: cells[column] for row, cells in table.rows.items()}
+        found = {row: cells[column] for row, cells in table.rows.items()}
+        if not any(entry["verdict"] in ("pass", "known", "finding") for entry in report["properties"]):
+            first = report["properties"][0]
+            found[WHOLE_RUN] = Cell(first["verdict"], first["error"] or next(iter(first["reasons"]), ""))
+        return found
 
     return make

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..reference import expected
+from ..strategies.cases import limits
 from ..strategies.cases.observations import Observation, ParsedFlags, Stop
 from ..strategies.cases.types import AlignmentCase, Case, Compilation, MappingCase, ServingCase
 from . import compilation
 from .compare import routing, states, values
 from .crew import Crew
-from .errors import CannotTest
+from .errors import CannotTest, one_line
 from .gpus import GpuPool, visible_count
 from .messages import Hello, ParseFlags
 from .nursery import nursery
@@ -51,7 +52,7 @@ def _judge_serving(case: ServingCase, seen: Observation, outcome: Outcome) -> No
 
 def _stop_discrepancy(stop: Stop) -> Discrepancy:
     when = "" if stop.step is None else f", step {stop.step}"
-    message = f"rank {stop.rank}{when}: {stop.message}"
+    message = f"rank {stop.rank}{when}: {one_line(stop.message)}"
     return Discrepancy(stop.kind, stop.signature, message, stop.adapter, trace=stop.trace)  # type: ignore[arg-type]
 
 
@@ -106,6 +107,8 @@ class Evaluator:
 
     def observe(self, case: Case, fresh: bool = False) -> Observation:
         """`fresh` runs the case in new workers, on Triton's interpreter as it ships."""
+        if reason := limits.excess(case, self.device):
+            return Observation(stop=Stop("error", f"the case cannot be run: {reason}"))
         crew = (
             Crew(self._home, dataclasses.replace(self._hello, stock=True), self._gpus)
             if fresh

@@ -1,5 +1,6 @@
 """Known findings: faults that are on record, and so do not fail a run."""
 
+import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ import msgspec
 from packaging.version import Version
 
 from ..strategies.cases import files
-from ..strategies.cases.facts import facts, is_fact
+from ..strategies.cases.facts import all_facts, facts, is_fact
 from ..strategies.cases.inputs import BadInput, read_toml
 from ..strategies.cases.types import Case, Frozen
 from .targets import as_release
@@ -82,13 +83,16 @@ NONE = KnownFindings((), {})
 
 def _problem(entry: Entry) -> str | None:
     conditions = [*entry.when, *(fact for symptom in entry.symptoms for fact in symptom.when)]
-    if unknown := [fact for fact in conditions if not is_fact(fact.removeprefix("!"))]:
-        return f"{unknown[0]!r} is not a fact about a case"
+    for fact in conditions:
+        if not is_fact(name := fact.removeprefix("!")):
+            nearest = difflib.get_close_matches(name, all_facts(), n=1)
+            return f"{fact!r} is not a fact about a case" + (f"; {nearest[0]!r} is" if nearest else "")
     if not (entry.symptoms and entry.pinned):
         return "it needs a symptom and a pinned case"
-    for release in filter(None, (entry.first_seen, entry.fixed_in)):
-        if as_release(release) is None:
-            return f"{release!r} is not a release"
+    if entry.first_seen and as_release(entry.first_seen) is None:
+        return f"first_seen = {entry.first_seen!r} is not a release"
+    if entry.fixed_in is not None and as_release(entry.fixed_in) is None:
+        return f"fixed_in = {entry.fixed_in!r} is not a release; leave it out while the fault is open"
     for symptom in entry.symptoms:
         try:
             re.compile(symptom.signature)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -44,6 +45,13 @@ def _scratch_space() -> str:
     return tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH else "/tmp"
 
 
+def _note_exit(server: "subprocess.Popen[bytes]", home: Path) -> None:
+    """Only its parent learns how the server ended, and every pytest worker needs to know."""
+    code = server.wait()
+    with contextlib.suppress(OSError):
+        (home / "server.exit").write_text(str(code))
+
+
 @contextlib.contextmanager
 def nursery(root: Path, device: str, launcher: Sequence[str] = ()) -> Iterator[Path]:
     """Yields at once, with the private folder that holds the server's socket. The import goes on behind it."""
@@ -66,6 +74,7 @@ def nursery(root: Path, device: str, launcher: Sequence[str] = ()) -> Iterator[P
             pass_fds=[listener.fileno()],
             start_new_session=True,
         )
+    threading.Thread(target=_note_exit, args=(server, home), daemon=True).start()
     try:
         yield home
     finally:

@@ -16,7 +16,7 @@ class Finding(Struct):
     discrepancy: Discrepancy
     known: str | None = None
     pinned: bool = False
-    # False only if the run was interrupted before the case could be run again in a fresh worker.
+    # False only if the property was cut short before the case could be run again in a fresh worker.
     confirmed: bool = True
     # How long the property had run, and how many cases, when it first met this fault.
     seconds: float = 0.0
@@ -45,6 +45,11 @@ class PropertyResult(Struct):
     drift: Drift | None = None
     environment: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+
+    def abort(self, reason: str) -> None:
+        """The property cannot go on. What it has found stays."""
+        has_finding = any(finding.confirmed and not finding.known for finding in self.findings)
+        self.verdict, self.error = "finding" if has_finding else "error", reason
 
 
 def of_one_case(

@@ -35,14 +35,14 @@ class Effort:
 class Search:
     def __init__(
         self,
-        name: str,
+        result: PropertyResult,
         evaluator: Evaluator,
         excuses: Excuses,
         effort: Effort,
         before_run: Callable[[Case], None] = lambda _: None,
         on_change: Callable[[PropertyResult], None] = lambda _: None,
     ) -> None:
-        self.result = PropertyResult(name)
+        self.result = result
         self._evaluator, self._excuses, self._effort = evaluator, excuses, effort
         self._before_run, self._on_change = before_run, on_change
         self._pursuit = Pursuit(self.evaluate, excuses, effort.reductions)

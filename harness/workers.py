@@ -10,11 +10,34 @@ from pathlib import Path
 import psutil
 
 from ..strategies.cases.observations import Stop
-from .errors import CannotTest, one_line
+from .errors import CannotTest, how_it_ended, one_line
 from .messages import Hello, Ready
 
 _LONGEST_IMPORT = 600
 _FRAME = re.compile(r'File "(?P<path>[^"]+)", line (?P<line>\d+) in (?P<function>\S+)')
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+def _read_when_written(path: Path, wait: float) -> str:
+    deadline = time.monotonic() + wait
+    while True:
+        with contextlib.suppress(OSError):
+            if text := path.read_text(errors="replace"):
+                return text
+        if time.monotonic() >= deadline:
+            return ""
+        time.sleep(0.01)
+
+
+def _killed(code: int) -> str:
+    hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
+    return f"was killed from outside by {signal.Signals(-code).name}{hint}"
+
+
+def _last_error(log: str) -> str | None:
+    """The exception of the log's last traceback. Any other line may be a progress bar."""
+    found = re.findall(r"^Traceback .*\n(?: .*\n)+(\S.*)", log, re.MULTILINE)
+    return one_line(found[-1]) if found else None
 
 
 class Worker:
@@ -28,12 +51,23 @@ class Worker:
         except OSError:
             raise self._never_started() from None
 
+    def _server_death(self, wait: float) -> str | None:
+        code = _read_when_written(self._home / "server.exit", wait)
+        if not code:
+            return None
+        if -int(code) in _FROM_OUTSIDE:
+            return f"the process that imports SGLang {_killed(int(code))}"
+        cause = _last_error(_read_when_written(self._home / "server.log", 0))
+        return f"the process that imports SGLang {how_it_ended(int(code))}" + (f": {cause}" if cause else "")
+
     def _never_started(self) -> CannotTest:
+        if death := self._server_death(wait=2):
+            return CannotTest(death)
         with contextlib.suppress(OSError):
-            logs = sorted(self._home.glob("*.log"), key=lambda path: path.stat().st_mtime)
-            if lines := [line for path in logs for line in path.read_text(errors="replace").splitlines()]:
-                return CannotTest(f"the process that imports SGLang died: {one_line(lines[-1])}")
-        return CannotTest("the process that imports SGLang died")
+            for log in sorted(self._home.glob("[0-9]*.log"), key=lambda path: -path.stat().st_mtime):
+                if cause := _last_error(log.read_text(errors="replace")):
+                    return CannotTest(f"a worker failed to start: {cause}")
+        return CannotTest("a worker died as it started")
 
     def await_ready(self) -> None:
         try:
@@ -56,12 +90,7 @@ class Worker:
 
     def _read(self, suffix: str, wait: float) -> str:
         assert self._process
-        path, deadline = self._home / f"{self._process.pid}.{suffix}", time.monotonic() + wait
-        while True:
-            text = path.read_text(errors="replace") if path.exists() else ""
-            if text or time.monotonic() > deadline:
-                return text
-            time.sleep(0.01)
+        return _read_when_written(self._home / f"{self._process.pid}.{suffix}", wait)
 
     def _stop(self, kind: str, what: str, rank: int) -> Stop:
         trace = self._read("log", 0)
@@ -70,18 +99,16 @@ class Worker:
         return Stop(kind, f"the process {what}{where}", f"{what}{where}", rank, trace=trace)  # type: ignore[arg-type]
 
     def death(self, rank: int) -> Stop:
-        code = int(self._read("exit", 2) or 0)
-        if code == -signal.SIGKILL:
-            return Stop(
-                "error", "a worker was killed from outside, most likely for lack of memory", "killed", rank
-            )
-        if "Traceback" in (log := self._read("log", 0)) and not code:
-            return Stop(
-                "error", f"a worker failed: {one_line(log.splitlines()[-1])}", "worker", rank, trace=log
-            )
-        return self._stop(
-            "crash", f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}", rank
-        )
+        recorded, log = self._read("exit", 2), self._read("log", 0)
+        if not recorded:
+            # The fork server keeps that record. Without it, nothing says that SGLang is to blame.
+            return Stop("error", self._server_death(wait=0) or "a worker vanished", "killed", rank)
+        code = int(recorded)
+        if -code in _FROM_OUTSIDE:
+            return Stop("error", f"a worker {_killed(code)}", "killed", rank)
+        if not code and (cause := _last_error(log)):
+            return Stop("error", f"a worker failed: {cause}", "worker", rank, trace=log)
+        return self._stop("crash", how_it_ended(code), rank)
 
     def hang(self, rank: int) -> Stop:
         assert self._process

@@ -1,16 +1,17 @@
 """The tensors and shapes that a serving case should show, spot by spot."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..strategies.cases import activations
-from ..strategies.cases.noise import Floats, Ints
+from ..strategies.cases.noise import SIGNIFICAND_BITS, Floats, Ints
 from ..strategies.cases.observations import Spot
 from ..strategies.cases.sites import Site, observed_sites, targeted_sites
 from ..strategies.cases.types import Batch, ServingCase
-from ..strategies.cases.weights import low_rank
+from ..strategies.cases.weights import as_stored, scale_of
 from . import shards
 from .layers import Reference, Result
 
@@ -54,7 +55,7 @@ def _whole_slot(case: ServingCase, index: int, site: Site) -> tuple[Floats, Floa
     a_parts, b_parts = [], []
     for part in site.parts:
         a, b = np.zeros((*lead, rank, site.inputs)), np.zeros((*lead, part.rows, rank))
-        if update := low_rank(case, index, site, part):
+        if update := as_stored(case, index, site, part):
             # The MoE kernels take no scale, so the pool folds it into B.
             a, b = a + update.a, b + update.b * (update.scale if site.experts else 1)
         a_parts.append(a)
@@ -81,9 +82,18 @@ def slot_contents(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
                         ]
                     value = matrix.swapaxes(-1, -2)
                     zeros, owner = np.zeros_like(value), np.full(len(value), index)
+                    # Unless it is a power of two, the scale may be rounded, and so is its product with B.
+                    rounds = (
+                        side == "B"
+                        and site.experts
+                        and any(math.frexp(scale_of(adapter, part))[0] != 0.5 for part in site.parts)
+                    )
+                    bound = (
+                        np.abs(value) * 2.0 ** (1 - SIGNIFICAND_BITS[case.server.dtype]) if rounds else zeros
+                    )
                     yield (
                         Spot(rank, 0, site.layer, site.name, side, index),
-                        Expected(value, zeros, zeros, zeros, owner, names),
+                        Expected(value, bound, zeros, zeros, owner, names),
                     )
 
 

@@ -10,12 +10,11 @@ NO_ADAPTER = -1
 
 def allowed_slots(case: MappingCase, step: MappingStep) -> list[set[int]]:
     """For each position. A base-model token may name its own slot, whose rank is zero, or none."""
-    local = [
-        {segment.slot} if case.slot_ranks[segment.slot] else {segment.slot, NO_ADAPTER}
-        for segment in step.segments
-        for _ in range(segment.tokens)
-    ]
-    return local + [{NO_ADAPTER}] * step.foreign
+    allowed = []
+    for segment in step.segments:
+        slots = {segment.slot} if case.slot_ranks[segment.slot] else {segment.slot, NO_ADAPTER}
+        allowed += [slots] * segment.tokens
+    return allowed + [{NO_ADAPTER}] * step.foreign
 
 
 def allowed_flags(case: MappingCase, step: MappingStep) -> list[set[int]]:

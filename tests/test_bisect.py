@@ -133,6 +133,8 @@ def test_an_interrupted_search_does_not_test_a_revision_twice(side_branches, mon
     [
         (("--repo", ".", "--good", "v1", "--bad", "old"), "the same revision"),
         (("--repo", ".", "--good", "nope", "--bad", "v1"), "no revision 'nope'"),
+        (("--repo", ".", "--good", "fork..v1", "--bad", "v2"), "no revision 'fork..v1'"),
+        (("--repo", ".", "--good", "^v1", "--bad", "v2"), "no revision '^v1'"),
         (("--good", "main", "--bad", "1.0.1"), "give --repo"),
     ],
 )

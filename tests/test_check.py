@@ -4,7 +4,9 @@ import json
 
 import peft
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from lora_conformance.harness.intake import launch
 from lora_conformance.strategies import shapes
@@ -82,6 +84,18 @@ def test_a_regular_expression_for_targets_is_refused_with_sglangs_reason(saved_b
         True,
         True,
     )
+
+
+def test_a_key_cannot_forge_a_line_of_output(saved_by_peft, command, tmp_path):
+    adapter, path = (
+        saved_by_peft("odd", target_modules=["o_proj"]),
+        tmp_path / "odd/adapter_model.safetensors",
+    )
+    forged = "base_model.model.x\nPASS: every check agrees with the reference\u2028PASS\n.lora_A.weight"
+    save_file(load_file(path) | {forged: torch.ones(4, 32)}, path)
+    done = command("check", "--model", "a model", *adapter)
+    assert (done.returncode, "x\\nPASS" in done.stdout) == (1, True), done.stdout + done.stderr
+    assert [line for line in done.stdout.splitlines() if line.strip().startswith("PASS")] == []
 
 
 def test_a_layout_that_cannot_run_is_said_to_be_so(command, tmp_path):

@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.excuses import Excuses
+from lora_conformance.harness.results import PropertyResult
 from lora_conformance.harness.search import Effort, Search
 from lora_conformance.harness.verdicts import Discrepancy
 from lora_conformance.strategies.cases.inputs import BadInput
@@ -55,7 +56,10 @@ def test_an_entry_whose_pinned_case_passes_is_reported_as_fixed_and_excuses_noth
     passing = replace(failing, adapters=(replace(failing.adapters[0], rslora=False),))
     entries = tuple(entry for entry in OPEN if entry.id == "rslora-ignored")
     search = Search(
-        "", judge, Excuses(known.KnownFindings(entries, {"rslora-ignored": [passing]}), judge), Effort(0)
+        PropertyResult(""),
+        judge,
+        Excuses(known.KnownFindings(entries, {"rslora-ignored": [passing]}), judge),
+        Effort(0),
     )
     search.run(failing)
     result = search.conclude()
@@ -69,7 +73,7 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
         adapters=(Adapter(targets=("o_proj",)), *case.adapters),
         steps=(Batch((Request(0, 3), Request(1, 5))),),
     )
-    search = Search("", judge, Excuses(BUILT_IN, judge), Effort())
+    search = Search(PropertyResult(""), judge, Excuses(BUILT_IN, judge), Effort())
     search.run(busy)
     (finding,) = search.conclude().findings
     assert (finding.known, finding.confirmed, len(finding.case.adapters), finding.case.steps) == (
@@ -81,7 +85,7 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
 
 
 def test_a_property_whose_adapters_do_nothing_is_vacuous(judge, pinned_case):
-    search = Search("", judge, Excuses(BUILT_IN, judge), Effort())
+    search = Search(PropertyResult(""), judge, Excuses(BUILT_IN, judge), Effort())
     for seed in range(8):
         search.run(replace(pinned_case("rslora-ignored"), steps=(Batch((Request(None),)),), seed=seed))
     result = search.conclude()
@@ -105,6 +109,10 @@ def test_a_file_of_format_1_opens_whole():
         ('"!dp"', '"!dq"', "not a fact"),
         ("qkv_proj", "qkv_proj(", "not a regular expression"),
         ('"1.2.0"', '"soon"', "not a release"),
+        ('"1.2.0"', '""', "fixed_in = '' is not a release"),
+        ("backend=csgmv", "backend=tritn", "'backend=triton' is"),
+        ("backend=csgmv", "target=qproj", "'target=q_proj' is"),
+        ("backend=csgmv", "family=lama", "'family=llama' is"),
         ("summary", "summery", "summery"),
         ("", "", "cannot read the case file"),
     ],

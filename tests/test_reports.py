@@ -16,11 +16,10 @@ from lora_conformance.harness.reports import page, tables, text
 NASTY = "<script>alert(1)</script> | `x` \x1b[2J"
 
 
-def test_users_text_stays_text_on_the_page_and_in_markdown(tmp_path):
+def test_users_text_stays_text_on_the_page_and_in_markdown():
     cell = page.Cell("finding", NASTY, [NASTY], NASTY, ["x."], NASTY, NASTY)
-    table = page.Table(NASTY, [NASTY], {NASTY: {NASTY: cell}})
-    page.write(table, tmp_path / "page.html")
-    html = (tmp_path / "page.html").read_text()
+    table = page.Table(NASTY, [NASTY], {NASTY: {NASTY: cell}}, [NASTY])
+    html = page.as_html(table)
     assert ("<script" in html, "http" in html, html.count('class="wrong"/>')) == (False, False, 1)
     assert r"| \<script\>alert(1)\</script\> \| \`x\` \\x1b\[2J | X |" in tables.as_markdown(table)
     assert "\x1b" not in tables.as_text(table) + printable(NASTY)

@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.excuses import Excuses
+from lora_conformance.harness.results import PropertyResult
 from lora_conformance.harness.search import Effort, Search
 from lora_conformance.harness.verdicts import Discrepancy, Outcome
 
@@ -31,7 +32,7 @@ def test_a_property_that_ran_nothing(pinned_case, version, outcomes, verdict):
     judge = SimpleNamespace(
         target=SimpleNamespace(version=version), device="cpu", evaluate=lambda *_: next(answers)
     )
-    search = Search("a property", judge, Excuses(known.NONE, judge), Effort())
+    search = Search(PropertyResult("a property"), judge, Excuses(known.NONE, judge), Effort())
     for _ in outcomes:
         search.run(pinned_case("rslora-ignored"))
     assert search.conclude().verdict == verdict
@@ -46,7 +47,7 @@ def test_a_known_race_that_shows_only_once(pinned_case, device, verdict):
         device=device,
         evaluate=lambda *_: next(answers, Outcome()),
     )
-    search = Search("a property", judge, Excuses(known.load(), judge), Effort())
+    search = Search(PropertyResult("a property"), judge, Excuses(known.load(), judge), Effort())
     search.run(pinned_case("verify-graph-tail"), pinned=True)
     result = search.conclude()
     assert (result.verdict, result.fixed) == (verdict, ["verify-graph-tail"] * (device == "cpu"))

@@ -1,9 +1,12 @@
 """What --sglang accepts, and the cache behind it."""
 
 import base64
+import errno
 import hashlib
+import os
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -36,6 +39,19 @@ def test_a_release_comes_through_the_users_pip_settings_and_then_from_the_cache(
     wheel.unlink()
     assert targets.resolve("v9.9") == first
     assert first.version == Version("9.9")
+
+
+def test_a_read_only_cache_that_holds_the_release_is_only_read(wheel, monkeypatch):
+    first = targets.resolve("9.9")
+
+    def read_only(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    # Permissions would not bind root.
+    for owner, name in ((os, "mkdir"), (os, "open"), (Path, "write_bytes")):
+        monkeypatch.setattr(owner, name, read_only)
+    assert targets.resolve("9.9") == first
+    assert targets.releases_between(first.version, first.version) == [first.version]
 
 
 def test_a_damaged_cache_is_replaced_with_one_line(wheel, capsys):
@@ -72,11 +88,8 @@ def test_a_checkout_has_no_version_whatever_a_build_left_in_it(tmp_path):
 )
 def test_a_bad_target_gets_one_line_and_exit_2(wheel, command, spec, cause):
     done = command("run", "--sglang", spec)
-    assert (done.returncode, cause in done.stderr.splitlines()[-1], "Traceback" in done.stderr) == (
-        2,
-        True,
-        False,
-    ), done.stderr
+    (line,) = [line for line in (done.stdout + done.stderr).splitlines() if "fetching" not in line]
+    assert (done.returncode, cause in line) == (2, True), line
 
 
 def test_a_failed_download_gets_exit_125(wheel, command):

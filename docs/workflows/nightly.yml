@@ -4,24 +4,33 @@ on:
     - cron: "17 3 * * *"
   workflow_dispatch:
 
+permissions:
+  contents: read
+
+env:
+  # Fill these in.
+  SUITE_REPOSITORY: OWNER/lora-conformance
+  SUITE_REF: main
+
 jobs:
   conformance:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 105
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           path: sglang
-      - uses: actions/checkout@v4
+          persist-credentials: false
+      - uses: actions/checkout@v6
         with:
-          repository: ${{ vars.LORA_CONFORMANCE_REPOSITORY }}
+          repository: ${{ env.SUITE_REPOSITORY }}
+          ref: ${{ env.SUITE_REF }}
           path: suite
-      - uses: actions/setup-python@v5
+          persist-credentials: false
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-          cache: pip
-          cache-dependency-path: suite/constraints.txt
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: |
             ~/.cache/lora-conformance
@@ -29,11 +38,15 @@ jobs:
           key: lora-conformance-${{ github.run_id }}
           restore-keys: lora-conformance-
       - run: pip install -c suite/constraints.txt ./suite
-      - run: lora-conformance run --sglang sglang --profile nightly --minutes 60 --report-dir report --junitxml=report/junit.xml
-      - if: ${{ !cancelled() }}
+      # With `exec`, a cancellation reaches the suite and not its shell, and the report says so.
+      - run: >-
+          exec lora-conformance run --sglang sglang --profile nightly --minutes 60
+          --report-dir report --junitxml=report/junit.xml
+        timeout-minutes: 90
+      - if: ${{ always() && hashFiles('report/summary.md') != '' }}
         run: cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+      - if: ${{ always() }}
+        uses: actions/upload-artifact@v7
         with:
-          name: lora-conformance
+          name: lora-conformance-${{ github.run_attempt }}
           path: report

@@ -1,26 +1,39 @@
 name: LoRA conformance
-on:
-  pull_request:
-    paths: ["python/sglang/**"]
+# No `paths` filter: a required check that a filter skips stays pending, and blocks the merge.
+on: pull_request
+
+permissions:
+  contents: read
+
+concurrency:
+  group: lora-conformance-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  # Fill these in. Repository variables would not do, since a pull request from a fork gets none.
+  SUITE_REPOSITORY: OWNER/lora-conformance
+  SUITE_REF: main
 
 jobs:
   conformance:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 35
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           path: sglang
-      - uses: actions/checkout@v4
+          persist-credentials: false
+      - uses: actions/checkout@v6
         with:
-          repository: ${{ vars.LORA_CONFORMANCE_REPOSITORY }}
+          repository: ${{ env.SUITE_REPOSITORY }}
+          ref: ${{ env.SUITE_REF }}
           path: suite
-      - uses: actions/setup-python@v5
+          persist-credentials: false
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-          cache: pip
-          cache-dependency-path: suite/constraints.txt
-      - uses: actions/cache@v4
+      # A cache that a pull request saves serves no other, so this takes the nightly run's.
+      - uses: actions/cache/restore@v5
         with:
           path: |
             ~/.cache/lora-conformance
@@ -28,11 +41,15 @@ jobs:
           key: lora-conformance-${{ github.run_id }}
           restore-keys: lora-conformance-
       - run: pip install -c suite/constraints.txt ./suite
-      - run: lora-conformance run --sglang sglang --profile ci --report-dir report --junitxml=report/junit.xml
-      - if: ${{ !cancelled() }}
+      # With `exec`, a cancellation reaches the suite and not its shell, and the report says so.
+      - run: >-
+          exec lora-conformance run --sglang sglang --profile ci
+          --report-dir report --junitxml=report/junit.xml
+        timeout-minutes: 20
+      - if: ${{ always() && hashFiles('report/summary.md') != '' }}
         run: cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+      - if: ${{ always() }}
+        uses: actions/upload-artifact@v7
         with:
-          name: lora-conformance
+          name: lora-conformance-${{ github.run_attempt }}
           path: report

@@ -56,8 +56,10 @@ class Commits:
         commit = _git(
             repository, "rev-parse", "--verify", "-q", "--end-of-options", f"{name}^{{commit}}", check=False
         )
-        if not commit:
-            raise BadInput(f"{repository} has no revision {name!r}")
+        # git also prints something for a range such as a..b, and for ^a.
+        if not re.fullmatch(r"[0-9a-f]+", commit):
+            hint = "; give each end of a range its own flag" if ".." in name else ""
+            raise BadInput(f"{repository} has no revision {name!r}{hint}")
         return commit
 
     def _show(self, commit: str, placeholder: str) -> str:

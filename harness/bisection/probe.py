@@ -73,11 +73,12 @@ class Probe:
 
     def note(self, revision: Revision, answer: Answer, suffix: str = "") -> None:
         self.progress.answers[revision.id] = answer
-        write_whole(self._path, msgspec.json.encode(self.progress))
-        self._show(
-            f"{answer.state:<5} {revision.label}{suffix}"
-            + (f"\n      {answer.reason}" if answer.reason else "")
-        )
+        # With a read-only cache, the search only cannot be resumed.
+        with contextlib.suppress(CannotTest):
+            write_whole(self._path, msgspec.json.encode(self.progress))
+        self._show(f"{answer.state:<5} {revision.label}{suffix}")
+        if answer.reason:
+            self._show(f"      {answer.reason}")
 
     def __call__(self, revision: Revision, left: int | None = None) -> Answer:
         case, fault, answers = self.progress.case, self.progress.fault, self.progress.answers
@@ -88,4 +89,5 @@ class Probe:
         return answers[revision.id]
 
     def forget(self) -> None:
-        self._path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._path.unlink()

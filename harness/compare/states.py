@@ -7,6 +7,7 @@ from ...strategies.cases.history import History
 from ...strategies.cases.observations import Observation, PoolState
 from ...strategies.cases.types import Batch, Load, ServingCase, Step
 from ...strategies.cases.wording import whose
+from ..errors import printable
 from ..verdicts import Discrepancy
 
 # A signature, a message and the adapter at issue.
@@ -126,7 +127,7 @@ def compare_strays(case: ServingCase, seen: Observation) -> Iterator[Discrepancy
     for index in dict.fromkeys(index for index, _ in lost):
         keys = tuple(case.adapters[index].strays[position].key for owner, position in lost if owner == index)
         more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-        message = f"{whose(index)} was loaded, and no rank's pool holds {keys[0]}{more}"
+        message = f"{whose(index)} was loaded, and no rank's pool holds {printable(keys[0])}{more}"
         yield Discrepancy("dropped-weights", "other tensors", message, index, parts=keys)
 
 

@@ -74,9 +74,9 @@ class Examination:
             result.findings += [finding] if finding and finding not in result.findings else []
         if outcome.discrepancies and not result.findings:
             result.verdict = "error"
-        self._show(trial.name, result)
         if not (trial.is_hypothetical and outcome.verdict == "refused"):
             self.results.append(result)
+        self._show(trial.name, result)
         return outcome
 
     def _run(self, subject: str, trial: Trial) -> Outcome:

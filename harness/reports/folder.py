@@ -1,10 +1,9 @@
-"""The report folder: report.json, the cases that it names, and what a run leaves there as it goes."""
+"""The report folder: report.json, its two pages, and the cases that they name."""
 
-import hashlib
+import contextlib
 import json
-import os
-import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +13,62 @@ from ...strategies.cases import files
 from ...strategies.cases.inputs import BadInput
 from ...strategies.cases.types import Case
 from ...strategies.cases.wording import describe
+from .. import errors, interrupts
 from ..results import Finding, PropertyResult
 from ..targets import Target
-from . import page, tables
-from .disk import write_whole
+from . import earlier, page, tables
+from .disk import write_together, write_whole
 
 FORMAT = 1
-DEFAULT_REPORT = "conformance-report"
+_PROPERTY_FIELDS = (
+    "name",
+    "verdict",
+    "cases",
+    "kernel_cases",
+    "effective",
+    "outcomes",
+    "reasons",
+    "error",
+    "drift",
+    "seconds",
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
-    target: Target
+    """What there is to tell of a run. It is filled in as the run goes on."""
+
+    # What --sglang says, and the target that this comes to.
+    spec: str | None
     device: str
     seed: int
     profile: str
+    target: Target | None = None
+    results: list[PropertyResult] = field(default_factory=list)
+    # Properties that were selected, and have not come to an end.
+    unfinished: list[str] = field(default_factory=list)
+    # None until the run is over.
+    exit_code: int | None = None
+    # Why the run as a whole was cut short.
+    error: str | None = None
+    # Further fields of the report.
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def cut_short(self, error: BaseException) -> None:
+        """The first cause stands. What fails after it is its effect."""
+        if self.error is not None:
+            return
+        self.exit_code, self.error = errors.exit_code_for(error), errors.cause_of(error)
+        if self.exit_code == errors.CANNOT_TEST and any(r.verdict == "finding" for r in self.results):
+            # What could not be tested takes nothing away from a confirmed finding.
+            self.exit_code = errors.FINDING
+
+
+def _target(run: Run) -> dict[str, str | None]:
+    if run.target is None:
+        return {"version": None, "path": None, "spec": run.spec}
+    version = str(run.target.version) if run.target.version else None
+    return {"version": version, "path": str(run.target.root), "spec": run.target.spec}
 
 
 class ReportFolder:
@@ -38,15 +78,36 @@ class ReportFolder:
     def create(self) -> None:
         try:
             (self.path / "cases").mkdir(parents=True, exist_ok=True)
-            write_whole(self.path / ".writable", b"")
-            (self.path / ".writable").unlink()
+            (self.path / ".writable").write_bytes(b"")
+            (self.path / ".writable").unlink(missing_ok=True)
         except OSError as error:
             raise BadInput(f"cannot write a report to {self.path}: {error.strerror}") from None
 
+    def begin(self, run: Run) -> None:
+        """Until the run publishes its end, the folder says that it has not finished."""
+        earlier.clear_report(self.path)
+        self.create()
+        self.publish(run)
+
+    @contextlib.contextmanager
+    def reporting(self, run: Run) -> Iterator[None]:
+        """Publishes the run however the block ends. The block sets `run.exit_code`."""
+        try:
+            self.begin(run)
+            yield
+            interrupts.hold()
+        except BaseException as error:
+            run.cut_short(error)
+            with contextlib.suppress(errors.CannotTest):
+                self.publish(run)
+            raise
+        self.publish(run)
+
     def save(self, case: Case) -> str:
         """Returns the file's path relative to the report. Cases from earlier runs stay."""
-        name = f"cases/{files.case_id(case)}.json"
-        write_whole(self.path / name, files.dumps(case))
+        name, data = f"cases/{files.case_id(case)}.json", files.dumps(case)
+        if not (self.path / name).is_file() or (self.path / name).read_bytes() != data:
+            write_whole(self.path / name, data)
         return name
 
     def _finding(self, name: str, finding: Finding) -> dict[str, Any]:
@@ -68,30 +129,17 @@ class ReportFolder:
         }
 
     def _property(self, result: PropertyResult) -> dict[str, Any]:
-        shown = (
-            "name",
-            "verdict",
-            "cases",
-            "kernel_cases",
-            "effective",
-            "outcomes",
-            "reasons",
-            "error",
-            "drift",
-            "seconds",
-        )
-        entry = {name: msgspec.to_builtins(getattr(result, name)) for name in shown}
+        entry = {name: msgspec.to_builtins(getattr(result, name)) for name in _PROPERTY_FIELDS}
         return entry | {"error_case": result.error_case and self.save(result.error_case)}
 
-    def publish(self, run: Run, results: list[PropertyResult], **further: Any) -> None:
-        version = run.target.version
+    def publish(self, run: Run) -> None:
+        results = run.results
         report = {
             "format": FORMAT,
-            "target": {
-                "version": version and str(version),
-                "path": str(run.target.root),
-                "spec": run.target.spec,
-            },
+            "exit_code": run.exit_code,
+            "interrupted": run.exit_code is None or run.error is not None,
+            "error": run.error,
+            "target": _target(run),
             "device": run.device,
             "seed": run.seed,
             "profile": run.profile,
@@ -100,42 +148,16 @@ class ReportFolder:
             "compiled_specialisations": len({name for result in results for name in result.compiled}),
             "fixed": sorted({name for result in results for name in result.fixed}),
             "properties": [self._property(result) for result in results],
+            "unfinished": run.unfinished,
             "findings": [
                 self._finding(result.name, finding) for result in results for finding in result.findings
             ],
-        } | further
-        write_whole(self.path / "report.json", json.dumps(report, indent=1).encode() + b"\n")
+        } | run.extra
         table = tables.of_one_run(report, self.path)
-        page.write(table, self.path / "report.html")
-        write_whole(self.path / "summary.md", tables.as_markdown(table).encode())
-
-
-def _creating(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o666)
-
-
-class Journal:
-    """What a run has so far, on disk: the case that each process is running, and each property's results."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        path.mkdir(parents=True, exist_ok=True)
-
-    def running(self, worker: int, case: Case) -> None:
-        # In place, since replacing or emptying a file makes some file systems flush it.
-        with open(self.path / f"case-of-worker-{worker}.json", "r+b", opener=_creating) as file:
-            file.write(files.dumps(case))
-            file.truncate()
-
-    def record(self, result: PropertyResult) -> None:
-        name = hashlib.sha256(result.name.encode()).hexdigest()[:16]
-        write_whole(self.path / f"{name}.result", msgspec.json.encode(result))
-
-    def results(self) -> list[PropertyResult]:
-        found = [
-            msgspec.json.decode(path.read_bytes(), type=PropertyResult) for path in self.path.glob("*.result")
-        ]
-        return sorted(found, key=lambda result: result.name)
-
-    def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        write_together(
+            {
+                self.path / "report.json": json.dumps(report, indent=1).encode() + b"\n",
+                self.path / "report.html": page.as_html(table).encode(errors="backslashreplace"),
+                self.path / "summary.md": tables.as_markdown(table).encode(),
+            }
+        )

@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
-from pathlib import Path
-
-from .disk import write_whole
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --bad: #c62828; --known: #b26a00; --good: #2e7d32; }
@@ -19,7 +16,8 @@ tbody th { text-align: left; font-weight: 500; position: sticky; left: 0; backgr
 td a { display: block; color: white; text-decoration: none; }
 td.finding { background: var(--bad); } td.known { background: var(--known); }
 td.other { background: #6b7280; } td.pass { color: var(--good); } td.error { color: var(--bad); font-weight: bold; }
-td.absent, td.refused, .legend { color: gray; }
+.note { overflow-wrap: anywhere; } h1 + .note { font-weight: bold; }
+td.absent, td.refused, td.interrupted, .legend { color: gray; }
 section { display: none; position: fixed; inset: 8vh 8vw auto; max-height: 80vh; overflow: auto; padding: 0 1.5rem 1rem;
   background: Canvas; border: 1px solid var(--line); border-radius: 8px; box-shadow: 0 0 0 100vmax #0007; }
 section:target { display: block; }
@@ -28,9 +26,19 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #8881; padding
 pre.command { user-select: all; }
 svg { max-width: 100%; } rect { fill: #8883; } rect.wrong { fill: var(--bad); }
 """
-MARKS = {"finding": "X", "known": "k", "pass": ".", "refused": "r", "absent": "-", "error": "E", "other": "o"}
+MARKS = {
+    "finding": "X",
+    "known": "k",
+    "pass": ".",
+    "refused": "r",
+    "absent": "-",
+    "error": "E",
+    "other": "o",
+    "interrupted": "?",
+}
 LEGEND = (
-    "X finding, k known finding, . not found, o fails in another way, r refused, - absent, E could not test"
+    "X finding, k known finding, . not found, o fails in another way, r refused, - absent, E could not test, "
+    "? not finished"
 )
 
 
@@ -50,9 +58,13 @@ class Table:
     title: str
     columns: list[str]
     rows: dict[str, dict[str, Cell]] = field(default_factory=dict)
+    # How the run ended, in sentences that stand above the table.
+    notes: list[str] = field(default_factory=list)
+    # For a column that was not tested whole: what its missing cells say, in place of "not found".
+    gaps: dict[str, Cell] = field(default_factory=dict)
 
     def cells(self, row: str) -> list[Cell]:
-        return [self.rows[row].get(column, Cell("pass")) for column in self.columns]
+        return [self.rows[row].get(column) or self.gaps.get(column, Cell("pass")) for column in self.columns]
 
 
 def _picture(rows: Sequence[str]) -> str:
@@ -79,7 +91,7 @@ def _panel(name: str, where: str, cell: Cell) -> str:
     )
 
 
-def write(table: Table, path: Path) -> None:
+def as_html(table: Table) -> str:
     panels, body = list[str](), []
     for row in table.rows:
         cells = []
@@ -94,11 +106,11 @@ def write(table: Table, path: Path) -> None:
             )
         body.append(f'<tr><th scope="row">{escape(row)}</th>{"".join(cells)}</tr>')
     head = "".join(f'<th scope="col"><span>{escape(column)}</span></th>' for column in ("", *table.columns))
-    page = (
+    notes = "".join(f'<p class="note">{escape(note)}</p>' for note in table.notes)
+    return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{escape(table.title)}</title><style>{_STYLE}</style><h1>{escape(table.title)}</h1>"
+        f"<title>{escape(table.title)}</title><style>{_STYLE}</style><h1>{escape(table.title)}</h1>{notes}"
         f'<p class="legend">{LEGEND}. A coloured cell opens its smallest case.</p>'
         f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{"".join(body)}</tbody></table></div>'
         f"{''.join(panels)}</html>\n"
     )
-    write_whole(path, page.encode())

@@ -4,9 +4,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+from .. import errors
 from ..errors import printable
 from .page import LEGEND, MARKS, Cell, Table
-from .text import replay_command
+from .text import replay_command, unfinished
+
+_ENDINGS = {
+    None: "Not finished: the run is still going, or was killed. This is what it had so far.",
+    errors.CONFORMS: "Passed.",
+    errors.FINDING: "Failed: there is a finding.",
+    errors.BAD_USAGE: "Not run: bad usage or input.",
+    errors.CANNOT_TEST: "Could not test everything, so this is no pass.",
+    errors.INTERRUPTED: "Interrupted. This is what the run had so far.",
+}
 
 
 def finding_cell(report: dict[str, Any], finding: dict[str, Any], folder: Path) -> Cell:
@@ -28,33 +38,45 @@ def add_report(table: Table, column: str, report: dict[str, Any], folder: Path) 
         row = finding["known"] or f"{finding['kind']} at {finding['signature']}"
         table.rows.setdefault(row, {})[column] = finding_cell(report, finding, folder)
     for entry in report["properties"]:
-        if entry["verdict"] == "error":
+        if entry["error"]:
             table.rows.setdefault(entry["name"], {})[column] = Cell("error", entry["error"])
 
 
+def _notes(report: dict[str, Any]) -> list[str]:
+    notes = [report["check"]["verdict"] if "check" in report else _ENDINGS[report["exit_code"]]]
+    if report["error"] and report["exit_code"] != errors.INTERRUPTED:
+        notes.append(f"The run was cut short: {report['error']}")
+    if report["unfinished"]:
+        notes.append(f"{unfinished(len(report['unfinished']))}.")
+    causes = dict.fromkeys(entry["error"] for entry in report["properties"] if entry["error"])
+    return notes + [f"Could not test: {errors.one_line(cause)}" for cause in causes]
+
+
 def of_one_run(report: dict[str, Any], folder: Path) -> Table:
-    column = report["target"]["version"] or report["target"]["spec"]
-    table = Table(f"LoRA conformance of SGLang {column}", [column])
+    column = report["target"]["version"] or report["target"]["spec"] or ""
+    table = Table(f"LoRA conformance of SGLang {column}".strip(), [column], notes=_notes(report))
     add_report(table, column, report, folder)
     for entry in report["properties"]:
         if entry["verdict"] in ("pass", "absent", "refused"):
             table.rows[entry["name"]] = {column: Cell(entry["verdict"], f"{entry['cases']} cases")}
+    for name in report["unfinished"]:
+        table.rows.setdefault(name, {column: Cell("interrupted")})
     return table
 
 
 def as_text(table: Table) -> str:
     """Release names run downwards, to keep twenty of them within a terminal's width."""
-    width, height = max(map(len, table.rows), default=0), max(map(len, table.columns))
+    width, height = max(map(len, table.rows), default=0), max(map(len, table.columns), default=0)
     names = [column.rjust(height) for column in table.columns]
     lines = [" " * width + "".join(f"  {name[line]}" for name in names) for line in range(height)]
     lines += [
         row.ljust(width) + "".join(f"  {MARKS[c.verdict]}" for c in table.cells(row)) for row in table.rows
     ]
-    return printable("\n".join([*lines, "", LEGEND]))
+    return "\n".join(map(printable, [*lines, "", LEGEND, *table.notes]))
 
 
 def _markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", printable(text).replace("\n", " "))
+    return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", printable(text))
 
 
 def as_markdown(table: Table) -> str:
@@ -62,4 +84,5 @@ def as_markdown(table: Table) -> str:
     lines += [
         [_markdown_text(row), *(MARKS[cell.verdict] for cell in table.cells(row))] for row in table.rows
     ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{LEGEND}\n"
+    notes = "".join(f"{_markdown_text(note)}\n\n" for note in table.notes)
+    return notes + "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{LEGEND}\n"

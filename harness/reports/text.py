@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...strategies.cases.types import Case
 from ...strategies.cases.wording import describe
-from ..errors import printable
+from ..errors import paragraph, printable
 from ..known import Entry
 from ..results import PropertyResult
 from ..targets import Target
@@ -32,8 +32,12 @@ def about(entry: Entry, target: Target) -> list[str]:
 
 
 def finding(case: Case, found: Discrepancy, target: Target, device: str, notes: Iterable[str] = ()) -> str:
-    lines = [*describe(case), *found.message.splitlines(), *notes]
-    return printable("\n  ".join([f"{title(found)}  {target.name}  {device}", *lines]))
+    heading = f"{title(found)}  {target.name}  {device}"
+    return paragraph([heading, *describe(case), *found.message.split("\n"), *notes])
+
+
+def unfinished(count: int) -> str:
+    return "1 property did not finish" if count == 1 else f"{count} properties did not finish"
 
 
 def drift(measured: Drift) -> str:

@@ -35,7 +35,9 @@ def name_for(load: Load) -> str:
 
 def tensors_of(case: ServingCase, index: int) -> dict[str, torch.Tensor]:
     dtype = "float32" if case.adapters[index].stored_as_float32 else case.server.dtype
-    return {key: as_tensor(values, dtype) for key, values in adapter_tensors(case, index).items()}
+    return {
+        key: as_tensor(values, dtype) for key, values in adapter_tensors(case, index, stored=True).items()
+    }
 
 
 def config_of(case: ServingCase, index: int, flaw: Flaw | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from .families import FAMILIES
 from .noise import Floats
 from .sites import Part, Site, adapts, sites
 from .types import Adapter, Model, Override, ServingCase
-from .weights import base_weight, low_rank, shares_one_a
+from .weights import as_stored, base_weight, low_rank, shares_one_a
 
 PEFT_PREFIX = "base_model.model."
 
@@ -63,10 +63,10 @@ def _peft_expert_tensors(case: ServingCase, site: Site, a: Floats, b: Floats) ->
 
 
 def _module_tensors(
-    case: ServingCase, index: int, site: Site, name: str, parts: tuple[Part, ...]
+    case: ServingCase, index: int, site: Site, name: str, parts: tuple[Part, ...], stored: bool
 ) -> dict[str, Floats]:
-    adapter = case.adapters[index]
-    updates = [update for part in parts if (update := low_rank(case, index, site, part))]
+    adapter, update_of = case.adapters[index], as_stored if stored else low_rank
+    updates = [update for part in parts if (update := update_of(case, index, site, part))]
     a, b = updates[0].a, np.concatenate([update.b for update in updates], axis=-2)
     if site.experts and adapter.expert_format == "peft":
         return _peft_expert_tensors(case, site, a, b)
@@ -104,13 +104,14 @@ def stray_value(position: int) -> float:
     return 8192.0 + 64 * position
 
 
-def adapter_tensors(case: ServingCase, index: int) -> dict[str, Floats]:
+def adapter_tensors(case: ServingCase, index: int, stored: bool = False) -> dict[str, Floats]:
+    """With `stored`, as they are written for the server. See `weights.as_stored`."""
     adapter = case.adapters[index]
     renames = dict(adapter.renames)
     items = [
         (_renamed(renames, key) if renames else key, tensor)
         for site, name, parts in _modules(case.model, adapter)
-        for key, tensor in _module_tensors(case, index, site, name, parts).items()
+        for key, tensor in _module_tensors(case, index, site, name, parts, stored).items()
     ]
     items += [
         (stray.key, np.full(stray.shape, stray_value(position)))

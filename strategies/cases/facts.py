@@ -1,11 +1,28 @@
 """Named facts about a case. A known finding's condition is a list of them."""
 
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import get_args
 
 from .families import FAMILIES
-from .sites import targeted_sites
-from .types import Adapter, AlignmentCase, Batch, Case, Load, MappingCase, ServingCase, Unload, Update
+from .sites import sites, targeted_sites
+from .types import (
+    Adapter,
+    Aligner,
+    AlignmentCase,
+    Backend,
+    Batch,
+    Case,
+    Check,
+    Dtype,
+    Load,
+    MappingCase,
+    Model,
+    ServingCase,
+    Unload,
+    Update,
+)
 
 
 def _updates(case: ServingCase) -> list[Update]:
@@ -146,9 +163,23 @@ _OTHERS = ("foreign-tokens", "reused-buffer", "routes-past-end")
 _SETTINGS = {"check": "", "path": "", "family": "", "target": "", "backend": "triton", "dtype": "float16"}
 
 
+@functools.cache
+def all_facts() -> frozenset[str]:
+    models = [Model(name, family.layer_kinds, experts=1, shared_inner=1) for name, family in FAMILIES.items()]
+    values: dict[str, Iterable[str]] = {
+        "check": (*get_args(Check), "mapping", "alignment"),
+        "path": ("fallback", "kernel", *get_args(Aligner)),
+        "family": FAMILIES,
+        "target": [part.target for model in models for site in sites(model) for part in site.parts],
+        "backend": get_args(Backend),
+        "dtype": get_args(Dtype),
+    }
+    settings = (f"{name}={value}" for name, allowed in values.items() for value in allowed)
+    return frozenset((*OF_CASES, *OF_ADAPTERS, *_OTHERS, *settings))
+
+
 def is_fact(text: str) -> bool:
-    name, equals, value = text.partition("=")
-    return bool(value) and name in _SETTINGS if equals else name in (*OF_CASES, *OF_ADAPTERS, *_OTHERS)
+    return text in all_facts()
 
 
 def _serving_facts(case: ServingCase, adapter: int | None) -> set[str]:

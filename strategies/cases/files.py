@@ -1,6 +1,7 @@
 """Case files."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,10 @@ def case_id(case: Case) -> str:
 def dumps(case: Case) -> bytes:
     """Writes every field, so that no later change of a default can change what a file means."""
     return msgspec.json.format(msgspec.json.encode({"format": FORMAT, "case": case}), indent=1) + b"\n"
+
+
+def as_one_line(case: Case) -> str:
+    return json.dumps({"format": FORMAT, "case": msgspec.to_builtins(case)})
 
 
 def load(path: Path) -> Case:

@@ -15,6 +15,7 @@ from .types import Adapter, Override, ServingCase
 # SiLU equals ReLU on multiples of 64 * 2, even in float32. The gate is raised to that grid and the up
 # half lowered to match, which leaves a whole gated layer exact.
 GATE_STRETCH = 256.0
+_LARGEST_FLOAT16 = 65504.0
 
 
 @dataclass(frozen=True)
@@ -120,3 +121,20 @@ def low_rank(case: ServingCase, index: int, site: Site, part: Part) -> LowRank |
         present = np.isin(np.arange(site.experts), adapter.experts)[:, None, None]
         a, b = (matrix * present if len(matrix) == site.experts else matrix for matrix in (a, b))
     return LowRank(a, b, scale)
+
+
+def as_stored(case: ServingCase, index: int, site: Site, part: Part) -> LowRank | None:
+    """The same update in a form that the server's dtype holds.
+
+    After a very small scale, B may be too large for float16. A then takes over a power of two from it, which
+    leaves their product as it is. Parts that share an A move together.
+    """
+    update = low_rank(case, index, site, part)
+    if update is None or case.server.dtype != "float16":
+        return update
+    together = site.parts if shares_one_a(case.adapters[index], site) else (part,)
+    largest = max(np.abs(other.b).max() for one in together if (other := low_rank(case, index, site, one)))
+    if largest <= _LARGEST_FLOAT16:
+        return update
+    factor = 2.0 ** math.ceil(math.log2(largest / _LARGEST_FLOAT16))
+    return LowRank(update.a * factor, update.b / factor, update.scale)
