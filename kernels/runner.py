@@ -18,11 +18,9 @@ from .bridge import failures, runtime
 from .bridge.probes import modules_named
 from .bridge.runtime import Seat
 from .checks import alignment, bare_hooks, mapping, serving
-from .interpreter import launches
+from .interpreter import launches, releases
 from .stand_ins import aligners, usage
 
-# The releases of Triton that the speed-up is known to be right for.
-ACCELERATED_TRITON = ("3.7.",)
 _BUSIEST_KERNELS = (
     *("fused_moe_lora_kernel", "virtual_experts", "fused_moe_triton_kernels", "embedding_lora_a"),
     *(
@@ -53,7 +51,7 @@ def prepare(device: str, stock: bool) -> dict[str, str]:
     environment = {"torch": str(torch.__version__), "triton": triton.__version__}
     if device == "cuda":
         return environment | gpu.description()
-    fast = device == "cpu" and not stock and triton.__version__.startswith(ACCELERATED_TRITON)
+    fast = device == "cpu" and not stock and releases.is_accelerated(triton.__version__)
     if fast:
         # Even importing it touches private names.
         from .interpreter import speedup

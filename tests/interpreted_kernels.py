@@ -1,6 +1,8 @@
 """Small kernels of our own, for test_interpreter.py. They patch Triton, so they need their own process."""
 
+import json
 import sys
+import traceback
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import triton.language as tl
 
 from lora_conformance.kernels import runner
 from lora_conformance.kernels.interpreter import launches
+
+launches.install()
 
 
 @triton.jit
@@ -29,6 +33,41 @@ def copy(source, target, count, size: tl.constexpr):
     tl.store(target + lanes, tl.load(source + lanes, mask=lanes < count), mask=lanes < count)
 
 
+@triton.jit
+def conversions(brain, half, to_half, out, size: tl.constexpr):
+    lanes = tl.arange(0, size)
+    x = tl.load(brain + lanes)
+    tl.store(to_half + lanes, x.to(tl.float16))
+    tl.store(out + lanes, tl.load(half + lanes).to(tl.bfloat16))
+    tl.store(out + size + lanes, -x)
+    tl.store(out + 2 * size + lanes, x * 1.5)
+    tl.store(out + 3 * size + lanes, tl.fma(x, x, x))
+    tl.store(out + 4 * size + lanes, lanes.to(tl.bfloat16))
+
+
+@triton.jit
+def copy_chosen_rows(flags, source, target, count, size: tl.constexpr):
+    row, lanes = tl.program_id(0), tl.arange(0, size)
+    mask = (tl.load(flags + row) > 0) & (lanes < count)
+    tl.store(target + row * size + lanes, tl.load(source + row * size + lanes, mask=mask), mask=mask)
+    tl.atomic_add(target + row * size + lanes, 10.0, mask=mask)
+
+
+@triton.jit
+def count_up(limit, out):
+    for index in tl.range(1, tl.load(limit), 2):
+        # A Python int has no `to`, and would round the quotient down.
+        tl.store(out + index, index.to(tl.int64) * 10 + (-index) // 2)
+    for index in range(0, tl.load(limit), 2):
+        tl.store(out + index, index)
+
+
+@triton.heuristics({"size": lambda arguments: triton.next_power_of_2(arguments["count"])})
+@triton.jit
+def fill(target, count, size: tl.constexpr):
+    tl.store(target + tl.arange(0, size), 1.0)
+
+
 def bfloat16_agrees_with_torch():
     torch.manual_seed(0)
     x, y, wide = torch.randn(16, 16).bfloat16(), torch.randn(16, 16).bfloat16(), torch.randn(16, 16)
@@ -45,6 +84,36 @@ def bfloat16_agrees_with_torch():
         x + 1,
     ]
     torch.testing.assert_close(out, torch.stack(expected), rtol=0, atol=0)
+
+
+def bfloat16_converts_as_torch_does():
+    torch.manual_seed(0)
+    x, half = torch.randn(64).bfloat16(), torch.randn(64).half()
+    to_half, out = torch.zeros(64).half(), torch.zeros(5, 64).bfloat16()
+    conversions[(1,)](x, half, to_half, out, 64)
+    fused = (x.double() * x.double() + x.double()).bfloat16()
+    expected = [half.bfloat16(), -x, x * 1.5, fused, torch.arange(64).bfloat16()]
+    torch.testing.assert_close(to_half, x.half(), rtol=0, atol=0)
+    torch.testing.assert_close(out, torch.stack(expected), rtol=0, atol=0)
+
+
+def a_scalar_comparison_masks_a_block():
+    for dtype in (torch.int32, torch.int64, torch.float32, torch.bfloat16):
+        flags, target = torch.tensor([2, -1, 1], dtype=dtype), torch.zeros(3, 4)
+        copy_chosen_rows[(3,)](flags, torch.arange(12.0), target, 3, 4)
+        assert target.tolist() == [[10, 11, 12, 0], [0, 0, 0, 0], [18, 19, 20, 0]]
+
+
+def a_loop_runs_to_a_loaded_bound_with_a_tensor_index():
+    out = torch.full((7,), -1)
+    count_up[(1,)](torch.tensor([6], dtype=torch.int32), out)
+    assert out.tolist() == [0, 10, 2, 29, 4, 48, -1]
+
+
+def a_launch_through_heuristics_is_watched():
+    with pytest.raises(launches.KernelError) as caught:
+        fill[(1,)](torch.zeros(3), count=3)
+    assert "writes element 3 of target" in str(caught.value.__cause__)
 
 
 def an_overrun_is_caught():
@@ -64,7 +133,13 @@ def a_masked_overrun_is_not():
 
 
 if __name__ == "__main__":
-    launches.install()
-    runner.prepare("cpu", stock=sys.argv[2] == "stock")
-    globals()[sys.argv[1]]()
-    print("holds")
+    speed, *claims = sys.argv[1:]
+    assert runner.prepare("cpu", stock=speed == "stock")["interpreter"] == speed
+    for claim in claims:
+        try:
+            # The speed-up records the first time, and replays the second.
+            globals()[claim]()
+            globals()[claim]()
+            print(json.dumps([claim, "holds"]))
+        except (Exception, pytest.fail.Exception):
+            print(json.dumps([claim, traceback.format_exc()]))

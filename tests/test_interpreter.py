@@ -1,6 +1,7 @@
 """The corrections and the speed-up of Triton's interpreter."""
 
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -13,19 +14,33 @@ import pytest
 from lora_conformance.strategies import drawing, kernels, layers, serving
 
 
-@pytest.mark.parametrize("speed", ["stock", "fast"])
-@pytest.mark.parametrize(
-    "claim", ["bfloat16_agrees_with_torch", "an_overrun_is_caught", "a_masked_overrun_is_not"]
-)
-def test_in_a_process_that_interprets(claim, speed):
+CLAIMS = [
+    "bfloat16_agrees_with_torch",
+    "bfloat16_converts_as_torch_does",
+    "a_scalar_comparison_masks_a_block",
+    "a_loop_runs_to_a_loaded_bound_with_a_tensor_index",
+    "a_launch_through_heuristics_is_watched",
+    "an_overrun_is_caught",
+    "a_masked_overrun_is_not",
+]
+
+
+@pytest.fixture(scope="module", params=["stock", "accelerated"])
+def verdicts(request):
     script = Path(__file__).with_name("interpreted_kernels.py")
     done = subprocess.run(
-        [sys.executable, script, claim, speed],
+        [sys.executable, script, request.param, *CLAIMS],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, done.stdout) == (0, "holds\n"), done.stderr
+    assert done.returncode == 0, done.stderr
+    return dict(map(json.loads, done.stdout.splitlines()))
+
+
+@pytest.mark.parametrize("claim", CLAIMS)
+def test_in_a_process_that_interprets(verdicts, claim):
+    assert verdicts[claim] == "holds", verdicts[claim]
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,7 @@ def narrow(values: NDArray[Any]) -> NDArray[np.uint16]:
 
 
 def _is_bfloat16(value: Any) -> bool:
-    # A comparison's result keeps its operands' type, but holds booleans.
-    return type(value) is interpreter.TensorHandle and value.dtype.name == "bf16" and value.data.itemsize == 2
+    return type(value) is interpreter.TensorHandle and value.dtype.name == "bf16"
 
 
 def _widened(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from . import bfloat16, bounds, loops
+from . import bfloat16, bounds, loops, quirks
 
 Listener = Callable[[Any, dict[str, Any]], None]
 listeners: list[Listener] = []
@@ -41,6 +41,7 @@ def parse_ahead(modules: Iterable[Any]) -> None:
 
 
 def install() -> None:
+    quirks.install()
     bfloat16.install()
     bounds.install()
     loops.install()

@@ -1,7 +1,7 @@
 """Makes Triton's interpreter fast, without changing a bit of what it computes.
 
 `types`, `values` and `memory` each remove one cost, and this file trims what a launch and a builder call
-repeat. All of it leans on private API, so the runner installs it only on the Triton releases that it lists.
+repeat. All of it leans on private API, so the runner installs it only on the Tritons in `releases.py`.
 """
 
 import dataclasses
@@ -31,8 +31,10 @@ Handle = interpreter.TensorHandle
 
 def _patch_language_once() -> None:
     """Stock Triton patches all of `tl` on every launch, and again for every helper that a kernel calls."""
+    # Before 3.7 each patched function gets a semantic of its own. Recording swaps the builder of only one.
+    interpreter.TritonSemantic = lambda _: interpreter.interpreter_semantic
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    nothing_to_restore = interpreter._LangPatchScope()
+    nothing_to_restore = SimpleNamespace(restore=lambda: None)
     interpreter._patch_lang = lambda _: nothing_to_restore
 
 

@@ -1,0 +1,61 @@
+"""Mends the faults of Triton's interpreter that stop a valid kernel, and evens out its releases."""
+
+from typing import Any
+
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import KernelInterface
+
+
+def _typed_as_boolean(compare: Any) -> Any:
+    def corrected(builder: Any, left: Any, right: Any) -> Any:
+        result = compare(builder, left, right)
+        result.dtype = tl.int1
+        return result
+
+    return corrected
+
+
+def _make_comparisons_boolean() -> None:
+    """The interpreter gives a comparison its operands' type, and broadcasts a scalar one as that type.
+
+    The mask is then one of integers, which 3.9 refuses to load or store with, or of floats, which `&` refuses.
+    """
+    builder = interpreter.InterpreterBuilder
+    for name, method in list(vars(builder).items()):
+        if name.startswith(("create_icmp", "create_fcmp")):
+            setattr(builder, name, _typed_as_boolean(method))
+
+
+def _let_scalars_bound_loops() -> None:
+    """A scalar is an array of one element. Before 3.7 it goes to `int`, which NumPy refuses from 2.4 on."""
+    stock_patch = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, *scope: Any) -> None:
+        stock_patch(tensor, *scope)
+        tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+def _launch_through_run() -> None:
+    """In 3.5 each kernel has a `run` of its own, and `kernel[grid]` goes around even that."""
+    function = interpreter.InterpretedFunction
+    stock_init, executor_for = function.__init__, function.__getitem__
+
+    def init(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(kernel, *args, **kwargs)
+        del kernel.run
+
+    def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        return executor_for(kernel, grid)(*args, **kwargs)
+
+    function.__init__, function.run, function.__getitem__ = init, run, KernelInterface.__getitem__
+
+
+def install() -> None:
+    """Call it before any kernel is defined."""
+    _make_comparisons_boolean()
+    _let_scalars_bound_loops()
+    if not hasattr(interpreter.InterpretedFunction, "run"):
+        _launch_through_run()
