@@ -70,9 +70,11 @@ def _accept_older_configs() -> None:
         if constructor.__module__.startswith("sglang") and constructor.__code__.co_filename.endswith(".py"):
             kind.__init__ = constructor
 
-    on_subclass = PretrainedConfig.__init_subclass__.__func__
     AutoConfig.register = staticmethod(lenient)
-    PretrainedConfig.__init_subclass__ = classmethod(keep_constructor)
+    # A transformers with no hook of its own leaves constructors alone.
+    if "__init_subclass__" in vars(PretrainedConfig):
+        on_subclass = PretrainedConfig.__init_subclass__.__func__
+        PretrainedConfig.__init_subclass__ = classmethod(keep_constructor)
 
 
 def _skip_repeated_work() -> None:
