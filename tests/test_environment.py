@@ -10,6 +10,8 @@ import pytest
 
 from lora_conformance.harness import environment
 from lora_conformance.harness.errors import CannotTest
+from lora_conformance.kernels.bridge import requirements
+from lora_conformance.kernels.bridge.probes import SetUpError
 
 ROOT = Path(__file__).parents[1]
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -101,6 +103,32 @@ def test_the_checks_import_nothing_that_they_judge():
     )
     done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True)
     assert not set(done.stdout.split()) & {*FLOORS, "xdist"}
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("sglang-1.0.1.dist-info/METADATA", "Requires-Dist: transformers==5.19.0\n"),
+        ("pyproject.toml", 'dependencies = ["sentence-transformers==9.0", "transformers==5.19.0"]\n'),
+    ],
+    ids=["wheel", "checkout"],
+)
+@pytest.mark.parametrize(
+    ("installed", "raised", "line"),
+    [
+        ("5.3.0", SetUpError, r"^it asks for transformers 5.19.0, and fails with 5.3.0: ImportError: gone$"),
+        ("5.19.0", ImportError, r"^gone$"),
+    ],
+    ids=["older", "as asked"],
+)
+def test_a_failed_import_names_only_an_older_transformers(
+    install, tmp_path, file, text, installed, raised, line
+):
+    install("transformers", installed)
+    (tmp_path / "root" / file).parent.mkdir(parents=True)
+    (tmp_path / "root" / file).write_text(text)
+    with pytest.raises(raised, match=line), requirements.naming_an_old_transformers(tmp_path / "root"):
+        raise ImportError("gone")
 
 
 def test_ci_runs_the_floors():

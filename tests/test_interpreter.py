@@ -13,7 +13,6 @@ import pytest
 
 from lora_conformance.strategies import drawing, kernels, layers, serving
 
-
 CLAIMS = [
     "bfloat16_agrees_with_torch",
     "bfloat16_converts_as_torch_does",

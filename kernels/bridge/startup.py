@@ -27,7 +27,7 @@ from ..stand_ins import (
     packages,
     vision,
 )
-from . import adapters, bytecode, models
+from . import adapters, bytecode, models, requirements
 from .probes import SetUpError, find_module
 
 _MOE_KERNEL_HOMES = ("sglang.kernels.ops.lora.moe", "sglang.kernels.ops.moe", "sglang.srt.lora.triton_ops")
@@ -106,7 +106,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         gpu.prepare_torch()
     else:
         cpu.prepare_torch()
-    importlib.import_module("sglang.srt.lora.lora_manager")
+    with requirements.naming_an_old_transformers(root):
+        importlib.import_module("sglang.srt.lora.lora_manager")
     origin = Path(sys.modules["sglang"].__file__ or "").resolve()
     if origin.parent != (root / "sglang").resolve():
         raise SetUpError(f"Python imported SGLang from {origin.parent}, not from the target")
