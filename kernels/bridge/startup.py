@@ -27,7 +27,7 @@ from ..stand_ins import (
     packages,
     vision,
 )
-from . import adapters, bytecode, models
+from . import adapters, bytecode, models, requirements
 from .probes import SetUpError, find_module
 
 _MOE_KERNEL_HOMES = ("sglang.kernels.ops.lora.moe", "sglang.kernels.ops.moe", "sglang.srt.lora.triton_ops")
@@ -70,9 +70,11 @@ def _accept_older_configs() -> None:
         if constructor.__module__.startswith("sglang") and constructor.__code__.co_filename.endswith(".py"):
             kind.__init__ = constructor
 
-    on_subclass = PretrainedConfig.__init_subclass__.__func__
     AutoConfig.register = staticmethod(lenient)
-    PretrainedConfig.__init_subclass__ = classmethod(keep_constructor)
+    # A transformers with no hook of its own leaves constructors alone.
+    if "__init_subclass__" in vars(PretrainedConfig):
+        on_subclass = PretrainedConfig.__init_subclass__.__func__
+        PretrainedConfig.__init_subclass__ = classmethod(keep_constructor)
 
 
 def _skip_repeated_work() -> None:
@@ -104,7 +106,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         gpu.prepare_torch()
     else:
         cpu.prepare_torch()
-    importlib.import_module("sglang.srt.lora.lora_manager")
+    with requirements.naming_an_old_transformers(root):
+        importlib.import_module("sglang.srt.lora.lora_manager")
     origin = Path(sys.modules["sglang"].__file__ or "").resolve()
     if origin.parent != (root / "sglang").resolve():
         raise SetUpError(f"Python imported SGLang from {origin.parent}, not from the target")
