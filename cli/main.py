@@ -37,6 +37,11 @@ def _execute(words: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not cost the verdict.
         sys.stdout.reconfigure(errors="backslashreplace")
+    from ..harness import environment
+
+    if not _ONLY_INFORMS & set(words):
+        # Before the imports, which a package that is too old would break with a puzzling message.
+        environment.require_supported()
     from . import commands
 
     return commands.dispatch(words)

@@ -19,6 +19,7 @@ from .bridge.probes import modules_named
 from .bridge.runtime import Seat
 from .checks import alignment, bare_hooks, mapping, serving
 from .interpreter import launches, releases
+from .interpreter.releases import ACCELERATED_TRITON as ACCELERATED_TRITON
 from .stand_ins import aligners, usage
 
 _BUSIEST_KERNELS = (
