@@ -11,11 +11,10 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-import ci_cases
-
+from lora_conformance.cases.types import Case
+from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.evaluate import Evaluator, evaluator
-from lora_conformance.strategies.cases.types import Case
 
 SEEDS = (1, 2, 3)
 # By release: each fault, and the start of its property's name.
@@ -59,7 +58,7 @@ def shows(judge: Evaluator, fault: str, case: Case) -> bool:
     return any(
         ENTRIES[fault].covers(case, found)
         and {other.id for other in KNOWN.explaining(case, found, version)} <= {fault}
-        for found in judge.evaluate(case).discrepancies
+        for found in judge.evaluate(case).failures
     )
 
 

@@ -15,14 +15,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import ci_cases
 import msgspec
 
+from lora_conformance.cases.types import Case, MappingCase, ServingCase
+from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import targets
 from lora_conformance.harness.evaluate import Evaluator, evaluator, judge
 from lora_conformance.reference import expected
 from lora_conformance.strategies import space
-from lora_conformance.strategies.cases.types import Case, MappingCase, ServingCase
 
 SHARES = {
     "mapping/the_triton": 300,
@@ -64,7 +64,7 @@ def run(worker: Evaluator, group: str, case: Case) -> Record:
     for spot in sorted(seen.tensors, key=str):
         # Adding zero turns -0 into 0.
         digest.update(str(spot).encode() + (seen.tensors[spot] + 0).tobytes())
-    verdict = [outcome.verdict, *sorted({" at ".join(found.key) for found in outcome.discrepancies})]
+    verdict = [outcome.verdict, *sorted({" at ".join(found.key) for found in outcome.failures})]
     return Record(group, case, verdict, digest.hexdigest()[:16])
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from lora_conformance.harness import targets
 from lora_conformance.harness.evaluate import Evaluator
-from lora_conformance.harness.messages import Hello
-from lora_conformance.harness.nursery import nursery
+from lora_conformance.harness.workers.launcher import fork_server
+from lora_conformance.harness.workers.messages import Hello
 
 CASES = 60
 
@@ -37,11 +37,11 @@ def time_launches(log: Path) -> None:
 
 
 def main() -> None:
-    # Imported here, since a worker runs this file from elsewhere.
-    import ci_cases
+    # Imported here, since each worker runs this file too, and needs no Hypothesis.
+    from lora_conformance.fixtures import ci_cases
 
     target = targets.resolve(str(targets.PINNED))
-    with nursery(target.root, "cpu") as home, tempfile.TemporaryDirectory() as folder:
+    with fork_server(target.root, "cpu") as home, tempfile.TemporaryDirectory() as folder:
         for name, cases in ci_cases.by_property(seed=0):
             if not name.startswith(("moe_kernels/classic", "moe_kernels/virtual")):
                 continue

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 from profiles import shared_out_bytes
 
-from lora_conformance.strategies.cases import files, limits
-from lora_conformance.strategies.cases.types import (
+from lora_conformance.cases import files, limits
+from lora_conformance.cases.types import (
     Adapter,
     AlignmentCase,
     Batch,
@@ -30,7 +30,8 @@ from lora_conformance.strategies.cases.types import (
     Server,
     ServingCase,
 )
-from lora_conformance.strategies.cases.validity import problem
+from lora_conformance.cases.validity import problem
+from lora_conformance.models.registry import SIMPLEST_MOE
 
 MOST_BYTES, MOST_SECONDS = 8e9, 300
 EXPERTS = ("experts.gate_proj", "experts.up_proj", "experts.down_proj")
@@ -42,7 +43,7 @@ def dense(model: Model, server: Server, steps: tuple[Batch, ...] = ONE_TOKEN, ra
 
 
 def moe(experts: int, tokens: int) -> Case:
-    model = Model("qwen3_moe", (Layer("attention", "moe"),), experts=experts, top_k=1)
+    model = Model(SIMPLEST_MOE, (Layer("attention", "moe"),), experts=experts, top_k=1)
     return ServingCase("layers", model, adapters=(Adapter(targets=EXPERTS),), steps=(prefill(tokens),))
 
 

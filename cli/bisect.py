@@ -4,16 +4,16 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from ..cases import files, limits
+from ..cases.inputs import BadInput
+from ..cases.types import Case
+from ..cases.wording import describe
 from ..harness import errors, suite
 from ..harness.bisection.commits import Commits
 from ..harness.bisection.conclusion import Conclusion
-from ..harness.bisection.probe import Answer, Probe, classify, outcomes
 from ..harness.bisection.releases import Releases
+from ..harness.bisection.tester import Answer, Tester, classify, outcomes
 from ..harness.reports.folder import ReportFolder
-from ..strategies.cases import files, limits
-from ..strategies.cases.inputs import BadInput
-from ..strategies.cases.types import Case
-from ..strategies.cases.wording import describe
 from . import flags
 
 _MOST_FILES = 20
@@ -48,31 +48,31 @@ def _findings_at_bad_end(history: Commits | Releases, options: list[str]) -> lis
         return list(dict.fromkeys(files.load(Path(folder, finding["case"])) for finding in ranked))
 
 
-def _settle_on(history: Commits | Releases, probe: Probe, cases: list[Case]) -> Exception | None:
+def _settle_on(history: Commits | Releases, tester: Tester, cases: list[Case]) -> Exception | None:
     """Takes the first case that tells the ends apart. Returns why there is none."""
     at_bad, at_good = outcomes(history.bad, cases), outcomes(history.good, cases)
     for case, bad, good in zip(cases, at_bad, at_good, strict=True):
-        if bad.discrepancies and good.verdict == "pass":
-            probe.progress.case, probe.progress.fault = case, bad.discrepancies[0].key
-            probe.note(history.bad, Answer("bad"))
-            probe.note(history.good, Answer("good"))
+        if bad.failures and good.verdict == "pass":
+            tester.progress.case, tester.progress.fault = case, bad.failures[0].key
+            tester.note(history.bad, Answer("bad"))
+            tester.note(history.good, Answer("good"))
             return None
     bad, good = at_bad[0], at_good[0]
     if bad.verdict == "pass" and good.verdict == "pass":
         return BadInput("the ends do not differ: the case passes on both")
-    if bad.verdict == "pass" and good.discrepancies:
+    if bad.verdict == "pass" and good.failures:
         return BadInput("the case passes on the bad end and fails on the good one; swap --good and --bad")
-    if not bad.discrepancies:
+    if not bad.failures:
         end, outcome = ("good", good) if bad.verdict == "pass" else ("bad", bad)
         return errors.CannotTest(f"cannot use the {end} end: {outcome.verdict}: {outcome.reason}")
-    answer = classify(good, bad.discrepancies[0].key)
+    answer = classify(good, bad.failures[0].key)
     if answer.state == "bad":
-        return BadInput("the ends do not differ: both fail with {} at {}".format(*bad.discrepancies[0].key))
+        return BadInput("the ends do not differ: both fail with {} at {}".format(*bad.failures[0].key))
     return errors.CannotTest(f"cannot use the good end: {answer.reason}")
 
 
 def _search_for_a_case(
-    history: Commits | Releases, probe: Probe, arguments: argparse.Namespace
+    history: Commits | Releases, tester: Tester, arguments: argparse.Namespace
 ) -> Exception | None:
     obstacle: Exception | None = BadInput("the ends do not differ: the search finds nothing on the bad end")
     # A short search is enough for most faults.
@@ -80,19 +80,19 @@ def _search_for_a_case(
         _show(f"searching {history.bad.label} for a finding")
         options = [f"-k={arguments.properties}", f"--seed={arguments.seed}", f"--scale={scale}"]
         cases = _findings_at_bad_end(history, options)
-        if cases and not (obstacle := _settle_on(history, probe, cases)):
+        if cases and not (obstacle := _settle_on(history, tester, cases)):
             break
     return obstacle
 
 
-def _tell(conclusion: Conclusion, probe: Probe, unit: str) -> int:
+def _tell(conclusion: Conclusion, tester: Tester, unit: str) -> int:
     change = "fixed" if conclusion.is_fix else "broken"
     _show()
     if len(conclusion.candidates) > 1:
         _show(f"Skipped {unit}s leave a range. The case was {change} by one of:")
         for revision in conclusion.candidates:
             _show(f"  {revision.label}")
-            if (answer := probe.progress.answers.get(revision.id)) and answer.reason:
+            if (answer := tester.progress.answers.get(revision.id)) and answer.reason:
                 _show(f"    skipped: {answer.reason}")
         return errors.CANNOT_TEST
     (found,) = conclusion.candidates
@@ -116,19 +116,19 @@ def execute(arguments: argparse.Namespace) -> int:
     if not case:
         folder.create()
     subject = files.case_id(case) if case else [arguments.properties, arguments.seed]
-    probe = Probe([history.good.id, history.bad.id, subject], _show)
-    if probe.progress.case is None:
+    tester = Tester([history.good.id, history.bad.id, subject], _show)
+    if tester.progress.case is None:
         if case:
             _show("checking both ends")
         if (
-            obstacle := _settle_on(history, probe, [case])
+            obstacle := _settle_on(history, tester, [case])
             if case
-            else _search_for_a_case(history, probe, arguments)
+            else _search_for_a_case(history, tester, arguments)
         ):
             raise obstacle
-    assert probe.progress.case and probe.progress.fault
-    path = arguments.case or folder.path / folder.save(probe.progress.case)
-    _show("bisecting {} at {}, in {}".format(*probe.progress.fault, path), *describe(probe.progress.case))
-    conclusion = history.search(probe)
-    probe.forget()
-    return _tell(conclusion, probe, "commit" if arguments.repo else "release")
+    assert tester.progress.case and tester.progress.fault
+    path = arguments.case or folder.path / folder.save(tester.progress.case)
+    _show("bisecting {} at {}, in {}".format(*tester.progress.fault, path), *describe(tester.progress.case))
+    conclusion = history.search(tester)
+    tester.forget()
+    return _tell(conclusion, tester, "commit" if arguments.repo else "release")

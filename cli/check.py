@@ -4,16 +4,16 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+from ..cases.inputs import BadInput
 from ..harness import errors, interrupts, known, targets
+from ..harness.deployments import adapter_folder, launch, model_config, views
+from ..harness.deployments.examination import Examination
+from ..harness.deployments.ledger import NOT_CHECKED, Line
+from ..harness.deployments.trials import Planner, layout_text
 from ..harness.evaluate import evaluator
-from ..harness.intake import adapter_folder, launch, model_config, views
-from ..harness.intake.examination import Examination
-from ..harness.intake.ledger import NOT_CHECKED, Line
-from ..harness.intake.trials import Planner, layout_text
 from ..harness.reports import text
 from ..harness.reports.folder import ReportFolder, Run
-from ..harness.results import PropertyResult
-from ..strategies.cases.inputs import BadInput
+from ..harness.search.results import PropertyResult
 from . import flags
 
 _MOST_NAMES = 12

@@ -4,8 +4,8 @@ import argparse
 import importlib.metadata
 from typing import NoReturn
 
+from ..cases.inputs import BadInput
 from ..harness import interrupts
-from ..strategies.cases.inputs import BadInput
 from . import bisect, check, matrix, replay, run
 
 _EXIT_CODES = (

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ..harness import columns, errors, interrupts, known, profiles, targets
-from ..harness.reports import page, tables
+from ..cases import limits
+from ..cases.inputs import BadInput
+from ..harness import errors, interrupts, known, targets
+from ..harness.reports import columns, page, tables
 from ..harness.reports.disk import write_together
 from ..harness.reports.folder import ReportFolder
-from ..strategies.cases import limits
-from ..strategies.cases.inputs import BadInput
+from ..harness.search import profiles
 from . import flags
 
 # Each job imports its own SGLang, at about 1 GB.

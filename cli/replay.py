@@ -4,14 +4,15 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from ..harness import errors, gpus, known, sanitizer, targets
+from ..cases import limits
+from ..cases.inputs import BadInput
+from ..cases.wording import describe
+from ..harness import errors, known, targets
 from ..harness.evaluate import evaluator
 from ..harness.reports import text
 from ..harness.reports.folder import ReportFolder, Run
-from ..harness.results import of_one_case
-from ..strategies.cases import limits
-from ..strategies.cases.inputs import BadInput
-from ..strategies.cases.wording import describe
+from ..harness.search.results import of_one_case
+from ..harness.workers import gpus, sanitizer
 from . import flags
 
 _EXIT_CODES = {"pass": errors.CONFORMS, "finding": errors.FINDING}
@@ -49,7 +50,7 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
             result.environment = judge.environment()
     run.results = [result]
     run.exit_code = _EXIT_CODES.get(outcome.verdict, errors.CANNOT_TEST)
-    if not outcome.discrepancies:
+    if not outcome.failures:
         lines = [f"{outcome.verdict.upper()}  {target.name}  {device}", *describe(case)]
         if outcome.reason:
             lines.append(errors.one_line(outcome.reason))
@@ -59,7 +60,7 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
             lines.append(text.drift(outcome.drift))
         return [errors.paragraph(lines)]
     shown = []
-    for found in outcome.discrepancies:
+    for found in outcome.failures:
         alike = [entry for entry in entries.entries if entry.covers(case, found)]
         notes = [line for entry in alike for line in text.about(entry, target)]
         if arguments.trace:

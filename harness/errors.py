@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterable
 
-from ..strategies.cases.inputs import BadInput
+from ..cases.inputs import BadInput
 
 CONFORMS = 0
 FINDING = 1

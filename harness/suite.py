@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..strategies.cases.inputs import BadInput
+from ..cases.inputs import BadInput
 from . import errors, interrupts
 from .reports import earlier
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
-from ..strategies.cases.observations import Stop
+from ..cases.observations import Locus, Stop
 
 _OPTIONS = ("num_warps", "num_stages")
 
@@ -89,8 +89,8 @@ def compile_one(record_text: str, architecture: str) -> Stop | None:
         triton.compile(source, target=_target(architecture), options=record["options"])
     except triton.CompilationError as error:
         message = f"{name} for {architecture}: {complaint(error)}"
-        return Stop("does-not-compile", message, name, trace=traceback.format_exc())
+        return Stop("does-not-compile", message, locus=Locus(kernel=name), trace=traceback.format_exc())
     except Exception as error:
         message = f"cannot compile {name} for {architecture}: {complaint(error)}"
-        return Stop("error", message, name, trace=traceback.format_exc())
+        return Stop("error", message, locus=Locus(kernel=name), trace=traceback.format_exc())
     return None

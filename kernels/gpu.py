@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import triton
 
-from ..strategies.cases.observations import Observation, Stop
+from ..cases.observations import Locus, Observation, Stop
 from . import guard_bands
 from .bridge import failures
-from .bridge.probes import find, modules_named, sglang_modules
+from .bridge.features import find, modules_named, sglang_modules
 from .interpreter import launches
 
 _JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
@@ -73,10 +73,15 @@ def finish_case(seen: Observation, rank: int) -> None:
     try:
         torch.cuda.synchronize()
         if breach := guard_bands.first_breach():
-            seen.stop = Stop("out-of-bounds", f"a kernel wrote outside {breach}", "guard band", rank)
+            seen.stop = Stop(
+                "out-of-bounds",
+                f"a kernel wrote outside {breach}",
+                rank=rank,
+                locus=Locus(aspect="guard band"),
+            )
     except RuntimeError as error:
         seen.spoiled = True
-        seen.stop = failures.device_fault(error, rank) or Stop("error", str(error), "cuda", rank)
+        seen.stop = failures.device_fault(error, rank) or Stop("error", str(error), rank=rank)
     if seen.stop and seen.stop.kind in ("error", "crash"):
         # A capture that failed half-way leaves its stream capturing.
         seen.spoiled |= "captur" in seen.stop.trace

@@ -1,48 +1,41 @@
 """Runs one case in this process, as one rank or as each sampled rank in turn."""
 
 import contextlib
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+import importlib
 from typing import Any
 
 import torch
 import triton
-from msgspec.structs import replace
 
-from ..strategies.cases.families import FAMILIES
-from ..strategies.cases.observations import Observation
-from ..strategies.cases.types import Adapter, AlignmentCase, Case, MappingCase, Model, ServingCase
+from ..cases.checks import kinds
+from ..cases.observations import Observation
+from ..cases.types import Adapter, Case, Model, ServingCase
+from ..models.registry import FAMILIES
 from . import compiler, gpu, watchdog
 from .bridge import failures, runtime
-from .bridge.probes import modules_named
-from .bridge.runtime import Seat
-from .checks import alignment, bare_hooks, mapping, serving
+from .bridge.features import modules_named
 from .interpreter import launches, releases
 from .interpreter.releases import ACCELERATED_TRITON as ACCELERATED_TRITON
+from .place import Place as Place
 from .stand_ins import aligners, usage
 
 _BUSIEST_KERNELS = (
-    *("fused_moe_lora_kernel", "virtual_experts", "fused_moe_triton_kernels", "embedding_lora_a"),
-    *(
-        "sgemm_lora_a",
-        "sgemm_lora_b",
-        "qkv_lora_b",
-        "gate_up_lora_b",
-        "chunked_sgmv_shrink",
-        "chunked_sgmv_expand",
-    ),
+    "fused_moe_lora_kernel",
+    "virtual_experts",
+    "fused_moe_triton_kernels",
+    "embedding_lora_a",
+    "sgemm_lora_a",
+    "sgemm_lora_b",
+    "qkv_lora_b",
+    "gate_up_lora_b",
+    "chunked_sgmv_shrink",
+    "chunked_sgmv_expand",
 )
 
-
-@dataclass(frozen=True)
-class Place:
-    root: Path
-    device: str
-    scratch: Path
-    rank: int = 0
-    rendezvous: str | None = None
-    gpus: tuple[int, ...] = ()
+# Each kind of check has a module of its name there, with `run(case, place, seen)`.
+_CHECKS = {
+    name: importlib.import_module(f".checks.{name.replace('-', '_')}", __package__) for name in kinds()
+}
 
 
 def prepare(device: str, stock: bool) -> dict[str, str]:
@@ -59,24 +52,6 @@ def prepare(device: str, stock: bool) -> dict[str, str]:
 
         speedup.install()
     return environment | {"interpreter": "accelerated" if fast else "stock"}
-
-
-def _run(case: Case, place: Place, folder: Path, seen: Observation) -> None:
-    if place.gpus:
-        torch.cuda.set_device(place.gpus[place.rank])
-    if isinstance(case, MappingCase):
-        mapping.run(case, place.device, seen)
-    elif isinstance(case, AlignmentCase):
-        alignment.run(case, place.device, seen)
-    elif case.server.bare:
-        bare_hooks.run(case, Seat(case.layout, 0, place.device, gpus=place.gpus), seen)
-    else:
-        layout = replace(case.layout, sampled_ranks=())
-        for rank in (place.rank,) if case.live else case.layout.ranks:
-            seat = Seat(layout, rank, place.device, place.rendezvous, place.gpus)
-            serving.Run(case, seat, place.root, seen)(folder)
-            if seen.stop:
-                return
 
 
 def observe(case: Case, place: Place) -> Observation:
@@ -101,14 +76,15 @@ def observe(case: Case, place: Place) -> Observation:
     if place.device == "cuda":
         gpu.begin_case()
     watch = watchdog.watching(progress) if place.device == "cpu" else contextlib.nullcontext()
-    with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
-        try:
-            with watch:
-                _run(case, place, Path(folder), seen)
-            if aligners.overruns:
-                raise aligners.overruns[0]
-        except (Exception, watchdog.Spinning) as error:
-            seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
+    try:
+        with watch:
+            if place.gpus:
+                torch.cuda.set_device(place.gpus[place.rank])
+            _CHECKS[case.check].run(case, place, seen)
+        if aligners.overruns:
+            raise aligners.overruns[0]
+    except (Exception, watchdog.Spinning) as error:
+        seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
     seen.stand_ins = set(usage.used)
     if place.device == "cuda":
         gpu.finish_case(seen, place.rank)
@@ -122,7 +98,7 @@ def warm_up(place: Place) -> None:
         if family.pool_only:
             continue
         layer = family.layer_kinds[0]
-        experts = int(layer.ffn == "moe")
+        experts = 1 if layer.ffn == "moe" else 0
         model = Model(name, (layer,), experts=experts, top_k=experts)
         observe(ServingCase("slicing", model, adapters=(Adapter(targets=("o_proj",)),)), place)
     runtime.leave()

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..strategies.cases import activations
-from ..strategies.cases.noise import SIGNIFICAND_BITS, Floats, Ints
-from ..strategies.cases.observations import Spot
-from ..strategies.cases.sites import Site, observed_sites, targeted_sites
-from ..strategies.cases.types import Batch, ServingCase
-from ..strategies.cases.weights import as_stored, scale_of
-from . import shards
-from .layers import Reference, Result
+from ..cases import activations
+from ..cases.noise import SIGNIFICAND_BITS, Floats, Ints
+from ..cases.observations import Spot
+from ..cases.sites import observed_sites, targeted_sites
+from ..cases.types import Adapter, Batch, ServingCase
+from ..cases.weights import as_stored, scale_of
+from ..models.registry import family_of
+from ..models.sites import Site
+from . import formulas
+from .results import Reference, Result
 
 
 @dataclass(frozen=True)
@@ -27,21 +29,33 @@ class Expected(Result):
     open_ended: bool = False
 
 
+def stacked_rows(case: ServingCase, site: Site, rank: int) -> tuple[Ints, list[str]]:
+    """The rank's rows of the site's parts laid end to end, and the part that each belongs to."""
+    starts = np.cumsum([0, *(part.rows for part in site.parts[:-1])])
+    held = [
+        formulas.rows(case, site, part, rank) + start for part, start in zip(site.parts, starts, strict=True)
+    ]
+    if site.experts and family_of(case.model).interleaved:
+        return np.stack(held, axis=1).ravel(), [part.name for part in site.parts] * len(held[0])
+    return np.concatenate(held), [part.name for part, own in zip(site.parts, held, strict=True) for _ in own]
+
+
 def _is_shared(case: ServingCase, site: Site, side: str) -> bool:
     return case.pool_is_shared_outer and (side == "A") == (site.split == "outputs")
 
 
 def buffer_shapes(case: ServingCase) -> Iterator[tuple[Spot, tuple[int, ...]]]:
+    """As `Driver.buffer_shapes` gives them."""
     slots, max_rank = case.server.slots, case.max_rank
     for rank in case.layout.ranks:
         for site in targeted_sites(case):
-            height = sum(len(shards.rows(case, site, part, rank)) for part in site.parts)
+            height = sum(len(formulas.rows(case, site, part, rank)) for part in site.parts)
             matrices = {
-                "A": (len(site.parts) * max_rank, len(shards.columns(case, site, rank))),
+                "A": (len(site.parts) * max_rank, len(formulas.columns(case, site, rank))),
                 "B": (height, max_rank),
             }
             for side, matrix in matrices.items():
-                count = 1 if _is_shared(case, site, side) else len(shards.experts(case, site, rank))
+                count = 1 if _is_shared(case, site, side) else len(formulas.experts(case, site, rank))
                 yield (
                     Spot(rank, 0, site.layer, site.name, side),
                     (slots, *((count,) if site.experts else ()), *matrix),
@@ -49,18 +63,25 @@ def buffer_shapes(case: ServingCase) -> Iterator[tuple[Spot, tuple[int, ...]]]:
 
 
 def _whole_slot(case: ServingCase, index: int, site: Site) -> tuple[Floats, Floats]:
-    """A and B, with the parts stacked. Absent parts are zero."""
+    """A and B, as `Driver.slot_weights` gives them for an unsharded layer. Absent parts are zero."""
     rank = case.adapters[index].rank
     lead = (site.experts,) if site.experts else ()
     a_parts, b_parts = [], []
     for part in site.parts:
         a, b = np.zeros((*lead, rank, site.inputs)), np.zeros((*lead, part.rows, rank))
         if update := as_stored(case, index, site, part):
-            # The MoE kernels take no scale, so the pool folds it into B.
             a, b = a + update.a, b + update.b * (update.scale if site.experts else 1)
         a_parts.append(a)
         b_parts.append(b)
     return np.concatenate(a_parts, axis=-2), np.concatenate(b_parts, axis=-2)
+
+
+def _scaling_error(case: ServingCase, adapter: Adapter, site: Site, side: str) -> float:
+    """Relative. Unless it is a power of two, a scale may be rounded, and so is its product with an expert's B."""
+    is_power_of_two = all(math.frexp(scale_of(adapter, part))[0] == 0.5 for part in site.parts)
+    if side == "A" or not site.experts or is_power_of_two:
+        return 0.0
+    return 2 * 2.0 ** -SIGNIFICAND_BITS[case.server.dtype]
 
 
 def slot_contents(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
@@ -70,27 +91,19 @@ def slot_contents(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
             a, b = _whole_slot(case, index, site)
             a_names = [part.name for part in site.parts for _ in range(adapter.rank)]
             for rank in case.layout.ranks:
-                rows, b_names = shards.stacked_rows(case, site, rank)
+                rows, b_names = stacked_rows(case, site, rank)
                 sides = (
-                    ("A", a[..., shards.columns(case, site, rank)], a_names),
+                    ("A", a[..., formulas.columns(case, site, rank)], a_names),
                     ("B", b[..., rows, :], b_names),
                 )
                 for side, matrix, names in sides:
                     if site.experts:
                         matrix = matrix[
-                            [0] if _is_shared(case, site, side) else shards.experts(case, site, rank)
+                            [0] if _is_shared(case, site, side) else formulas.experts(case, site, rank)
                         ]
                     value = matrix.swapaxes(-1, -2)
                     zeros, owner = np.zeros_like(value), np.full(len(value), index)
-                    # Unless it is a power of two, the scale may be rounded, and so is its product with B.
-                    rounds = (
-                        side == "B"
-                        and site.experts
-                        and any(math.frexp(scale_of(adapter, part))[0] != 0.5 for part in site.parts)
-                    )
-                    bound = (
-                        np.abs(value) * 2.0 ** (1 - SIGNIFICAND_BITS[case.server.dtype]) if rounds else zeros
-                    )
+                    bound = np.abs(value) * _scaling_error(case, adapter, site, side)
                     yield (
                         Spot(rank, 0, site.layer, site.name, side, index),
                         Expected(value, bound, zeros, zeros, owner, names),
@@ -111,19 +124,10 @@ def _layer_outputs(
     dp_ranks = np.array([request.dp_rank for request in activations.row_requests(batch, site)])
     for rank in case.layout.ranks:
         seen = (dp_ranks == rank // case.layout.attention_tp) | (site.group != "attention")
-        columns, names = shards.stacked_rows(case, site, rank)
+        columns, names = stacked_rows(case, site, rank)
         if seen.any():
             value, bound, base, base_bound = (array[seen][:, columns] for array in whole.arrays)
-            expected = Expected(
-                value,
-                bound,
-                base,
-                base_bound,
-                adapters[seen],
-                names,
-                None,
-                site.name in ("lm_head", "in_proj"),
-            )
+            expected = Expected(value, bound, base, base_bound, adapters[seen], names, None, site.open_ended)
             yield Spot(rank, step, site.layer, site.name), expected
 
 
@@ -143,23 +147,29 @@ def _absorbed_outputs(
             )
 
 
-def outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
+def layer_outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
     reference = Reference(case)
     for step, batch in enumerate(case.steps):
         if not isinstance(batch, Batch):
             continue
-        if case.check == "layers":
-            for site in observed_sites(case):
-                yield from _layer_outputs(reference, step, batch, site)
-                if site.name == "kv_b_proj" and case.absorbs(batch):
-                    yield from _absorbed_outputs(reference, step, batch, site)
+        for site in observed_sites(case):
+            yield from _layer_outputs(reference, step, batch, site)
+            if site.name == "kv_b_proj" and case.absorbs(batch):
+                yield from _absorbed_outputs(reference, step, batch, site)
+
+
+def hook_outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
+    reference, hooked = Reference(case), [site for site in targeted_sites(case) if site.experts]
+    for step, batch in enumerate(case.steps):
+        if not isinstance(batch, Batch):
             continue
-        for site in targeted_sites(case):
-            if site.experts:
-                result, (_, names) = reference.hook(step, site), shards.stacked_rows(case, site, 0)
-                adapters, routes = (
-                    activations.row_adapters(batch),
-                    activations.routing(case, step, site.layer).experts,
-                )
-                expected = Expected(*result.arrays, adapters, names, routes)
-                yield Spot(0, step, site.layer, site.name), expected
+        for site in hooked:
+            result, (_, names) = reference.hook(step, site), stacked_rows(case, site, 0)
+            routes = activations.routing(case, step, site.layer).experts
+            expected = Expected(*result.arrays, activations.row_adapters(batch), names, routes)
+            yield Spot(0, step, site.layer, site.name), expected
+
+
+def outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
+    """Of a case that feeds its sites."""
+    return hook_outputs(case) if case.kind.calls_hooks else layer_outputs(case)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from ..strategies.cases.activations import alignment_routes
-from ..strategies.cases.types import AlignmentCase, MappingCase, MappingStep
+from ..cases.activations import alignment_routes
+from ..cases.types import AlignmentCase, MappingCase, MappingStep
 
 NO_ADAPTER = -1
 

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 import transformers
 
-from ..strategies.cases import activations
-from ..strategies.cases.activations import BASE, Routing
-from ..strategies.cases.model_files import checkpoint, hf_config
-from ..strategies.cases.noise import Floats, Ints
-from ..strategies.cases.sites import Part, Site, sites
-from ..strategies.cases.types import Model, Request, ServingCase
-from ..strategies.cases.weights import base_weight, low_rank
-from .layers import Reference
+from ..cases import activations
+from ..cases.activations import BASE, Routing
+from ..cases.model_files import checkpoint
+from ..cases.noise import Floats, Ints
+from ..cases.types import Model, Request, ServingCase
+from ..models.registry import hf_config, sites
+from .bounds import Bounds
+from .formulas import merged
 
 # Between two modules lie at most: a rotation (3 roundings), a residual sum, and a cast on either side.
 _ROUNDINGS_BETWEEN_MODULES = 6
@@ -33,11 +33,6 @@ def build(model: Model) -> Any:
         return getattr(transformers, settings["architectures"][0])(config).double().eval()
 
 
-def merged(case: ServingCase, adapter: int, site: Site, part: Part) -> Floats:
-    update = None if adapter == BASE else low_rank(case, adapter, site, part)
-    return base_weight(case, site, part) + (update.scale * update.b @ update.a if update else 0)
-
-
 def load(model: Any, case: ServingCase, adapter: int) -> None:
     weights = checkpoint(case)
     for site in sites(case.model):
@@ -46,9 +41,7 @@ def load(model: Any, case: ServingCase, adapter: int) -> None:
             weights[f"{site.parent}.{site.module}"] = np.concatenate(matrices, axis=1)
             continue
         for part, matrix in zip(site.parts, matrices, strict=True):
-            weights[f"{site.parent}.{part.name}.weight".lstrip(".")] = (
-                matrix.T if site.name == "embed_tokens" else matrix
-            )
+            weights[f"{site.path_of(part)}.weight"] = matrix.T if site.name == "embed_tokens" else matrix
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.numel():
@@ -90,22 +83,20 @@ class Prompt:
         self.bounds[min(unsure, default=len(ids)) :] = np.inf
 
     def _site_error(self, name: str, inputs: tuple[Any, ...]) -> Floats | None:
-        reference, x = self._trainer.reference, inputs[0].detach().numpy()
+        bounds, x = self._trainer.bounds, inputs[0].detach().numpy()
         for site in sites(self._case.model):
             if site.experts and name == site.parent:
                 routing = Routing(inputs[1].numpy(), inputs[2].detach().double().numpy(), np.empty(0))
-                return reference.mixture(site, x, np.full(len(x), self._adapter), routing)[1]
+                return bounds.mixture(np.full(len(x), self._adapter), site, x, routing)
             for position, part in enumerate(site.parts):
-                if name == f"{site.parent}.{part.name}".lstrip("."):
+                if name == site.path_of(part):
+                    is_table = site.name == "embed_tokens"
                     rows = (
-                        np.eye(site.inputs)[x.ravel()]
-                        if site.name == "embed_tokens"
+                        activations.one_hot(x.ravel(), site.inputs)
+                        if is_table
                         else x.reshape(-1, site.inputs)
                     )
-                    start = sum(earlier.rows for earlier in site.parts[:position])
-                    return reference.linear(site, rows, np.full(len(rows), self._adapter))[1][
-                        :, start : start + part.rows
-                    ]
+                    return bounds.linear(self._adapter, site, rows)[position]
         return None
 
     def _note_router(self, router: Any, hidden: torch.Tensor) -> None:
@@ -116,7 +107,7 @@ class Prompt:
             self._margins.append(ranked[:, model.top_k - 1] - ranked[:, model.top_k])
 
     def _hook(self, name: str) -> Any:
-        unit = 2.0**-self._trainer.reference.precision
+        unit = 2.0**-self._trainer.bounds.bits
 
         def note(module: Any, inputs: tuple[Any, ...], output: Any) -> None:
             if name.endswith("mlp.gate"):
@@ -158,7 +149,7 @@ class Prompt:
 class Trainer:
     def __init__(self, case: ServingCase) -> None:
         torch.set_num_threads(1)
-        self.case, self.reference = case, Reference(case)
+        self.case, self.bounds = case, Bounds(case)
         self.model = build(case.model)
 
     def score(self, adapter: int, ids: Ints, next_ids: Ints) -> torch.Tensor:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from .cases.adapter_files import key_of
-from .cases.families import FAMILIES
-from .cases.sites import Site, sites
-from .cases.types import Adapter, Model, Override
+from ..cases.adapter_files import key_of
+from ..cases.types import Adapter, Model, Override
+from ..models.registry import FAMILIES, sites
+from ..models.sites import Site
 from .space import Draw, one_in, pick, some
 
 Scope = Callable[[Site], bool]
@@ -90,6 +90,10 @@ def _as_peft_saves_it(draw: Draw, model: Model, adapter: Adapter, _: int) -> Ada
     return replace(adapter, plain_up_name=True)
 
 
+def _fused(draw: Draw, model: Model, adapter: Adapter, _: int) -> Adapter:
+    return replace(adapter, fused=True)
+
+
 def with_other_names(model: Model, adapter: Adapter) -> Adapter:
     """Some trainers call the experts' matrices w1, w3 and w2, and the LM head unembed_tokens."""
     aliases = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2", "lm_head": "unembed_tokens"}
@@ -128,7 +132,7 @@ _ODDITIES: tuple[Callable[[Draw, Model, Adapter, int], Adapter], ...] = (
     _as_peft_saves_it,
     lambda draw, model, adapter, _: with_other_names(model, adapter),
     lambda draw, model, adapter, _: replace(adapter, rslora=True),
-    lambda draw, model, adapter, _: replace(adapter, fused=True),
+    _fused,
     lambda draw, model, adapter, _: replace(adapter, stored_as_float32=True),
     lambda draw, model, adapter, _: replace(
         adapter, target_spelling=pick(draw, ("paths", "all-linear", "regex"))
@@ -143,6 +147,4 @@ def odd(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
 
 def partial(draw: Draw, model: Model, adapter: Adapter, max_rank: int) -> Adapter:
     """Leaves something out, or fuses it: the forms that leave parts of a slot to be cleared."""
-    return pick(draw, (_fewer_targets, _fewer_layers, _fewer_experts, _ODDITIES[-3]))(
-        draw, model, adapter, max_rank
-    )
+    return pick(draw, (_fewer_targets, _fewer_layers, _fewer_experts, _fused))(draw, model, adapter, max_rank)

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from ..cases.history import History
+from ..cases.types import Batch, Mode, Model, Request
 from . import space
-from .cases.history import History
-from .cases.types import Batch, Mode, Model, Request
 from .space import Draw, one_in, pick, some
 
 

@@ -1,14 +1,15 @@
 """Gets distinct cases out of a Hypothesis test, in rounds."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from unittest import mock
 
 import hypothesis
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 
-from .cases.types import Case
+from ..cases.types import Case
 
 # Hypothesis remembers every example of a run. Short runs keep memory flat.
 _ROUND = 400
@@ -41,6 +42,17 @@ def _without_variations() -> AbstractContextManager[object]:
     return mock.patch.object(ConjectureRunner, "generate_mutations_from", lambda *_: None, create=True)
 
 
+def _without_local_constants() -> AbstractContextManager[object]:
+    """Hypothesis also draws the numbers that it finds in loaded source files, unless they are in site-packages.
+
+    A seed would then give other cases in a checkout than from a wheel. Older releases do no such thing.
+    """
+    providers = sys.modules.get("hypothesis.internal.conjecture.providers")
+    if providers is None:
+        return nullcontext()
+    return mock.patch.object(providers, "is_local_module_file", lambda _: False, create=True)
+
+
 class Drawer:
     def __init__(self, name: str, seed: int) -> None:
         self._name, self._seed = name, seed
@@ -70,7 +82,7 @@ class Drawer:
             self._round, self._wanted = [], min(_ROUND, total - len(self._seen)) if total else _ROUND // 8
             self._opening = []
             try:
-                with _without_variations():
+                with _without_variations(), _without_local_constants():
                     generate()
             except _Enough:
                 yield self._round

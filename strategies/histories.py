@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from msgspec.structs import replace
 
+from ..cases.history import History
+from ..cases.types import Batch, Case, Flaw, Layout, Load, Mode, Request, ServingCase, Step, Unload
+from ..models.registry import SIMPLEST_DENSE, SIMPLEST_MOE
 from . import adapters, batches, serving
-from .cases.history import History
-from .cases.types import Batch, Case, Flaw, Layout, Load, Mode, Request, ServingCase, Step, Unload
 from .space import Draw, one_in, pick
 
 _FLAWS: tuple[Flaw, ...] = ("missing-file", "rank-too-large", "dora", "added-tokens")
@@ -22,7 +23,7 @@ _FLAWS: tuple[Flaw, ...] = ("missing-file", "rank-too-large", "dora", "added-tok
 def _servers(draw: Draw) -> ServingCase:
     """More adapters than slots, some of them loaded and some pinned."""
     moe = one_in(draw, 3)
-    model = serving.model_for(draw, ("qwen3_moe",) if moe else ("llama",), Layout(), moe)
+    model = serving.model_for(draw, (SIMPLEST_MOE if moe else SIMPLEST_DENSE,), Layout(), moe)
     server = serving.server_for(draw, serving.BACKENDS)
     scope = serving.experts if moe and one_in(draw, 2) else serving.anywhere
     case = serving.with_adapters(draw, "layers", model, Layout(), server, scope, most_sites=2)

@@ -3,15 +3,11 @@
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from . import models, serving, space
-from .cases.families import FAMILIES, MOE
-from .cases.sites import sites
-from .cases.types import (
+from ..cases.types import (
     Adapter,
     Aligner,
     AlignmentCase,
     Batch,
-    Layer,
     Layout,
     MappingCase,
     MappingStep,
@@ -20,16 +16,18 @@ from .cases.types import (
     Segment,
     ServingCase,
 )
+from ..models.family import MOE
+from ..models.registry import FAMILIES, SIMPLEST_MOE, sites
+from . import models, serving, space
 from .space import Draw, one_in, pick
 
-# One family for each layout of an expert's first matrix: gated, non-gated and interleaved.
-_EXPERT_LAYOUTS = ("qwen3_moe", "qwen3_moe", "nemotron_h", "gpt_oss")
+# One family for each layout of an expert's first matrix: gated, non-gated and interleaved. The usual one twice.
+_EXPERT_LAYOUTS = (
+    SIMPLEST_MOE,
+    *models.one_for_each(models.MOE_FAMILIES, lambda family: (family.gated, family.interleaved)),
+)
 _CUDA_ALIGNERS: tuple[Aligner, ...] = ("classic", "virtual")
 _PYTHON_ALIGNERS: tuple[Aligner, ...] = ("naive", "torch", "virtual", "virtual")
-
-
-def _moe_layer(family: str) -> Layer:
-    return next(layer for layer in FAMILIES[family].layer_kinds if layer.ffn == "moe")
 
 
 def _with_remote_routes(case: ServingCase) -> ServingCase:
@@ -43,7 +41,7 @@ def _with_remote_routes(case: ServingCase) -> ServingCase:
 def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
     large = serving.large_sizes(draw)
     model = serving.model_for(draw, _EXPERT_LAYOUTS, Layout(), True, large | {"one layer"})
-    model = replace(model, fused_shared_expert=model.family == "qwen3_moe" and one_in(draw, 8))
+    model = replace(model, fused_shared_expert=model.family == SIMPLEST_MOE and one_in(draw, 8))
     server = serving.server_for(draw, serving.BACKENDS, large)
     if virtual and server.dtype == "float32" and not one_in(draw, 8):
         # As in `with_adapters`: these kernels are written for half precision.
@@ -62,8 +60,9 @@ def moe_kernel_cases(draw: Draw, virtual: bool) -> ServingCase:
 def bare_hook_cases(draw: Draw) -> ServingCase:
     """One hook at a time. With no adapter to load, many experts and many slots cost little."""
     large = serving.large_sizes(draw)
-    family = pick(draw, _EXPERT_LAYOUTS[:-1])
-    model = replace(models.model(draw, family, (_moe_layer(family),), Layout(), large), shared_inner=0)
+    family = pick(draw, [name for name in _EXPERT_LAYOUTS if not FAMILIES[name].interleaved])
+    layers = (FAMILIES[family].typical_layer(moe=True),)
+    model = replace(models.model(draw, family, layers, Layout(), large), shared_inner=0)
     server = serving.server_for(draw, ("triton",), large)
     case = serving.with_adapters(draw, "moe-kernels", model, Layout(), server, serving.experts)
     site = pick(draw, [site for site in sites(model) if site.experts])
@@ -85,7 +84,7 @@ def production_cases(draw: Draw, name: str, virtual: bool) -> ServingCase:
     shape = space.current().models[name]
     inner = max(8, shape.expert_inner // 8)
     model = Model(
-        "qwen3_moe", (MOE,), shape.hidden, experts=shape.experts, top_k=shape.top_k, expert_inner=inner
+        SIMPLEST_MOE, (MOE,), shape.hidden, experts=shape.experts, top_k=shape.top_k, expert_inner=inner
     )
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     adapter = Adapter(4, 8.0, targets, expert_format="packed", shared_outer=one_in(draw, 2))

@@ -5,14 +5,23 @@ from collections.abc import Sequence
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from . import batches, models, pool, serving, shapes, space
+from ..cases import shapes
+from ..cases.types import Adapter, Backend, Batch, Layout, Mode, Model, Request, ServingCase
+from ..models.family import DENSE, MOE
+from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, families_that, family_of, sites
+from ..models.sites import Site
+from . import batches, models, pool, serving, space
 from .adapters import Scope, on_experts
-from .cases.families import DENSE, MOE
-from .cases.sites import Site, sites
-from .cases.types import Adapter, Backend, Batch, Layout, Mode, Model, Request, ServingCase
 from .space import Draw, one_in, pick, some
 
-DP_FAMILIES = ("qwen3_moe", "deepseek_v3")
+DP_FAMILIES = families_that(
+    lambda family: family.whole_forward and family.may_have_experts and family.dp_attention
+)
+_LATENT_FAMILIES = families_that(lambda family: family.latent_attention)
+_LOGPROB_FAMILIES = (
+    *families_that(lambda family: family.whole_forward and not family.always_has_experts),
+    *families_that(lambda family: family.whole_forward and family.always_has_experts),
+)
 _MODES: tuple[Mode, ...] = ("decode", "decode", "verify", "prefill")
 _TILED_AXES = (*[("tokens",), ("rank",)] * 2, ("tokens", "rank"), ("tokens", "hidden"), ("tokens", "inner"))
 
@@ -23,14 +32,14 @@ def live_layout(draw: Draw, moe: bool) -> Layout:
 
 
 def _families(scope: Scope, backends: Sequence[Backend]) -> Sequence[str]:
+    is_v2 = "triton_v2" in backends
     if scope is serving.experts:
-        # triton_v2 declines GPT-OSS's biased experts.
-        return models.MOE_FAMILIES[:-1] if "triton_v2" in backends else models.MOE_FAMILIES
-    return (
-        ("llama", "llama", *models.RUNNING_FAMILIES)
-        if "triton_v2" not in backends
-        else ("llama", "llama", "deepseek_v3", "qwen3_5")
-    )
+        # triton_v2 declines experts with biases.
+        return [name for name in models.MOE_FAMILIES if not (is_v2 and FAMILIES[name].expert_biases)]
+    with_dense_mlps = models.whole_models_first(lambda family: DENSE in family.layer_kinds)
+    if is_v2:
+        return (SIMPLEST_DENSE, *with_dense_mlps)
+    return (SIMPLEST_DENSE, SIMPLEST_DENSE, *models.RUNNING_FAMILIES)
 
 
 @st.composite
@@ -44,7 +53,9 @@ def layer_cases(
     moe = scope is serving.experts
     layout = live_layout(draw, moe) if ranks else Layout()
     large = set() if ranks or (graphs and not one_in(draw, 4)) else serving.large_sizes(draw)
-    families = [family for family in _families(scope, backends) if layout.ep == 1 or family != "gpt_oss"]
+    families = [
+        name for name in _families(scope, backends) if layout.ep == 1 or FAMILIES[name].loads_under_ep
+    ]
     model = serving.model_for(draw, families, layout, moe or one_in(draw, 2), large)
     server = serving.server_for(draw, backends, large)
     if scope is serving.vocabulary and one_in(draw, 8):
@@ -58,7 +69,7 @@ def layer_cases(
 def tiled_cases(draw: Draw) -> ServingCase:
     """One dense site, with more than one tile along one or two of its axes."""
     large = set(pick(draw, _TILED_AXES))
-    model = serving.model_for(draw, ("llama",), Layout(), False, large)
+    model = serving.model_for(draw, (SIMPLEST_DENSE,), Layout(), False, large)
     server = serving.server_for(draw, ("triton", "triton", "csgmv"), large)
     case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.anywhere, most_sites=1)
     return serving.with_batches(draw, case, large)
@@ -68,7 +79,7 @@ def tiled_cases(draw: Draw) -> ServingCase:
 def absorbed_cases(draw: Draw) -> ServingCase:
     layout = Layout(2) if one_in(draw, 8) else Layout()
     large = serving.large_sizes(draw, ("inner", "head", "rank", "tokens"))
-    model = serving.model_for(draw, ("deepseek_v3",), layout, False, large | {"one layer"})
+    model = serving.model_for(draw, _LATENT_FAMILIES, layout, False, large | {"one layer"})
     server = serving.server_for(draw, ("triton", "csgmv", "triton", "csgmv", "triton_v2"), large)
     case = serving.with_adapters(
         draw, "layers", model, layout, replace(server, absorb_prefill=True), serving.latent_keys_and_values
@@ -109,9 +120,8 @@ def shrinking_graph_cases(draw: Draw) -> ServingCase:
     latent = one_in(draw, 3)
     scope = serving.latent_keys_and_values if latent else serving.anywhere
     server = replace(serving.server_for(draw, ("csgmv", "triton")), absorb_prefill=latent)
-    case = serving.with_adapters(
-        draw, "layers", Model("deepseek_v3" if latent else "llama"), Layout(), server, scope, most_sites=1
-    )
+    model = Model(pick(draw, _LATENT_FAMILIES) if latent else SIMPLEST_DENSE)
+    case = serving.with_adapters(draw, "layers", model, Layout(), server, scope, most_sites=1)
     # The absorbed kernels are the ones that look past a verify batch's last request.
     count, mode = len(case.adapters), "verify" if latent and one_in(draw, 2) else pick(draw, _MODES)
     tokens = 1 if mode == "decode" else pick(draw, (2, 3, 17))
@@ -137,7 +147,7 @@ def any_kernel_cases() -> st.SearchStrategy[ServingCase]:
 def published_twin_cases(draw: Draw) -> ServingCase:
     shape = pick(draw, list(space.current().models.values()))
     layout = pool.published_layout(draw, shape, (2,))
-    layout = Layout(layout.tp) if shape.family == "gpt_oss" else layout
+    layout = layout if family_of(shape).loads_under_ep else Layout(layout.tp)
     model, server = shapes.twin(shape, layout), serving.server_for(draw, serving.BACKENDS)
     case = serving.with_adapters(draw, "layers", model, layout, server, serving.anywhere, most_sites=2)
     # A numbered adapter for hundreds of experts takes seconds to load.
@@ -172,21 +182,18 @@ def dp_cases(draw: Draw, graphs: bool = False) -> ServingCase:
 
 @st.composite
 def logprob_cases(draw: Draw) -> ServingCase:
-    family = pick(draw, ("llama", "deepseek_v3", "qwen3_moe"))
-    moe = family != "llama"
-    layout = (
-        dp_layout(draw)
-        if moe and one_in(draw, 3)
-        else Layout()
-        if one_in(draw, 2)
-        else live_layout(draw, moe)
-    )
+    family = pick(draw, _LOGPROB_FAMILIES)
+    moe = FAMILIES[family].may_have_experts
+    if family in DP_FAMILIES and one_in(draw, 3):
+        layout = dp_layout(draw)
+    else:
+        layout = Layout() if one_in(draw, 2) else live_layout(draw, moe)
     layout = layout if layout.tp <= 4 else Layout()
     model = serving.model_for(draw, (family,), layout, moe)
     server = serving.server_for(draw, ("triton",) if layout.dp > 1 else space.current().logprob_backends)
     # In half precision, the worst case of a whole model's rounding is as large as an adapter's effect.
     server = replace(server, dtype="float32")
-    server = replace(server, absorb_prefill=family == "deepseek_v3" and one_in(draw, 2))
+    server = replace(server, absorb_prefill=FAMILIES[family].latent_attention and one_in(draw, 2))
     server = replace(server, logit_chunk=pick(draw, (0, 2, 3)))
     # Under DP attention the LM head has a routing of its own, and only this check reaches it.
     scope = serving.vocabulary if layout.dp > 1 and one_in(draw, 2) else serving.anywhere
@@ -207,9 +214,9 @@ def far_slot_cases(draw: Draw) -> ServingCase:
     # The classic kernels launch a program for each slot, expert and tile. A large rank needs fewer of them.
     experts, max_rank = (2, 1024) if moe and not virtual else (16, 256)
     if moe:
-        model = Model("qwen3_moe", (MOE,), hidden, experts=experts, top_k=1, expert_inner=inner)
+        model = Model(SIMPLEST_MOE, (MOE,), hidden, experts=experts, top_k=1, expert_inner=inner)
     else:
-        model = Model("llama", (DENSE,), hidden, head_size=inner, inner=inner, vocab=inner)
+        model = Model(SIMPLEST_DENSE, (DENSE,), hidden, head_size=inner, inner=inner, vocab=inner)
     site = pick(draw, [site for site in sites(model) if bool(site.experts) == moe])
     server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=max_rank)
     slot = max(len(site.parts) * site.inputs, site.rows) * server.max_rank * (site.experts or 1)

@@ -3,11 +3,22 @@
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from ..cases.types import Adapter, Batch, Flaw, Layout, Load, Model, Request, ServingCase, Update
+from ..models.family import MOE
+from ..models.registry import SIMPLEST_DENSE, SIMPLEST_MOE, families_that, sites
 from . import adapters, batches, layers, models, serving, space
-from .cases.families import MOE
-from .cases.sites import sites
-from .cases.types import Adapter, Batch, Flaw, Layout, Load, Model, Request, ServingCase, Update
 from .space import Draw, one_in, pick
+
+_LATENT = families_that(lambda family: family.whole_forward and family.latent_attention)
+_WHOLE_MOE = families_that(lambda family: family.whole_forward and family.may_have_experts)
+_WHOLE_DENSE = families_that(lambda family: family.whole_forward and not family.may_have_experts)
+# Each path that an embedding table has in a checkpoint, as far as SGLang serves it.
+_EMBEDDING_PATHS = models.one_for_each(
+    models.whole_models_first(
+        lambda family: family.embedding.rpartition(".")[2] not in family.unserved_targets
+    ),
+    lambda family: family.embedding,
+)
 
 
 def _one_request_each(case: ServingCase, tokens: int) -> tuple[Batch, ...]:
@@ -41,7 +52,7 @@ def adapter_file_cases(draw: Draw, moe: bool) -> ServingCase:
 @st.composite
 def key_order_cases(draw: Draw) -> ServingCase:
     """Numbered experts beside a matrix that they share. Among all the odd forms, this one would be too rare."""
-    model = serving.model_for(draw, ("qwen3_moe", "deepseek_v3"), Layout(), True, {"one layer"})
+    model = serving.model_for(draw, _WHOLE_MOE, Layout(), True, {"one layer"})
     server = serving.server_for(draw, ("triton", "csgmv"))
     case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.experts)
     mixed = replace(case.adapters[0], shared_outer=True, expert_format="numbered")
@@ -52,7 +63,7 @@ def key_order_cases(draw: Draw) -> ServingCase:
 
 @st.composite
 def vocabulary_file_cases(draw: Draw) -> ServingCase:
-    model = serving.model_for(draw, ("llama", "qwen3_5"), Layout(), False)
+    model = serving.model_for(draw, _EMBEDDING_PATHS, Layout(), False)
     server = serving.server_for(draw, ("triton", "csgmv"))
     case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.vocabulary)
     last = replace(case.adapters[-1], base_copies=one_in(draw, 2))
@@ -71,7 +82,7 @@ def tensor_cases(draw: Draw) -> ServingCase:
         (Layout(), Layout(2), Layout(2, 2), Layout(2, 1, 2), Layout(space.current().live_tp[-1] // 2 or 1)),
     )
     moe = layout.ep > 1 or layout.dp > 1 or one_in(draw, 2)
-    model = serving.model_for(draw, layers.DP_FAMILIES if moe else ("llama",), layout, moe)
+    model = serving.model_for(draw, layers.DP_FAMILIES if moe else (SIMPLEST_DENSE,), layout, moe)
     server = serving.server_for(draw, ("triton",))
     case = serving.with_adapters(draw, "layers", model, layout, server, serving.in_decoder, most_sites=2)
     case = serving.all_pinned(case) if layout.dp > 1 else case
@@ -99,7 +110,10 @@ def _updates(draw: Draw) -> tuple[Update, ...]:
 @st.composite
 def update_cases(draw: Draw) -> ServingCase:
     layout = Layout(2, pick(draw, (1, 2))) if one_in(draw, 4) else Layout()
-    families = ("deepseek_v3", "deepseek_v3", "qwen3_moe") + ("llama",) * (layout.ep == 1)
+    # Latent attention derives weights of its own after a load, so it counts twice.
+    families = [*_LATENT, *_LATENT, *(name for name in _WHOLE_MOE if name not in _LATENT)]
+    if layout.ep == 1:
+        families += _WHOLE_DENSE
     model = serving.model_for(draw, families, layout, not one_in(draw, 4))
     server = serving.server_for(draw, ("triton", "csgmv"))
     scope = pick(draw, (serving.attention, serving.anywhere))
@@ -111,7 +125,7 @@ def update_cases(draw: Draw) -> ServingCase:
 @st.composite
 def packing_cases(draw: Draw) -> ServingCase:
     experts = pick(draw, (2, 3, 8))
-    model = Model("qwen3_moe", (MOE,), pick(draw, (128, 256)), experts=experts, top_k=pick(draw, (1, 2)))
+    model = Model(SIMPLEST_MOE, (MOE,), pick(draw, (128, 256)), experts=experts, top_k=pick(draw, (1, 2)))
     model = replace(model, expert_inner=pick(draw, (128, 256)), packing=pick(draw, ("wna16", "marlin")))
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     server = replace(serving.server_for(draw, ("triton", "csgmv")), graph_batch=pick(draw, (1, 4, 32)))

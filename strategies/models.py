@@ -1,18 +1,35 @@
 """Draws parallel layouts, and models that fit them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
+from ..cases.types import Layer, Layout, Model
+from ..models.family import Family
+from ..models.registry import FAMILIES, families_that
 from . import space
-from .cases.families import DENSE, FAMILIES, MOE
-from .cases.types import Layer, Layout, Model
 from .space import Draw, one_in, pick, some
 
 WIDE_TP = (1, 2, 4, 8, 16, 32, 64, 2, 4, 8, 3, 6, 12)
-RUNNING_FAMILIES = tuple(name for name, family in FAMILIES.items() if not family.pool_only)
-MOE_FAMILIES = ("qwen3_moe", "deepseek_v3", "qwen3_5", "nemotron_h", "gpt_oss")
+RUNNING_FAMILIES = families_that(lambda family: not family.pool_only)
+
+
+def whole_models_first(can: Callable[[Family], object]) -> tuple[str, ...]:
+    """The running families that can, starting with those whose whole forward pass the suite drives."""
+    able = [name for name in RUNNING_FAMILIES if can(FAMILIES[name])]
+    return tuple(sorted(able, key=lambda name: not FAMILIES[name].whole_forward))
+
+
+def one_for_each(names: Iterable[str], trait: Callable[[Family], object]) -> tuple[str, ...]:
+    """The first of these families for each value of the trait."""
+    firsts: dict[object, str] = {}
+    for name in names:
+        firsts.setdefault(trait(FAMILIES[name]), name)
+    return tuple(firsts.values())
+
+
+MOE_FAMILIES = whole_models_first(lambda family: family.may_have_experts)
 
 
 def divisors(number: int) -> list[int]:
@@ -29,18 +46,8 @@ def sampled(draw: Draw, layout: Layout) -> Layout:
 def layers(draw: Draw, family: str, moe: bool, most: int = 2) -> tuple[Layer, ...]:
     """With experts if and only if `moe`, where the family has the choice."""
     deep = most > 1 and one_in(draw, 3)
-    if family == "qwen3_5":
-        ffn = MOE.ffn if moe else DENSE.ffn
-        linear, full = Layer("linear", ffn), Layer("attention", ffn)
-        return (linear, full) if deep else (linear,) if one_in(draw, 2) else (full,)
-    if family == "deepseek_v3":
-        return (DENSE,) * deep + (MOE if moe else DENSE,)
-    if family == "inkling":
-        return (FAMILIES[family].layer_kinds[moe],) * (1 + deep)
-    if family == "nemotron_h":
-        attention, experts, *others = FAMILIES[family].layer_kinds
-        return (*some(draw, others, 0), attention, *[experts] * moe)
-    return FAMILIES[family].layer_kinds[:1] * (1 + deep)
+    described = FAMILIES[family]
+    return (*some(draw, described.optional_layers, 0), *pick(draw, described.stacks(moe, deep)))
 
 
 def _heads(draw: Draw, ranks: int) -> tuple[int, int]:
@@ -54,7 +61,7 @@ def model(
     draw: Draw, family: str, kinds: tuple[Layer, ...], layout: Layout, large: Collection[str] = ()
 ) -> Model:
     """`large` names the sizes that go beyond a tile. The interpreter's time grows with their product."""
-    values = space.current()
+    values, described = space.current(), FAMILIES[family]
 
     def width(name: str) -> int:
         return pick(draw, values.large_widths if name in large else values.widths)
@@ -64,16 +71,16 @@ def model(
     drawn = Model(
         family=family,
         layers=kinds,
-        hidden=math.lcm(hidden, heads) if family == "llama" else hidden,
+        hidden=math.lcm(hidden, heads) if described.heads_divide_hidden else hidden,
         heads=heads,
-        kv_heads=1 if FAMILIES[family].latent_attention else kv_heads,
+        kv_heads=1 if described.latent_attention else kv_heads,
         head_size=pick(draw, values.large_widths[:7] if "head" in large else values.head_sizes),
-        output_gate=family == "qwen3_5" and not one_in(draw, 4),
-        attention_bias=family == "llama" and one_in(draw, 2),
+        output_gate=described.output_gate and not one_in(draw, 4),
+        attention_bias=described.attention_bias and one_in(draw, 2),
         inner=width("inner") * layout.tp,
         vocab=padded - min(pick(draw, (0, 3)), padded // layout.tp - 1),
     )
-    if FAMILIES[family].latent_attention:
+    if described.latent_attention:
         drawn = replace(
             drawn, q_latent=width("hidden"), kv_latent=width("inner"), rope_size=values.head_sizes[0]
         )
@@ -88,9 +95,9 @@ def model(
         experts = layout.ep * max(pick(draw, each) + layout.moe_tp - 1, 2 // layout.ep)
         expert_inner = width("inner") * layout.moe_tp
         top_k = pick(draw, [k for k in values.top_ks if k <= experts] or [1])
-        has_shared = family == "deepseek_v3" or (FAMILIES[family].shared_expert and one_in(draw, 2))
+        has_shared = described.needs_shared_expert or (described.shared_expert and one_in(draw, 2))
         shared = math.lcm(expert_inner, 8 * layout.tp) if has_shared else 0
-        if family == "inkling":
+        if described.shared_expert_bank:
             expert_inner = width("inner") * layout.tp
             shared = expert_inner * pick(draw, (2, 3, 2, 0))
         drawn = replace(drawn, experts=experts, top_k=top_k, expert_inner=expert_inner, shared_inner=shared)

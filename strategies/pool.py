@@ -3,32 +3,43 @@
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from ..cases.checks import kinds
+from ..cases.types import Layout, Model, ServingCase
+from ..cases.validity import layout_problem
+from ..models.family import DENSE
+from ..models.registry import FAMILIES, families_that, family_of
 from . import adapters, models, serving, space
 from .adapters import Scope
-from .cases.families import DENSE, FAMILIES
-from .cases.types import Check, Layout, Model, ServingCase
-from .cases.validity import DP_ATTENTION, layout_problem
 from .space import Draw, one_in, pick
 
-# No other property reaches Inkling's slicer, or a config without a head size.
-_ATTENTION_FAMILIES = (*FAMILIES, "inkling", "inkling", "qwen3_moe")
+_POOL_ONLY = families_that(lambda family: family.pool_only)
+# No other property reaches the slicer of a family that does not run, or a config without a head size.
+_ATTENTION_FAMILIES = (
+    *FAMILIES,
+    *_POOL_ONLY,
+    *_POOL_ONLY,
+    *families_that(lambda family: family.infers_head_size),
+)
 
 
 def _wide_layout(draw: Draw, family: str, moe: bool) -> Layout:
     tp = pick(draw, models.WIDE_TP)
     ep = pick(draw, models.divisors(tp)) if moe and one_in(draw, 2) else 1
-    dp = pick(draw, (tp, *models.divisors(tp))) if family in DP_ATTENTION and moe and one_in(draw, 5) else 1
+    dp = (
+        pick(draw, (tp, *models.divisors(tp)))
+        if FAMILIES[family].dp_attention and moe and one_in(draw, 5)
+        else 1
+    )
     return models.sampled(draw, Layout(tp, ep, dp))
 
 
-def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Scope) -> ServingCase:
+def _pool_case(draw: Draw, check: str, model: Model, layout: Layout, scope: Scope) -> ServingCase:
     server = serving.server_for(draw, ("triton",) if layout.dp > 1 else serving.BACKENDS)
-    has_dense_mlp = model.family == "deepseek_v3" and DENSE in model.layers
+    has_dense_mlp = family_of(model).whole_dense_mlps and DENSE in model.layers
     server = replace(server, whole_dense_mlps=has_dense_mlp and one_in(draw, 2))
-    case = serving.with_adapters(
-        draw, check, model, layout, server, scope, most_sites=8 if check == "sizing" else 3
-    )
-    if check == "sizing":
+    loads = not kinds()[check].allocates_only
+    case = serving.with_adapters(draw, check, model, layout, server, scope, most_sites=3 if loads else 8)
+    if not loads:
         outer = any(adapter.shared_outer for adapter in case.adapters)
         late = tuple(replace(adapter, at_startup=False) for adapter in case.adapters)
         return replace(case, adapters=late, server=replace(case.server, declare_shared_outer=outer))
@@ -41,17 +52,17 @@ def _pool_case(draw: Draw, check: Check, model: Model, layout: Layout, scope: Sc
 
 
 @st.composite
-def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
+def pool_cases(draw: Draw, check: str, scope: Scope) -> ServingCase:
     others = _ATTENTION_FAMILIES if scope is serving.attention else models.RUNNING_FAMILIES
     family = pick(draw, models.MOE_FAMILIES if scope is serving.experts else others)
     moe = (
         scope is serving.experts
-        or family in ("qwen3_moe", "gpt_oss")
+        or FAMILIES[family].always_has_experts
         or (family in models.MOE_FAMILIES and one_in(draw, 2))
     )
     layout = _wide_layout(draw, family, moe)
     model = serving.model_for(draw, (family,), layout, moe)
-    if family == "qwen3_moe" and scope is serving.attention and layout.tp <= 8:
+    if FAMILIES[family].infers_head_size and scope is serving.attention and layout.tp <= 8:
         # Its config then gives no head size. With more ranks, such a model would be too large to build.
         model = replace(model, hidden=model.heads * model.head_size)
     return _pool_case(draw, check, model, layout, scope)
@@ -59,9 +70,10 @@ def pool_cases(draw: Draw, check: Check, scope: Scope) -> ServingCase:
 
 @st.composite
 def inkling_expert_cases(draw: Draw) -> ServingCase:
-    """Inkling's shared experts have buffers of their own, and one more form in an adapter's file."""
-    layout = _wide_layout(draw, "inkling", True)
-    model = serving.model_for(draw, ("inkling",), layout, True)
+    """A bank of shared experts has buffers of its own, and one more form in an adapter's file."""
+    family = pick(draw, families_that(lambda family: family.shared_expert_bank))
+    layout = _wide_layout(draw, family, True)
+    model = serving.model_for(draw, (family,), layout, True)
     case = _pool_case(
         draw, pick(draw, ("slicing", "slicing", "slicing", "sizing")), model, layout, serving.experts
     )

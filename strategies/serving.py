@@ -4,15 +4,12 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from . import adapters, batches, models, space
-from .adapters import Scope
-from .cases.history import History
-from .cases.sites import Site
-from .cases.types import (
+from ..cases.checks import kinds
+from ..cases.history import History
+from ..cases.types import (
     Adapter,
     Backend,
     Batch,
-    Check,
     Layout,
     Load,
     Mode,
@@ -23,6 +20,10 @@ from .cases.types import (
     Step,
     Tier,
 )
+from ..models.registry import family_of
+from ..models.sites import Site
+from . import adapters, batches, models, space
+from .adapters import Scope
 from .space import Draw, one_in, pick, some
 
 BACKENDS: tuple[Backend, ...] = ("triton", "csgmv", "triton", "csgmv", "torch_native")
@@ -66,8 +67,8 @@ def model_for(
     draw: Draw, families: Sequence[str], layout: Layout, moe: bool, large: Collection[str] = ()
 ) -> Model:
     family = pick(draw, families)
-    kinds = models.layers(draw, family, moe or layout.ep > 1, most=1 if large else 2)
-    return models.model(draw, family, kinds, layout, large)
+    layers = models.layers(draw, family, moe or layout.ep > 1, most=1 if large else 2)
+    return models.model(draw, family, layers, layout, large)
 
 
 def server_for(draw: Draw, backends: Sequence[Backend], large: Collection[str] = ()) -> Server:
@@ -84,18 +85,18 @@ def server_for(draw: Draw, backends: Sequence[Backend], large: Collection[str] =
 
 
 def with_adapters(
-    draw: Draw, check: Check, model: Model, layout: Layout, server: Server, scope: Scope, most_sites: int = 3
+    draw: Draw, check: str, model: Model, layout: Layout, server: Server, scope: Scope, most_sites: int = 3
 ) -> ServingCase:
     """A case with ordinary adapters, all loaded at start-up, and no steps yet."""
     groups = adapters.target_groups(model, scope)
     groups = list(
         some(draw, groups, (most_sites + 1) // 2, most_sites) if len(groups) > most_sites else groups
     )
-    # GPT-OSS's activation is never exact.
-    inexact = check == "logprobs" or (
-        check == "layers" and model.family == "gpt_oss" and any("experts" in g[0] for g in groups)
+    kind, adapts_experts = kinds()[check], any(group[0].startswith("experts.") for group in groups)
+    rounds_anyway = kind.whole_model or (
+        kind.chains_experts and adapts_experts and not family_of(model).exact_activation
     )
-    tier: Tier = "real" if inexact or (check in ("layers", "moe-kernels") and one_in(draw, 3)) else "exact"
+    tier: Tier = "real" if rounds_anyway or (kind.feeds_sites and one_in(draw, 3)) else "exact"
     outer = bool(model.experts) and one_in(draw, 3)
     count = pick(draw, (1, 2, 2, 3))
     drawn = tuple(

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from hypothesis import strategies as st
 
-from . import shapes
-from .cases.types import Backend, Dtype, Model
+from ..cases import shapes
+from ..cases.types import Backend, Dtype, Model
 
 T = TypeVar("T")
 Draw = st.DrawFn
@@ -92,5 +92,4 @@ def some(draw: Draw, values: Sequence[T], at_least: int = 1, at_most: int = 1 <<
 
 
 def seed(draw: Draw) -> int:
-    # Hypothesis mixes larger integers from whichever modules are loaded into wider ranges, so runs would differ.
     return draw(st.integers(0, 99))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from lora_conformance.cases import files
 from lora_conformance.harness import targets
 from lora_conformance.harness.evaluate import evaluator
-from lora_conformance.strategies.cases import files
 
 
 @pytest.fixture(scope="session")

@@ -5,12 +5,12 @@ import subprocess
 import pytest
 from packaging.version import Version
 
-from lora_conformance.harness import cache
+from lora_conformance.cases import files
+from lora_conformance.cases.types import Adapter, Batch, ServingCase
 from lora_conformance.harness.bisection.commits import Commits
-from lora_conformance.harness.bisection.probe import Answer, Probe
 from lora_conformance.harness.bisection.releases import Releases
-from lora_conformance.strategies.cases import files
-from lora_conformance.strategies.cases.types import Adapter, Batch, ServingCase
+from lora_conformance.harness.bisection.tester import Answer, Tester
+from lora_conformance.harness.targets import cache
 
 LAYERS = "python/sglang/srt/lora/layers.py"
 WRONG = """
@@ -121,11 +121,11 @@ def test_releases_are_bisected_around_skips(monkeypatch, states, named):
 
 def test_an_interrupted_search_does_not_test_a_revision_twice(side_branches, monkeypatch, pinned_case):
     monkeypatch.setenv("LORA_CONFORMANCE_CACHE", str(side_branches / "cache"))
-    revision, first = Commits(side_branches, good="v2", bad="v1").bad, Probe("a question", print)
+    revision, first = Commits(side_branches, good="v2", bad="v1").bad, Tester("a question", print)
     first.progress.case, first.progress.fault = pinned_case("gated-virtual"), ("wrong-value", "experts")
     first.note(revision, Answer("bad"))
     # Testing it again would give a skip, since this repository holds no SGLang.
-    assert Probe("a question", print)(revision) == Answer("bad")
+    assert Tester("a question", print)(revision) == Answer("bad")
 
 
 @pytest.mark.parametrize(

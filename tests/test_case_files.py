@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lora_conformance.strategies.cases import activations, adapter_files, files, model_files
-from lora_conformance.strategies.cases.sites import sites
-from lora_conformance.strategies.cases.types import AlignmentCase, Batch, MappingCase
+from lora_conformance.cases import activations, adapter_files, files, model_files
+from lora_conformance.cases.types import AlignmentCase, Batch, MappingCase
+from lora_conformance.models.registry import sites
 
 FORMAT_1 = Path(__file__).with_name("format1")
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from lora_conformance.harness.intake import launch
-from lora_conformance.strategies import shapes
-from lora_conformance.strategies.cases.model_files import hf_config
+from lora_conformance.cases import shapes
+from lora_conformance.harness.deployments import launch
+from lora_conformance.models.registry import hf_config
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 

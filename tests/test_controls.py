@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from lora_conformance.strategies.cases.adapter_files import PEFT_PREFIX
-from lora_conformance.strategies.cases.refusals import may_be_refused
-from lora_conformance.strategies.cases.types import AlignmentCase, Batch, Request, Segment
+from lora_conformance.cases.adapter_files import PEFT_PREFIX
+from lora_conformance.cases.refusals import may_be_refused
+from lora_conformance.cases.types import AlignmentCase, Batch, Request, Segment
 
 QKV = ("q_proj", "k_proj", "v_proj")
 

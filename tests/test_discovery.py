@@ -1,60 +1,48 @@
-"""Each edge that the strategies must reach is reached, by as many cases as the ci profile draws."""
+"""Each edge that the strategies must reach is reached, by the very cases that the ci profile draws."""
 
 import functools
 
-import hypothesis
 import pytest
-from hypothesis.stateful import run_state_machine_as_test
 
-from lora_conformance.strategies import drawing, kernels, layers, loading, models, pool, serving
-from lora_conformance.strategies.cases.adapter_files import adapter_tensors
-from lora_conformance.strategies.cases.facts import facts
-from lora_conformance.strategies.cases.families import FAMILIES
-from lora_conformance.strategies.cases.model_files import hf_config
-from lora_conformance.strategies.cases.types import Load
-from lora_conformance.strategies.cases.validity import problem
-from lora_conformance.strategies.histories import AdapterLife
+from lora_conformance.cases.adapter_files import adapter_tensors
+from lora_conformance.cases.facts import facts
+from lora_conformance.cases.limits import excess
+from lora_conformance.cases.types import Load
+from lora_conformance.fixtures import ci_cases
+from lora_conformance.models.registry import FAMILIES, hf_config
+from lora_conformance.strategies import models
 
-STRATEGIES = {
-    "sizing": (pool.pool_cases("sizing", serving.anywhere), 80),
-    "slicing": (pool.pool_cases("slicing", serving.anywhere), 80),
-    "attention": (pool.pool_cases("slicing", serving.attention), 95),
-    "moe": (kernels.moe_kernel_cases(virtual=True), 225),
-    "mapping": (kernels.mapping_cases(on_kernel=True), 400),
-    "dense": (layers.layer_cases(serving.dense), 280),
-    "graphs": (layers.layer_cases(serving.anywhere, graphs=True), 110),
-    "ranks": (layers.layer_cases(serving.experts, ranks=True), 42),
-    "dp": (layers.dp_cases(), 45),
-    "logprobs": (layers.logprob_cases(), 50),
-    "files": (loading.adapter_file_cases(moe=True), 175),
-    "dense files": (loading.adapter_file_cases(moe=False), 220),
-    "vocabulary files": (loading.vocabulary_file_cases(), 40),
-    "tensors": (loading.tensor_cases(), 30),
-    "updates": (loading.update_cases(), 60),
-    "inkling": (pool.inkling_expert_cases(), 60),
-    "bare": (kernels.bare_hook_cases(), 200),
-    "aligners": (kernels.alignment_cases(cuda=False), 300),
-    "tiled": (layers.tiled_cases(), 110),
-    "shrinking": (layers.shrinking_graph_cases(), 90),
-    "dp graphs": (layers.dp_cases(graphs=True), 20),
-    "histories": (None, 90),
+# How the name of each property below starts.
+PROPERTIES = {
+    "sizing": "sizing/every_target_module",
+    "slicing": "slicing/every_other_layer",
+    "attention": "slicing/every_rank_gets_its_query_rows",
+    "inkling": "slicing/every_rank_gets_a_slice_of_each",
+    "moe": "moe_kernels/virtual_expert",
+    "bare": "moe_kernels/each_hook",
+    "aligners": "moe_kernels/python_aligners",
+    "mapping": "mapping/the_triton_kernel",
+    "dense": "layers/dense_layers",
+    "graphs": "layers/graph_padded",
+    "tiled": "layers/long_requests",
+    "shrinking": "layers/a_larger_batch",
+    "ranks": "ranks/the_moe_layer",
+    "dp": "ranks/under_dp_attention",
+    "dp graphs": "ranks/so_does_each_token",
+    "logprobs": "logprobs/",
+    "files": "loading/every_tensor_of_an_expert",
+    "dense files": "loading/every_tensor_of_a_dense",
+    "vocabulary files": "loading/the_embeddings",
+    "tensors": "loading/adapters_sent_as_tensors",
+    "histories": "loading/an_output_depends_on_no_history",
+    "updates": "updates/any_chunking",
 }
 
 
 @functools.cache
-def drawn(name, seed=0):
-    strategy, count = STRATEGIES[name]
-    drawer = drawing.Drawer(name, seed)
-
-    def generate():
-        if strategy is None:
-            machine = hypothesis.seed(drawer.seed)(lambda: AdapterLife(drawer.offer))
-            return run_state_machine_as_test(machine, settings=drawing.settings())
-        return hypothesis.seed(drawer.seed)(
-            drawing.settings()(hypothesis.given(strategy)(lambda case: drawer.offer(case)))
-        )()
-
-    return [case for cases in drawer.rounds(generate, count) for case in cases]
+def cases_of(start, seed=0):
+    (cases,) = (list(cases) for name, cases in ci_cases.by_property(seed) if name.startswith(start))
+    return cases
 
 
 def has(*names):
@@ -202,16 +190,17 @@ EDGES = {
 @pytest.mark.parametrize("edge", EDGES)
 def test_an_edge_is_reached_more_than_once(edge):
     name, holds = EDGES[edge]
-    assert sum(bool(holds(case)) for case in drawn(name)) >= 2
+    assert sum(bool(holds(case)) for case in cases_of(PROPERTIES[name])) >= 2
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_drawn_cases_are_valid_and_distinct(name):
-    cases = drawn(name)
-    assert len(set(cases)) == len(cases) == STRATEGIES[name][1]
-    assert {problem(case) for case in cases} == {None}
+@pytest.mark.parametrize("name", [name for name, _ in ci_cases.by_property(0)])
+def test_a_propertys_cases_are_distinct_and_within_the_limits(name):
+    cases = cases_of(name)
+    assert len(set(cases)) == len(cases) > 0
+    assert {excess(case) for case in cases} == {None}
 
 
 def test_a_seed_decides_the_cases():
-    assert drawn.__wrapped__("dp") == drawn("dp")
-    assert len(set(drawn("dp", seed=1)) & set(drawn("dp"))) < 5
+    name = PROPERTIES["dp"]
+    assert cases_of.__wrapped__(name) == cases_of(name)
+    assert len(set(cases_of(name, seed=1)) & set(cases_of(name))) < 5

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from lora_conformance.strategies.cases import files
-from lora_conformance.strategies.cases.facts import facts
+from lora_conformance.cases import files
+from lora_conformance.cases.facts import facts
 
 # Soon meets a fault of the pinned release, and would then go on for hours.
 ENDLESS = ("run", "--sglang=1.0.1", "-k", "fallback", "--no-known", "--no-pinned", "--scale=10000")
@@ -174,7 +174,7 @@ def test_a_killed_xdist_worker_leaves_its_property_in_the_report(start):
 
 def test_a_killed_fork_server_is_named_as_the_cause(start):
     run = start(*SHORT)
-    run.until(lambda: run.child("forkserver")).kill()
+    run.until(lambda: run.child("fork_server")).kill()
     assert run.end() == 125
     assert "was killed from outside by SIGKILL" in run.report()["properties"][0]["error"]
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lora_conformance.harness import compilation, gpus, sanitizer
-from lora_conformance.harness.verdicts import Discrepancy, Outcome
-from lora_conformance.strategies.cases.observations import Stop
+from lora_conformance.cases.observations import Locus, Stop
+from lora_conformance.harness.failures import Failure, Outcome
+from lora_conformance.harness.workers import compilation, gpus, sanitizer
 
 
 def test_workers_take_the_gpus_in_turn():
@@ -64,8 +64,8 @@ def test_a_sanitizer_report_becomes_a_finding(tmp_path):
     (tmp_path / "1").write_text(
         "========= Invalid __global__ read of size 16 bytes\n=========     at some_kernel+0x40 in a.py:3\n"
     )
-    aborted = Outcome(discrepancies=[Discrepancy("crash", "died of SIGABRT in apply", "")])
-    (found,) = sanitizer.Watch(logs=tmp_path).added_to(aborted).discrepancies
+    aborted = Outcome(failures=[Failure("crash", Locus(aspect="died of SIGABRT", exit_code=-6), "")])
+    (found,) = sanitizer.Watch(logs=tmp_path).added_to(aborted).failures
     assert found.key == ("out-of-bounds", "some_kernel")
 
 
@@ -88,12 +88,14 @@ print(kernel.kernel_cache)
 
 
 def test_only_a_failure_on_record_is_blamed_on_an_old_triton():
-    other = Stop("does-not-compile", "arange's range must be a power of 2", "fused_moe_kernel")
+    other = Stop(
+        "does-not-compile", "arange's range must be a power of 2", locus=Locus(kernel="fused_moe_kernel")
+    )
     assert compilation.unless_triton_is_too_old(other, "3.6.0") == other
     on_record = Stop(
         "does-not-compile",
         "(`_semantic` argument must be provided outside of JIT functions.)",
-        "fused_moe_kernel",
+        locus=Locus(kernel="fused_moe_kernel"),
     )
     assert [
         compilation.unless_triton_is_too_old(on_record, version).kind for version in ("3.6.0", "3.7.1")

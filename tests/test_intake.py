@@ -9,14 +9,12 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from lora_conformance.harness.intake import adapter_folder, launch, model_config, views
-from lora_conformance.strategies import shapes
-from lora_conformance.strategies.cases import adapter_files
-from lora_conformance.strategies.cases.families import MOE
-from lora_conformance.strategies.cases.model_files import hf_config
-from lora_conformance.strategies.cases.observations import ParsedFlags
-from lora_conformance.strategies.cases.sites import sites
-from lora_conformance.strategies.cases.types import Adapter, Layout, Model, Override, Server, ServingCase
+from lora_conformance.cases import adapter_files, shapes
+from lora_conformance.cases.observations import ParsedFlags
+from lora_conformance.cases.types import Adapter, Layout, Model, Override, Server, ServingCase
+from lora_conformance.harness.deployments import adapter_folder, launch, model_config, views
+from lora_conformance.models.family import MOE
+from lora_conformance.models.registry import hf_config, sites
 
 DEEP = Model("qwen3_moe", (MOE,) * 12, hidden=24, heads=2, experts=4, top_k=2)
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -147,7 +145,7 @@ PLAIN = Adapter(4, 8.0, ATTENTION)
         (lambda f: cut(f / "adapter_model.safetensors", 0), "is empty"),
         (lambda f: cut(f / "adapter_model.safetensors", 100), "truncated"),
         (lambda f: cut(f / "adapter_model.safetensors", -1), "truncated"),
-        (lambda f: (f / "adapter_model.safetensors").write_bytes(b"\xff" * 8 + b"{}"), "above the limit"),
+        (lambda f: (f / "adapter_model.safetensors").write_bytes(b"\xff" * 8 + b"{}"), "header too large"),
         (lambda f: (f / "adapter_model.safetensors").write_text("version https://git-lfs"), "Git LFS"),
         (lambda f: pickled(f, {"a": RunsCode()}), "would run"),
         (lambda f: pickled(f, [1]), "other than tensors"),

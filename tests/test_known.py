@@ -6,13 +6,14 @@ import pytest
 from msgspec.structs import replace
 from packaging.version import Version
 
+from lora_conformance.cases.inputs import BadInput
+from lora_conformance.cases.observations import Locus
+from lora_conformance.cases.types import Adapter, Batch, Request
 from lora_conformance.harness import known, targets
-from lora_conformance.harness.excuses import Excuses
-from lora_conformance.harness.results import PropertyResult
-from lora_conformance.harness.search import Effort, Search
-from lora_conformance.harness.verdicts import Discrepancy
-from lora_conformance.strategies.cases.inputs import BadInput
-from lora_conformance.strategies.cases.types import Adapter, Batch, Request
+from lora_conformance.harness.failures import Failure
+from lora_conformance.harness.known.on_target import KnownOnTarget
+from lora_conformance.harness.search.property import Effort, Search
+from lora_conformance.harness.search.results import PropertyResult
 
 BUILT_IN = known.load()
 OPEN = [entry for entry in BUILT_IN.entries if entry.applies_to(targets.PINNED)]
@@ -22,7 +23,7 @@ FIXED = [entry for entry in BUILT_IN.entries if entry not in OPEN and "check=ali
 @pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
 def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(judge, entry):
     for case in BUILT_IN.pinned[entry.id]:
-        found = judge.evaluate(case).discrepancies
+        found = judge.evaluate(case).failures
         assert {other.id for one in found for other in BUILT_IN.explaining(case, one, targets.PINNED)} == {
             entry.id
         }
@@ -30,11 +31,11 @@ def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(judge, entry)
 
 @pytest.mark.parametrize("entry", FIXED, ids=lambda entry: entry.id)
 def test_a_fixed_finding_is_gone_from_the_pinned_release(judge, entry):
-    assert Excuses(BUILT_IN, judge).state(entry) == "fixed"
+    assert KnownOnTarget(BUILT_IN, judge).state(entry) == "fixed"
 
 
 def test_a_fixed_fault_that_comes_back_is_new(pinned_case):
-    case, found = pinned_case("gated-virtual"), Discrepancy("wrong-value", "experts.gate_up_proj", "", 0)
+    case, found = pinned_case("gated-virtual"), Failure("wrong-value", Locus("experts.gate_up_proj"), "", 0)
     ids = [
         BUILT_IN.first_id(case, found, version) for version in (Version("0.5.22"), Version("0.5.23"), None)
     ]
@@ -45,7 +46,7 @@ def test_an_odd_adapter_does_not_excuse_its_plain_neighbour(pinned_case):
     case = pinned_case("rslora-ignored")
     case = replace(case, adapters=(*case.adapters, Adapter(targets=("o_proj",))))
     ids = [
-        BUILT_IN.first_id(case, Discrepancy("wrong-value", "o_proj", "", adapter), None)
+        BUILT_IN.first_id(case, Failure("wrong-value", Locus("o_proj"), "", adapter), None)
         for adapter in (0, 1, -1)
     ]
     assert ids == ["rslora-ignored", None, None]
@@ -58,7 +59,7 @@ def test_an_entry_whose_pinned_case_passes_is_reported_as_fixed_and_excuses_noth
     search = Search(
         PropertyResult(""),
         judge,
-        Excuses(known.KnownFindings(entries, {"rslora-ignored": [passing]}), judge),
+        KnownOnTarget(known.KnownFindings(entries, {"rslora-ignored": [passing]}), judge),
         Effort(0),
     )
     search.run(failing)
@@ -73,7 +74,7 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
         adapters=(Adapter(targets=("o_proj",)), *case.adapters),
         steps=(Batch((Request(0, 3), Request(1, 5))),),
     )
-    search = Search(PropertyResult(""), judge, Excuses(BUILT_IN, judge), Effort())
+    search = Search(PropertyResult(""), judge, KnownOnTarget(BUILT_IN, judge), Effort())
     search.run(busy)
     (finding,) = search.conclude().findings
     assert (finding.known, finding.confirmed, len(finding.case.adapters), finding.case.steps) == (
@@ -85,7 +86,7 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
 
 
 def test_a_property_whose_adapters_do_nothing_is_vacuous(judge, pinned_case):
-    search = Search(PropertyResult(""), judge, Excuses(BUILT_IN, judge), Effort())
+    search = Search(PropertyResult(""), judge, KnownOnTarget(BUILT_IN, judge), Effort())
     for seed in range(8):
         search.run(replace(pinned_case("rslora-ignored"), steps=(Batch((Request(None),)),), seed=seed))
     result = search.conclude()

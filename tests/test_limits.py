@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from lora_conformance.strategies.cases import adapter_files, files, limits
-from lora_conformance.strategies.cases.families import MOE
-from lora_conformance.strategies.cases.types import (
+from lora_conformance.cases import adapter_files, files, limits
+from lora_conformance.cases.types import (
     Adapter,
     AlignmentCase,
     Batch,
@@ -27,6 +26,7 @@ from lora_conformance.strategies.cases.types import (
     Server,
     ServingCase,
 )
+from lora_conformance.models.family import MOE
 
 MILLION = 1 << 20
 DENSE = ServingCase("layers", adapters=(Adapter(targets=("o_proj",)),), steps=(Batch(),))

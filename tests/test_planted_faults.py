@@ -11,9 +11,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from lora_conformance.harness import crew, evaluate, targets
-from lora_conformance.harness.evaluate import evaluator
-from lora_conformance.strategies.cases.types import (
+from lora_conformance.cases.types import (
     Adapter,
     Batch,
     Compilation,
@@ -23,6 +21,9 @@ from lora_conformance.strategies.cases.types import (
     Server,
     ServingCase,
 )
+from lora_conformance.harness import evaluate, targets
+from lora_conformance.harness.evaluate import evaluator
+from lora_conformance.harness.workers import pool
 
 IN_THE_LAYERS = """
 def _plant(stock):
@@ -84,9 +85,9 @@ def planted_judge(tree):
     ],
 )
 def test_a_fault_is_a_finding_and_the_next_case_runs(planted_judge, plant, monkeypatch, fault, kind, words):
-    monkeypatch.setattr(crew, "_DEADLOCK", 1.0)
+    monkeypatch.setattr(pool, "_DEADLOCK", 1.0)
     plant(fault)
-    (found,) = planted_judge.confirmed(O_PROJ).discrepancies
+    (found,) = planted_judge.confirmed(O_PROJ).failures
     assert (found.kind, words in found.message) == (kind, True), found.message
     plant("")
     assert planted_judge.evaluate(O_PROJ).verdict == "pass"
@@ -104,7 +105,7 @@ def test_a_worker_is_replaced_after_so_many_cases(planted_judge, plant, monkeypa
     plant("")
     assert planted_judge.evaluate(O_PROJ).verdict == "pass"
     before = children()
-    monkeypatch.setattr(crew, "_CASES_IN_A_LIFE", 1)
+    monkeypatch.setattr(pool, "_CASES_IN_A_LIFE", 1)
     planted_judge.evaluate(O_PROJ)
     monkeypatch.undo()
     assert planted_judge.evaluate(O_PROJ).verdict == "pass"
@@ -123,7 +124,7 @@ def test_logprobs_name_the_first_layer_that_diverges(planted_judge, plant):
     plant("")
     assert planted_judge.evaluate(case).drift.largest < 1e-4
     plant("second token")
-    assert "layer 0 is the first that diverges" in planted_judge.evaluate(case).discrepancies[0].message
+    assert "layer 0 is the first that diverges" in planted_judge.evaluate(case).failures[0].message
 
 
 def test_a_run_finds_shrinks_saves_and_replays_a_fault(tree, plant, command, tmp_path):
@@ -152,7 +153,7 @@ def test_ctrl_c_keeps_the_findings_and_leaves_no_process(tree, plant, tmp_path):
     run = subprocess.Popen(
         [sys.executable, "-m", "lora_conformance.cli.main", *words], cwd=tmp_path, start_new_session=True
     )
-    while not any(b"discrepancy" in path.read_bytes() for path in tmp_path.glob("*/running-*/*.result")):
+    while not any(b"failure" in path.read_bytes() for path in tmp_path.glob("*/running-*/*.result")):
         assert run.poll() is None
         time.sleep(0.2)
     assert list(tmp_path.glob("*/running-*/case-of-worker-0.json"))
@@ -189,7 +190,7 @@ RowParallelLinearWithLoRA.forward = _launching(RowParallelLinearWithLoRA.forward
         assert (
             judge.evaluate(replace(O_PROJ, compilation=Compilation("_sgemm_lora_a_kernel"))).verdict == "pass"
         )
-        (found,) = judge.evaluate(replace(O_PROJ, compilation=Compilation("_planted"))).discrepancies
+        (found,) = judge.evaluate(replace(O_PROJ, compilation=Compilation("_planted"))).failures
     assert found.key == ("does-not-compile", "_planted")
 
 
@@ -227,4 +228,4 @@ def test_a_pool_that_evicts_by_the_other_policy_is_a_finding(judge, policy):
     seen = judge.observe(case)
     other = replace(case, server=Server(slots=3, eviction="fifo" if policy == "lru" else "lru"))
     assert evaluate.judge(case, seen).verdict == "pass"
-    assert [found.signature for found in evaluate.judge(other, seen).discrepancies] == ["eviction order"]
+    assert [found.signature for found in evaluate.judge(other, seen).failures] == ["eviction order"]

@@ -9,22 +9,13 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from lora_conformance.reference import shards, trainer
-from lora_conformance.reference.arithmetic import Bounded
-from lora_conformance.reference.layers import Reference
-from lora_conformance.strategies.cases import activations, adapter_files, noise
-from lora_conformance.strategies.cases.families import DENSE, MOE
-from lora_conformance.strategies.cases.sites import site_named, sites
-from lora_conformance.strategies.cases.types import (
-    Adapter,
-    Batch,
-    Layout,
-    Model,
-    Override,
-    Request,
-    Server,
-    ServingCase,
-)
+from lora_conformance.cases import activations, adapter_files, noise
+from lora_conformance.cases.types import Adapter, Batch, Layout, Model, Override, Request, Server, ServingCase
+from lora_conformance.models.family import DENSE, MOE
+from lora_conformance.models.registry import site_named, sites
+from lora_conformance.reference import expected, trainer
+from lora_conformance.reference.results import Reference
+from lora_conformance.reference.rounding import Bounded
 
 LLAMA = Model(hidden=32, heads=4, kv_heads=2, inner=24)
 QWEN = Model("qwen3_moe", (MOE,), hidden=24, heads=2, experts=4, top_k=2, expert_inner=16)
@@ -141,6 +132,6 @@ def test_the_exact_tier_has_no_tolerance_even_through_a_whole_moe_layer():
 def test_a_rank_of_qwen3_5_holds_its_query_rows_and_whole_kv_heads(pinned_case, tp, height):
     case = pinned_case(f"kv-replication-qwen3.5-tp{tp}")
     site = site_named(case.model, 1, "qkv_proj")
-    held = [shards.stacked_rows(case, site, rank)[0] for rank in range(tp)]
+    held = [expected.stacked_rows(case, site, rank)[0] for rank in range(tp)]
     assert {len(rows) for rows in held} == {height}
     assert set(np.concatenate(held)) == set(range(site.rows))

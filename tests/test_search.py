@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 from packaging.version import Version
 
+from lora_conformance.cases.observations import Locus
 from lora_conformance.harness import known, targets
-from lora_conformance.harness.excuses import Excuses
-from lora_conformance.harness.results import PropertyResult
-from lora_conformance.harness.search import Effort, Search
-from lora_conformance.harness.verdicts import Discrepancy, Outcome
+from lora_conformance.harness.failures import Failure, Outcome
+from lora_conformance.harness.known.on_target import KnownOnTarget
+from lora_conformance.harness.search.property import Effort, Search
+from lora_conformance.harness.search.results import PropertyResult
 
 MISSING = Outcome("absent", reason="this release has no such thing")
 OLD_TRITON = Outcome("absent", reason="environment mismatch: a_kernel needs Triton 3.7.0, and this is 3.6.0")
@@ -32,7 +33,7 @@ def test_a_property_that_ran_nothing(pinned_case, version, outcomes, verdict):
     judge = SimpleNamespace(
         target=SimpleNamespace(version=version), device="cpu", evaluate=lambda *_: next(answers)
     )
-    search = Search(PropertyResult("a property"), judge, Excuses(known.NONE, judge), Effort())
+    search = Search(PropertyResult("a property"), judge, KnownOnTarget(known.NONE, judge), Effort())
     for _ in outcomes:
         search.run(pinned_case("rslora-ignored"))
     assert search.conclude().verdict == verdict
@@ -41,13 +42,13 @@ def test_a_property_that_ran_nothing(pinned_case, version, outcomes, verdict):
 @pytest.mark.parametrize(("device", "verdict"), [("cuda", "known"), ("cpu", "error")])
 def test_a_known_race_that_shows_only_once(pinned_case, device, verdict):
     """On a CPU nothing races, so the entry counts as fixed and the finding has to recur."""
-    answers = iter([Outcome("finding", [Discrepancy("wrong-value", "absorbed_keys", "", 1)])])
+    answers = iter([Outcome("finding", [Failure("wrong-value", Locus("absorbed_keys"), "", 1)])])
     judge = SimpleNamespace(
         target=SimpleNamespace(version=targets.PINNED),
         device=device,
         evaluate=lambda *_: next(answers, Outcome()),
     )
-    search = Search(PropertyResult("a property"), judge, Excuses(known.load(), judge), Effort())
+    search = Search(PropertyResult("a property"), judge, KnownOnTarget(known.load(), judge), Effort())
     search.run(pinned_case("verify-graph-tail"), pinned=True)
     result = search.conclude()
     assert (result.verdict, result.fixed) == (verdict, ["verify-graph-tail"] * (device == "cpu"))

@@ -5,11 +5,9 @@ import random
 import hypothesis
 import pytest
 
-from lora_conformance.strategies import kernels, layers, serving
-from lora_conformance.strategies.cases import smaller
-from lora_conformance.strategies.cases.facts import facts
-from lora_conformance.strategies.cases.families import MOE
-from lora_conformance.strategies.cases.types import (
+from lora_conformance.cases import smaller
+from lora_conformance.cases.facts import facts
+from lora_conformance.cases.types import (
     Adapter,
     Batch,
     Layout,
@@ -19,7 +17,9 @@ from lora_conformance.strategies.cases.types import (
     Server,
     ServingCase,
 )
-from lora_conformance.strategies.cases.validity import problem
+from lora_conformance.cases.validity import problem
+from lora_conformance.models.family import MOE
+from lora_conformance.strategies import kernels, layers, serving
 
 
 def smallest(strategy, condition, seed):

@@ -21,12 +21,13 @@ import time
 import tomllib
 from pathlib import Path
 
+from lora_conformance.cases.refusals import may_be_refused
 from lora_conformance.fixtures.conforms import by_layout
-from lora_conformance.harness import crew, known, targets
+from lora_conformance.harness import known, targets
 from lora_conformance.harness.evaluate import Evaluator
-from lora_conformance.harness.messages import Hello
-from lora_conformance.harness.nursery import nursery
-from lora_conformance.strategies.cases.refusals import may_be_refused
+from lora_conformance.harness.workers import pool
+from lora_conformance.harness.workers.launcher import fork_server
+from lora_conformance.harness.workers.messages import Hello
 
 from . import mutants, reach, scope
 
@@ -55,7 +56,7 @@ class Trial:
 
     def _hit(self, judge: Evaluator, before: reach.Baseline) -> str | None:
         outcome = judge.evaluate(before.case)
-        for found in outcome.discrepancies:
+        for found in outcome.failures:
             if found.key not in before.faults and not self.known.first_id(
                 before.case, found, self.target.version
             ):
@@ -134,9 +135,9 @@ if __name__ == "__main__":
         arguments.state / "trace.pickle",
     )
     # A fault can make a grid of billions of programs. A run would call that a hang too, only later.
-    crew.MOST_CPU_SECONDS = 90.0
+    pool.MOST_CPU_SECONDS = 90.0
     arguments.state.mkdir(parents=True, exist_ok=True)
-    with nursery(target.root, "cpu") as home, log.open("a+") as results_file:
+    with fork_server(target.root, "cpu") as home, log.open("a+") as results_file:
         if not trace.exists():
             trace.write_bytes(pickle.dumps(reach.record(target, home, arguments.jobs)))
         reached = pickle.loads(trace.read_bytes())

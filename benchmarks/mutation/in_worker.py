@@ -14,8 +14,8 @@ from typing import Any
 import coverage
 from triton.runtime.interpreter import InterpretedFunction
 
+from lora_conformance.cases.files import case_id
 from lora_conformance.kernels import runner
-from lora_conformance.strategies.cases.files import case_id
 
 
 def trace(folder: str, *files: str) -> None:

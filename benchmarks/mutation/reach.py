@@ -10,14 +10,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import ci_cases
 import coverage
 
+from lora_conformance.cases.files import case_id
+from lora_conformance.cases.types import Case
+from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness.evaluate import Evaluator
-from lora_conformance.harness.messages import Hello
 from lora_conformance.harness.targets import Target
-from lora_conformance.strategies.cases.files import case_id
-from lora_conformance.strategies.cases.types import Case
+from lora_conformance.harness.workers.messages import Hello
 
 from . import scope
 
@@ -51,7 +51,7 @@ def _run_property(wanted: str, target: Target, home: Path, folder: str) -> list[
     with contextlib.closing(Evaluator(target, "cpu", home, hello=hello)) as judge:
         for case in dict(ci_cases.by_property(seed=0))[wanted]:
             started, outcome = time.monotonic(), judge.evaluate(case)
-            faults = frozenset(one.key for one in outcome.discrepancies)
+            faults = frozenset(one.key for one in outcome.failures)
             found.append(Baseline(wanted, case, outcome.verdict, faults, time.monotonic() - started))
     print(f"traced {wanted}: {dict(collections.Counter(one.verdict for one in found))}", flush=True)
     return found

@@ -9,11 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...strategies.cases.inputs import BadInput
+from ...cases.inputs import BadInput
 from ..errors import CannotTest
 from ..targets import Target
 from .conclusion import Conclusion
-from .probe import Probe, Revision
+from .tester import Revision, Tester
 
 # Where the package may be. Only commits that touch it can change a verdict.
 _PACKAGE = ("python/sglang", "sglang")
@@ -98,20 +98,20 @@ class Commits:
                 subprocess.run(["tar", "-xf", str(archive), "-C", folder], check=True)
             yield Target(root, None, folder)
 
-    def _ends(self, probe: Probe) -> tuple[str, str, bool]:
+    def _ends(self, tester: Tester) -> tuple[str, str, bool]:
         """The old end, the new end, and whether the fault is at the old one."""
         good, bad = self.good.id, self.bad.id
         fork = _git(self._repository, "merge-base", good, bad, check=False)
         if not fork:
             raise BadInput("the two revisions share no history; if this is a shallow clone, deepen it")
         # Release tags sit on side branches. The fork point says which of the two branches changed.
-        state = probe(self._revision(fork)).state
+        state = tester(self._revision(fork)).state
         if state == "skip":
             is_fix = int(self._show(bad, "%ct")) < int(self._show(good, "%ct"))
             return (bad, good, True) if is_fix else (good, bad, False)
         return (fork, good, True) if state == "bad" else (fork, bad, False)
 
-    def _bisect(self, scratch: Path, probe: Probe, old: str, new: str, is_fix: bool) -> list[str]:
+    def _bisect(self, scratch: Path, tester: Tester, old: str, new: str, is_fix: bool) -> list[str]:
         terms = {"bad": "old" if is_fix else "new", "good": "new" if is_fix else "old", "skip": "skip"}
         start = ("start", "--no-checkout", "--term-old=old", "--term-new=new", new, old, "--", *_PACKAGE)
         said = _git(scratch, "bisect", *start, check=False)
@@ -126,16 +126,16 @@ class Commits:
             if "Bisecting:" not in said:
                 raise CannotTest(f"git cannot bisect between these revisions: {said or 'no reason given'}")
             commit, left = _git(scratch, "rev-parse", "BISECT_HEAD"), re.search(r"Bisecting: (\d+)", said)
-            answer = probe(self._revision(commit), left and 2 * int(left[1]) + 2)
+            answer = tester(self._revision(commit), left and 2 * int(left[1]) + 2)
             said = _git(scratch, "bisect", terms[answer.state], commit, check=False)
         return [found[1]]
 
-    def search(self, probe: Probe) -> Conclusion:
-        old, new, is_fix = self._ends(probe)
+    def search(self, tester: Tester) -> Conclusion:
+        old, new, is_fix = self._ends(tester)
         with self._scratch() as scratch:
             # git bisect wants a HEAD to come back to.
             _git(scratch, "update-ref", "HEAD", new)
-            commits = self._bisect(scratch, probe, old, new, is_fix)
+            commits = self._bisect(scratch, tester, old, new, is_fix)
         files = _git(self._repository, "diff", "--name-only", "-z", f"{commits[0]}^", commits[0], check=False)
         return Conclusion(
             is_fix, [self._revision(commit) for commit in commits], files.strip("\0").split("\0")

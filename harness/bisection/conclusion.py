@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .probe import Revision
+from .tester import Revision
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import contextlib
 
 from packaging.version import Version
 
-from ...strategies.cases.inputs import BadInput
+from ...cases.inputs import BadInput
 from .. import targets
 from .conclusion import Conclusion
-from .probe import Probe, Revision
+from .tester import Revision, Tester
 
 
 def _revision(version: Version) -> Revision:
@@ -24,12 +24,12 @@ class Releases:
         oldest, newest = _revision(self._between[0]), _revision(self._between[-1])
         self.bad, self.good = (oldest, newest) if self._is_fix else (newest, oldest)
 
-    def search(self, probe: Probe) -> Conclusion:
+    def search(self, tester: Tester) -> Conclusion:
         old_state = "bad" if self._is_fix else "good"
         low, high, skipped = 0, len(self._between) - 1, set[int]()
         while untested := set(range(low + 1, high)) - skipped:
             middle = min(sorted(untested), key=lambda index: abs(2 * index - low - high))
-            state = probe(_revision(self._between[middle]), high - low).state
+            state = tester(_revision(self._between[middle]), high - low).state
             if state == "skip":
                 skipped.add(middle)
             elif state == old_state:

@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from ...strategies.cases import files
-from ...strategies.cases.inputs import BadInput
-from ...strategies.cases.types import Case
-from ...strategies.cases.wording import describe
+from ...cases import files
+from ...cases.inputs import BadInput
+from ...cases.types import Case
+from ...cases.wording import describe
 from .. import errors, interrupts
-from ..results import Finding, PropertyResult
+from ..search.results import Finding, PropertyResult
 from ..targets import Target
 from . import earlier, page, tables
 from .disk import write_together, write_whole
@@ -111,7 +111,7 @@ class ReportFolder:
         return name
 
     def _finding(self, name: str, finding: Finding) -> dict[str, Any]:
-        found = finding.discrepancy
+        found = finding.failure
         return {
             "property": name,
             "kind": found.kind,

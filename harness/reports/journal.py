@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from ...strategies.cases import files
-from ...strategies.cases.types import Case
+from ...cases import files
+from ...cases.types import Case
 from ..errors import CannotTest
-from ..results import PropertyResult
+from ..search.results import PropertyResult
 from .disk import write_whole
 
 

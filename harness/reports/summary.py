@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...strategies.cases import files
-from ...strategies.cases.types import Case
+from ...cases import files
+from ...cases.types import Case
 from .. import errors
 from ..known import KnownFindings
 from . import text
@@ -32,9 +32,9 @@ def _findings(run: Run, known: KnownFindings, folder: ReportFolder) -> list[str]
             continue
         notes = [] if finding.confirmed else ["not yet confirmed in a fresh worker"]
         shown = text.finding(
-            finding.case, finding.discrepancy, run.target, run.device, [*notes, f"replay: {replay}"]
+            finding.case, finding.failure, run.target, run.device, [*notes, f"replay: {replay}"]
         )
-        new[finding.case, finding.discrepancy.key] = "\n" + shown
+        new[finding.case, finding.failure.key] = "\n" + shown
     return [on_record[name] for name in sorted(on_record)] + list(new.values())
 
 

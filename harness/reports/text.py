@@ -4,22 +4,24 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...strategies.cases.types import Case
-from ...strategies.cases.wording import describe
+from ...cases.types import Case
+from ...cases.wording import describe
 from ..errors import paragraph, printable
+from ..failures import Drift, Failure
 from ..known import Entry
-from ..results import PropertyResult
+from ..search.results import PropertyResult
 from ..targets import Target
-from ..verdicts import Discrepancy, Drift
 
 
 def replay_command(path: Path | str, spec: str, device: str = "cpu") -> str:
     text = str(path)
     words = ["lora-conformance", "replay", f"./{text}" if text.startswith("-") else text, "--sglang", spec]
-    return shlex.join(words + ["--device", device] * (device != "cpu"))
+    if device != "cpu":
+        words += ["--device", device]
+    return shlex.join(words)
 
 
-def title(found: Discrepancy) -> str:
+def title(found: Failure) -> str:
     return f"{found.kind.replace('-', ' ').upper()}  {found.signature}"
 
 
@@ -27,11 +29,14 @@ def about(entry: Entry, target: Target) -> list[str]:
     fix = f"fixed in {entry.fixed_in}" if entry.fixed_in else "no release fixes it yet"
     label = "known as" if entry.applies_to(target.version) else "looks like"
     lines = [f"{label} {entry.id} ({fix}): {entry.summary}"]
-    lines += [f"workaround: {entry.workaround}"] * bool(entry.workaround)
-    return lines + [f"upstream: {entry.upstream}"] * bool(entry.upstream)
+    if entry.workaround:
+        lines.append(f"workaround: {entry.workaround}")
+    if entry.upstream:
+        lines.append(f"upstream: {entry.upstream}")
+    return lines
 
 
-def finding(case: Case, found: Discrepancy, target: Target, device: str, notes: Iterable[str] = ()) -> str:
+def finding(case: Case, found: Failure, target: Target, device: str, notes: Iterable[str] = ()) -> str:
     heading = f"{title(found)}  {target.name}  {device}"
     return paragraph([heading, *describe(case), *found.message.split("\n"), *notes])
 
@@ -53,7 +58,9 @@ def _details(result: PropertyResult) -> str:
         notes.append(drift(result.drift))
     if result.verdict in ("absent", "refused"):
         notes = [max(result.reasons, key=lambda reason: result.reasons[reason])]
-    return "; ".join(notes + [", ".join(known)] * bool(known))
+    if known:
+        notes.append(", ".join(known))
+    return "; ".join(notes)
 
 
 def table(results: Iterable[PropertyResult]) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ...strategies.cases.adapter_files import adapter_config, adapter_name, adapter_tensors
-from ...strategies.cases.types import Flaw, Load, ServingCase
+from ...cases.adapter_files import adapter_config, adapter_name, adapter_tensors
+from ...cases.types import Flaw, Load, ServingCase
 from .models import as_tensor
 
 # The manager turns any exception into a message. Telling a refusal from a crash takes the exception.

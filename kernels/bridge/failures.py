@@ -1,5 +1,6 @@
 """Decides whose fault an exception is, and whether it is a refusal or a crash."""
 
+import dataclasses
 import linecache
 import re
 import traceback
@@ -8,17 +9,17 @@ from pathlib import Path
 import triton
 from triton.runtime.errors import InterpreterError
 
-from ...strategies.cases.observations import Stop
+from ...cases.observations import Locus, Stop, StopKind
 from ..compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
 from ..stand_ins.scheduler import is_missing_from_a_stand_in
 from ..stand_ins.usage import StandInError
 from ..watchdog import Spinning
-from .probes import Absent, SetUpError
+from .features import Absent, SetUpError
 
 _SUITE = str(Path(__file__).parents[2])
-_OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/strategies/")
+_OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/cases/", f"{_SUITE}/models/")
 # These only pass a call along.
 _TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
 _SHAPE_COMPLAINT = re.compile(
@@ -63,44 +64,60 @@ def _is_plain_python(cause: BaseException) -> bool:
     return "/sglang/" in traceback.extract_tb(cause.__traceback__)[-1].filename
 
 
-def _kernel_stop(error: KernelError) -> tuple[str, str, str]:
-    cause = error.__cause__ or error
+def _kernel_stop(error: KernelError) -> Stop:
+    cause, kernel = error.__cause__ or error, error.kernel
     if isinstance(cause, OutOfBounds):
-        return "out-of-bounds", f"{error.kernel} {cause}", f"{error.kernel}: {cause.argument}"
+        return Stop("out-of-bounds", f"{kernel} {cause}", locus=Locus(kernel=kernel, argument=cause.argument))
+    locus = Locus(kernel=kernel)
     if isinstance(cause, triton.TritonError) and not isinstance(cause, InterpreterError):
-        return "does-not-compile", f"{error.kernel}: {complaint(cause)}", error.kernel
-    origin = traceback.extract_tb(cause.__traceback__)[-1]
-    interpreter_failed = "triton/runtime/" in origin.filename or origin.filename.startswith(_OUR_CODE)
-    if interpreter_failed and origin.name != "_new_static_assert":
-        return "error", f"Triton's interpreter failed in {error.kernel}: {_headline(cause)}", error.kernel
-    return "does-not-compile", f"{error.kernel}: {_headline(cause)}", error.kernel
+        message = f"{kernel}: {complaint(cause)}"
+    else:
+        origin = traceback.extract_tb(cause.__traceback__)[-1]
+        interpreter_failed = "triton/runtime/" in origin.filename or origin.filename.startswith(_OUR_CODE)
+        if interpreter_failed and origin.name != "_new_static_assert":
+            return Stop("error", f"Triton's interpreter failed in {kernel}: {_headline(cause)}", locus=locus)
+        message = f"{kernel}: {_headline(cause)}"
+    return Stop("does-not-compile", message, locus=locus, ask_compiler=_is_plain_python(cause))
 
 
-def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> tuple[str, str, str]:
+def _is_ours(error: BaseException) -> bool:
+    """Or the machine's. Either way, it says nothing about SGLang."""
+    return (
+        isinstance(error, StandInError | SetUpError | ImportError | MemoryError)
+        or bool(_NO_HARDWARE.search(str(error)))
+        or is_missing_from_a_stand_in(error)
+    )
+
+
+def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> Stop:
     stack = frames(error)
     ours = [position for position, frame in enumerate(stack) if frame.filename.startswith(_OUR_CODE)]
     below_us = stack[ours[-1] + 1 :] if ours else stack
     theirs = [frame for frame in below_us if frame.filename.startswith(f"{root}/sglang/")]
     where = theirs[-1] if theirs else stack[-1]
     message = f"{_headline(error)} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
-    signature = f"{type(error).__name__} in {where.name}"
-    if isinstance(error, StandInError | SetUpError | ImportError | MemoryError) or _NO_HARDWARE.search(
-        str(error)
-    ):
-        return "error", message, signature
-    if is_missing_from_a_stand_in(error):
-        return "error", message, signature
+    locus = Locus(exception=type(error).__name__, function=where.name)
+    if _is_ours(error):
+        return Stop("error", message, locus=locus)
     if _LOST_PEER.search(str(error)):
-        return "error", message, "lost a peer"
+        return Stop("error", message, lost_a_peer=True)
     # Only code that is about LoRA is on trial. The rest runs on our stand-ins, and may well trip over them.
     in_lora = any(
         "lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs
     )
     if not in_lora and not (theirs and "WithLoRA" in str(error)):
-        return "error", message, signature
+        return Stop("error", message, locus=locus)
     if (may_refuse or _UNSUPPORTED.search(str(error))) and stack[-1] is where and _is_refusal(error, where):
-        return "refused", _headline(error), signature
-    return "crash", message, signature
+        return Stop("refused", _headline(error), locus=locus)
+    return Stop("crash", message, locus=locus)
+
+
+def _spinning_stop(error: Spinning, root: Path) -> Stop:
+    inside = [frame.name for frame in frames(error) if frame.filename.startswith(f"{root}/sglang/")]
+    if not inside:
+        return Stop("error", "the suite's own code made no progress")
+    locus = Locus(aspect="no progress", outermost_function=inside[0])
+    return Stop("hang", f"no progress in {inside[-1]}", locus=locus)
 
 
 def device_fault(error: BaseException, rank: int) -> Stop | None:
@@ -108,7 +125,8 @@ def device_fault(error: BaseException, rank: int) -> Stop | None:
     if not (fault := _DEVICE_FAULT.search(str(error))):
         return None
     message = f"the GPU reports: {fault[0]}. `replay --sanitize` names the kernel"
-    return Stop("crash" if "assert" in fault[0] else "out-of-bounds", message, fault[0], rank)
+    kind: StopKind = "crash" if "assert" in fault[0] else "out-of-bounds"
+    return Stop(kind, message, rank=rank, locus=Locus(aspect=fault[0]))
 
 
 def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool) -> Stop:
@@ -117,15 +135,9 @@ def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_
     if fault := device_fault(error, rank):
         return fault
     if isinstance(error, Spinning):
-        inside = [frame.name for frame in frames(error) if frame.filename.startswith(f"{root}/sglang/")]
-        if not inside:
-            return Stop("error", "the suite's own code made no progress", "spinning", rank, step)
-        # The innermost function is wherever the loop happened to be.
-        kind, message, signature = "hang", f"no progress in {inside[-1]}", f"no progress under {inside[0]}"
+        stop = _spinning_stop(error, root)
     elif isinstance(error, KernelError):
-        kind, message, signature = _kernel_stop(error)
+        stop = _kernel_stop(error)
     else:
-        kind, message, signature = _exception_stop(error, root, may_refuse)
-    trace = "".join(traceback.format_exception(error))
-    doubtful = kind == "does-not-compile" and _is_plain_python(error.__cause__ or error)
-    return Stop(kind, message, signature, rank, step, trace, ask_compiler=doubtful)  # type: ignore[arg-type]
+        stop = _exception_stop(error, root, may_refuse)
+    return dataclasses.replace(stop, rank=rank, step=step, trace="".join(traceback.format_exception(error)))

@@ -3,31 +3,25 @@
 import contextlib
 import functools
 import json
+import os
 import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from numpy.typing import NDArray
 
-from ...strategies.cases.families import FAMILIES
-from ...strategies.cases.model_files import checkpoint, hf_config
-from ...strategies.cases.sites import Site
-from ...strategies.cases.types import Dtype, Model, ServingCase
+from ...cases.model_files import checkpoint
+from ...cases.types import Dtype, Model, ServingCase
+from ...models.family import InSglang
+from ...models.registry import FAMILIES, family_of, hf_config
 from ..stand_ins import model_folder
-from .probes import Absent, SetUpError, find, find_module
+from .features import Absent, find, find_module
 
-MODULES = {
-    "llama": "sglang.srt.models.llama",
-    "qwen3_moe": "sglang.srt.models.qwen3_moe",
-    "qwen3_5": "sglang.srt.models.qwen3_5",
-    "deepseek_v3": "sglang.srt.models.deepseek_v2",
-    "nemotron_h": "sglang.srt.models.nemotron_h",
-    "gpt_oss": "sglang.srt.models.gpt_oss",
-    "inkling": "sglang.srt.models.inkling",
-}
+MODULES = {name: family.sglang.module for name, family in FAMILIES.items()}
 
 
 def torch_dtype(name: Dtype) -> torch.dtype:
@@ -63,6 +57,16 @@ def _defaults(dtype: Dtype, device: str) -> Iterator[None]:
         torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def _as_launched(family: InSglang) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if family.environment:
+            stack.enter_context(mock.patch.dict(os.environ, family.environment))
+        if family.quantization_lookup:
+            stack.enter_context(model_folder.unquantized(family.quantization_lookup))
+        yield
+
+
 def construct(case: ServingCase, config: Any, device: str) -> Any:
     architecture = config.architectures[0]
     model_class = getattr(find_module(MODULES[case.model.family]), architecture, None)
@@ -71,14 +75,14 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
     if torch.cuda.is_initialized():
         # SGLang shares rotary tables between models, and sizing builds its model off the GPU.
         find("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
-    with _defaults(case.server.dtype, device), model_folder.unquantized(case.model.family):
+    with _defaults(case.server.dtype, device), _as_launched(family_of(case.model).sglang):
         try:
             return model_class(config=config, quant_config=None)
         except AssertionError as error:
             if case.layout.dp > 1 and "Tensor parallel world size must divide" in str(error):
                 raise Absent(f"this release has no DP attention for {architecture}") from None
             in_deep_gemm = traceback.extract_tb(error.__traceback__)[-1].filename.endswith("deep_gemm.py")
-            if in_deep_gemm and not FAMILIES[case.model.family].gated:
+            if in_deep_gemm and not family_of(case.model).gated:
                 raise Absent("this release's lora_triton runner has no non-gated experts") from None
             raise
 
@@ -91,29 +95,3 @@ def load_weights(case: ServingCase, model: Any) -> None:
     for parameter in model.parameters():
         parameter.zero_()
     model.load_weights(checkpoint_tensors(case))
-
-
-class Modules:
-    """Looks a model's modules up by site. Build it after LoRA has wrapped them."""
-
-    def __init__(self, model: Any) -> None:
-        self._by_name = dict(model.named_modules())
-
-    def _named(self, layer: int | None, last: str) -> Any:
-        inside = "" if layer is None else f"layers.{layer}."
-        names = [name for name in self._by_name if name.rpartition(".")[2] == last and inside in name]
-        if len(names) != 1:
-            raise SetUpError(f"expected one {last} in layer {layer}, found {names}")
-        return self._by_name[names[0]]
-
-    def at(self, site: Site) -> Any:
-        return self._named(site.layer, "experts" if site.experts else site.module)
-
-    def attention_at(self, site: Site) -> Any:
-        return self._named(site.layer, "self_attn")
-
-    def router_at(self, site: Site) -> Any:
-        return self._named(site.layer, "topk")
-
-    def layer(self, index: int) -> Any:
-        return self._by_name[f"model.layers.{index}"]

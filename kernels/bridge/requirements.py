@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from .probes import SetUpError
+from .features import SetUpError
 
 
 def _transformers_asked_for(root: Path) -> str | None:

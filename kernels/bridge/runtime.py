@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 
-from ...strategies.cases.types import Layout, Server, ServingCase
+from ...cases.types import Layout, Server, ServingCase
+from ...models.registry import family_of
 from ..stand_ins.peers import absent_peers, plain_collectives
 from ..stand_ins.usage import note
+from .features import Absent, SetUpError, call, find, find_module
 from .models import torch_dtype
-from .probes import Absent, SetUpError, call, find, find_module
 
 _CONTEXT = "sglang.srt.runtime_context"
 _DP_ATTENTION = "sglang.srt.layers.dp_attention"
 
 
 @dataclasses.dataclass(frozen=True)
-class Seat:
+class RankContext:
     """One rank of a layout. Without a rendezvous, the other ranks do not exist."""
 
     layout: Layout
@@ -40,7 +41,7 @@ class Seat:
         return self.rank // self.layout.attention_tp
 
 
-_taken: Seat | None = None
+_taken: RankContext | None = None
 _served: ServingCase | None = None
 
 
@@ -89,28 +90,27 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
         "dtype": server.dtype,
         "device": device,
     }
-    if case.model.family == "inkling":
-        either_spelling["mamba_radix_cache_strategy"] = "extra_buffer"
+    either_spelling |= dict(family_of(case.model).sglang.arguments)
     offered = {name: value for name, value in either_spelling.items() if name in fields}
     # The path "dummy" skips the resolution that would need a GPU and a real checkpoint.
     return ServerArgs(model_path="dummy", **offered, **needed, **further)
 
 
 @contextlib.contextmanager
-def with_replicas(case: ServingCase, seat: Seat, arguments: Any) -> Iterator[Any]:
+def with_replicas(case: ServingCase, context: RankContext, arguments: Any) -> Iterator[Any]:
     """Yields the arguments of a server like this one, but with two data-parallel replicas, and puts them in force."""
-    replicated = _server_args(case, seat.device, dp_size=2)
-    _publish(replicated, seat)
+    replicated = _server_args(case, context.device, dp_size=2)
+    _publish(replicated, context)
     try:
         yield replicated
     finally:
-        _publish(arguments, seat)
+        _publish(arguments, context)
 
 
-def _publish(arguments: Any, seat: Seat) -> None:
+def _publish(arguments: Any, context: RankContext) -> None:
     if publish := find("publish", _CONTEXT):
         spawn_ranks = find("SpawnRanks", _CONTEXT)
-        ranks = spawn_ranks and call(spawn_ranks, world_rank=seat.rank, gpu_id=seat.gpu)
+        ranks = spawn_ranks and call(spawn_ranks, world_rank=context.rank, gpu_id=context.gpu)
         call(publish, arguments, role="scheduler", ranks=ranks)
     else:
         find("set_global_server_args_for_scheduler", "sglang.srt.server_args")(arguments)
@@ -131,17 +131,17 @@ def leave() -> None:
         reset()
 
 
-def _join(seat: Seat) -> None:
+def _join(context: RankContext) -> None:
     state = find_module("sglang.srt.distributed.parallel_state")
-    layout = seat.layout
+    layout = context.layout
     # NCCL cannot put two ranks on one GPU.
-    backend = "nccl" if len(set(seat.gpus)) > 1 else "gloo"
-    with absent_peers(seat.rank, layout.tp, wanted=seat.rendezvous is None), plain_collectives(state):
+    backend = "nccl" if len(set(context.gpus)) > 1 else "gloo"
+    with absent_peers(context.rank, layout.tp, wanted=context.rendezvous is None), plain_collectives(state):
         state.init_distributed_environment(
             world_size=layout.tp,
-            rank=seat.rank,
-            local_rank=seat.gpu,
-            distributed_init_method=seat.rendezvous,
+            rank=context.rank,
+            local_rank=context.gpu,
+            distributed_init_method=context.rendezvous,
             backend=backend,
         )
         call(
@@ -158,9 +158,9 @@ def group(name: str) -> Any:
     return getter() if getter else getattr(find("get_parallel", _CONTEXT)(), f"{name}_group")
 
 
-def _verify(seat: Seat) -> None:
-    layout, rank = seat.layout, seat.rank
-    if seat.rendezvous is None and layout.tp > 1:
+def _verify(context: RankContext) -> None:
+    layout, rank = context.layout, context.rank
+    if context.rendezvous is None and layout.tp > 1:
         note("absent-peers")
     wanted = {
         "tp": (layout.tp, rank),
@@ -189,18 +189,18 @@ def _set_environment(server: Server) -> None:
             os.environ[name] = str(value)
 
 
-def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
-    """Returns the server arguments. Process groups last for as long as the seat stays the same."""
+def enter(case: ServingCase, context: RankContext, config: Any) -> Any:
+    """Returns the server arguments. Process groups last for as long as the context stays the same."""
     global _taken, _served
     _served = None
     _set_environment(case.server)
-    arguments = _server_args(case, seat.device)
-    if seat != _taken:
+    arguments = _server_args(case, context.device)
+    if context != _taken:
         leave()
-    _publish(arguments, seat)
-    if seat != _taken:
-        _join(seat)
-        _taken = seat
+    _publish(arguments, context)
+    if context != _taken:
+        _join(context)
+        _taken = context
     text = config.get_text_config()
     model_config = SimpleNamespace(
         hf_config=config, hidden_size=text.hidden_size, dtype=torch_dtype(case.server.dtype)
@@ -212,10 +212,10 @@ def take_seat(case: ServingCase, seat: Seat, config: Any) -> Any:
     ]
     for initialize in filter(None, initializers):
         call(initialize, server_args=arguments, model_config=model_config)
-    _verify(seat)
+    _verify(context)
     _served = case
     return arguments
 
 
-def is_in_force(case: ServingCase, seat: Seat) -> bool:
-    return _served is case and _taken == seat
+def is_in_force(case: ServingCase, context: RankContext) -> bool:
+    return _served is case and _taken == context

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ...strategies.cases.observations import ParsedFlags
-from .probes import find
+from ...cases.observations import ParsedFlags
+from .features import find
 from .runtime import server_fields
 
 _MERGER_HOMES = ("sglang.srt.utils.server_args_config_parser", "sglang.srt.server_args_config_parser")

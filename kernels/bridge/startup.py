@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import torch
 
+from ...models.registry import FAMILIES
 from .. import gpu
 from ..interpreter import launches
 from ..stand_ins import (
@@ -27,8 +28,8 @@ from ..stand_ins import (
     packages,
     vision,
 )
-from . import adapters, bytecode, models, requirements
-from .probes import SetUpError, find_module
+from . import adapters, bytecode, requirements
+from .features import SetUpError, find_module
 
 _MOE_KERNEL_HOMES = ("sglang.kernels.ops.lora.moe", "sglang.kernels.ops.moe", "sglang.srt.lora.triton_ops")
 # SGLang imports these on first use. Done once here, every forked rank inherits them.
@@ -39,7 +40,6 @@ _IMPORTED_LATE = (
     "sglang.srt.lora.backend.torch_backend",
     "sglang.srt.managers.schedule_batch",
     "sglang.srt.model_executor.model_runner",
-    "sglang.srt.models.inkling_common.dense_mlp",
     "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
     "sglang.srt.layers.moe.fused_moe_triton.moe_align_block_size",
     "torch.testing._internal.distributed.fake_pg",
@@ -113,12 +113,16 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         raise SetUpError(f"Python imported SGLang from {origin.parent}, not from the target")
     if device == "compiler":
         return
-    for name in (*_IMPORTED_LATE, *models.MODULES.values()):
+    families = [family.sglang for family in FAMILIES.values()]
+    of_models = [name for family in families for name in (*family.imported_late, family.module)]
+    for name in (*_IMPORTED_LATE, *of_models):
         # A case that needs a module which fails here meets the failure again, and reports it.
         with contextlib.suppress(Exception):
             find_module(name)
     attention.install()
-    vision.install()
+    for family in families:
+        if family.vision_tower:
+            vision.install(family.vision_tower)
     collectives.install()
     adapters.keep_load_errors()
     if device == "cpu":

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...strategies.cases.activations import alignment_routes
-from ...strategies.cases.observations import Observation, Spot
-from ...strategies.cases.types import AlignmentCase
-from ..bridge.probes import Absent, find, modules_named
+from ...cases.activations import alignment_routes
+from ...cases.observations import Observation, Spot
+from ...cases.types import AlignmentCase
+from ..bridge.features import Absent, find, modules_named
+from ..place import Place
 
 Blocks = Iterator[list[int]]
 
@@ -26,13 +27,15 @@ def _blocks(
 
 
 def _by_adapter(case: AlignmentCase, device: str) -> Blocks:
-    runners = "sglang.srt.lora.lora_moe_runners"
-    align = find(f"{'_naive_' * (case.path == 'naive')}moe_lora_align_block_size", runners)
+    name = "_naive_moe_lora_align_block_size" if case.path == "naive" else "moe_lora_align_block_size"
+    align = find(name, "sglang.srt.lora.lora_moe_runners")
     if align is None:
         raise Absent(f"this release has no {case.path} aligner")
     routes = _integers(alignment_routes(case), device)
-    # The naive aligner gives blocks to stray ids too. SGLang's own count of experts has room for those.
-    groups = case.experts + (case.remote_routes + case.routes_past_end) * (case.path == "naive")
+    groups = case.experts
+    if case.path == "naive":
+        # It gives blocks to stray ids too. SGLang's own count of experts has room for those.
+        groups += [case.remote_routes, case.routes_past_end].count(True)
     blocks = -(-(routes.numel() + groups * (case.block - 1)) // case.block)
     starts = _integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)], device)
     slots = _integers([segment.slot for segment in case.segments], device)
@@ -79,7 +82,8 @@ def _virtual(case: AlignmentCase, device: str) -> Blocks:
         yield [*(divmod(expert, case.experts) if 0 <= expert < total else (0, -1)), *members]
 
 
-def run(case: AlignmentCase, device: str, seen: Observation) -> None:
+def run(case: AlignmentCase, place: Place, seen: Observation) -> None:
+    device = place.device
     # A stand-in cannot say what a CUDA kernel does with an id that it has no bucket for.
     if device != "cuda" and (case.path == "classic" or (case.path == "virtual" and case.routes_past_end)):
         raise Absent("the CUDA aligners need a GPU")

@@ -1,35 +1,10 @@
-"""Runs the model's whole forward pass, through to the logprob of each token."""
+"""Notes the logprob of each token, after the model's whole forward pass."""
 
-import contextlib
-from typing import Any
-
-import torch
-
-from ...strategies.cases.observations import Observation, Spot
-from ...strategies.cases.types import Batch
-from ..bridge import batches
-from ..bridge.server import Server
-from .taps import as_array
+from ...cases.observations import Observation
+from ...cases.types import ServingCase
+from ..drivers.registry import drive
+from ..place import Place
 
 
-def score(server: Server, forward_batch: Any, step: int, batch: Batch, seen: Observation) -> None:
-    rank, lengths = server.seat.rank, [request.tokens for request in batch.on_rank(server.seat.dp_rank)]
-    tokens = sum(lengths)
-
-    def note_stream(layer: int) -> Any:
-        def note(_norm: Any, _inputs: Any, output: Any) -> None:
-            # The norm after a layer adds that layer's output to the residual, and returns the sum as well.
-            if isinstance(output, tuple) and isinstance(output[1], torch.Tensor) and len(output[1]) >= tokens:
-                seen.tensors[Spot(rank, step, layer, "hidden")] = as_array(output[1][:tokens])
-
-        return note
-
-    decoder = server.model.model
-    norms = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
-    with contextlib.ExitStack() as stack:
-        for layer, norm in enumerate(norms):
-            stack.enter_context(norm.register_forward_hook(note_stream(layer)))
-        stack.enter_context(batches.forward_pass(server.runner, forward_batch, lengths))
-        output = server.model.forward(forward_batch.input_ids, forward_batch.positions, forward_batch)
-    if tokens:
-        seen.tensors[Spot(rank, step, None, "logprobs")] = as_array(output.input_token_logprobs[:tokens])
+def run(case: ServingCase, place: Place, seen: Observation) -> None:
+    drive(case, place, seen, lambda driver: driver.serve(driver.score))

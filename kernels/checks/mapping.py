@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from ...strategies.cases.observations import Observation, Spot
-from ...strategies.cases.types import MappingCase, MappingStep
-from ..bridge.probes import Absent, SetUpError, call, find
+from ...cases.observations import Observation, Spot
+from ...cases.types import MappingCase, MappingStep
+from ..bridge.features import Absent, SetUpError, call, find
+from ..place import Place
 from ..stand_ins import cpu
 
 
@@ -34,10 +35,10 @@ def _call_early_wrapper(
     return {"tokens": wrapper(hidden, SimpleNamespace(seg_indptr=starts, req_to_lora=slots))}
 
 
-def run(case: MappingCase, device: str, seen: Observation) -> None:
+def run(case: MappingCase, place: Place, seen: Observation) -> None:
     wrapper = find("_compute_moe_lora_info", "sglang.srt.lora.backend.base_backend")
     # SGLang picks the path by where the tensors are.
-    device = "cpu" if case.path == "fallback" else device
+    device = "cpu" if case.path == "fallback" else place.device
     disguised = case.path == "kernel" and device == "cpu"
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """The CUDA kernels that sort routes into blocks of one expert each."""
 
-import sys
+import functools
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bridge.probes import find_module, modules_named
+from ..bridge.features import find_module, modules_named
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
 from .usage import StandInError, note
@@ -82,16 +83,28 @@ def _align_by_adapter(
         lengths[slot] = _fill_blocks(flat, wanted, block, order[slot], experts[slot])
 
 
-def _align_many(routes: Any, buckets: int, *outputs: Any, **options: Any) -> None:
+def _align_many(routes: Any, buckets: int, *outputs: Any, has_fallback: bool = False, **options: Any) -> None:
     """Like SGLang's JIT-built one for over 1,024 experts.
 
     Where SGLang has a torch aligner to fall back on, an odd number of routes fails here, so that both run.
     """
-    if routes.numel() % 2 and sys._getframe(2).f_code.co_name == "_align_block_size_large":
+    if has_fallback and routes.numel() % 2:
         raise StandInError("SGLang's JIT-built aligner needs a GPU")
     if options.get("map_invalid_experts_to_sentinel"):
         routes = routes.masked_fill((routes < 0) | (routes >= buckets - 1), -1)
     _align(routes, buckets, *outputs)
+
+
+def _announcing_its_fallback(module: Any, dispatch: Any) -> Any:
+    """`dispatch` tries the module's JIT-built aligner, and then its torch one."""
+
+    @functools.wraps(dispatch)
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        may_fail = functools.partial(_align_many, has_fallback=True)
+        with mock.patch.object(module, "jit_moe_align_block_size", may_fail):
+            return dispatch(*args, **kwargs)
+
+    return announced
 
 
 def install_for_cpu() -> None:
@@ -99,4 +112,7 @@ def install_for_cpu() -> None:
         module.sgl_moe_align_block_size = _align
     for module in modules_named("virtual_experts"):
         module.jit_moe_align_block_size = _align_many
+        dispatch = getattr(module, "_align_block_size_large", None)
+        if dispatch and dispatch.__module__ == module.__name__:
+            module._align_block_size_large = _announcing_its_fallback(module, dispatch)
     find_module("sglang.srt.lora.lora_moe_runners").moe_lora_align_block_size = _align_by_adapter

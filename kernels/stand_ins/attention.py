@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..bridge.probes import find, find_module, replace_everywhere
+from ..bridge.features import find, find_module, replace_everywhere
 from .usage import note
 
 # The lengths of this rank's requests. Each starts at position 0; rows past them are padding.
@@ -48,11 +48,11 @@ class _Sink:
 CACHE = _Sink()
 
 
-def choose_latent_form(model: Any, absorb_prefill: bool) -> None:
+def choose_latent_form(model: Any, home: str, absorb_prefill: bool) -> None:
     """An attention backend decides whether latent attention expands its keys, or absorbs kv_b_proj."""
     for module in model.modules():
         if hasattr(module, "dispatch_attn_forward_method"):
-            forms = find("AttnForwardMethod", "sglang.srt.models.deepseek_v2")
+            forms = find("AttnForwardMethod", home)
             module.dispatch_attn_forward_method = lambda batch, forms=forms: (
                 forms.MHA if batch.forward_mode.is_extend() and not absorb_prefill else forms.MLA
             )

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from ..bridge.probes import find_module, modules_named, replace_everywhere
+from ..bridge.features import find_module, modules_named, replace_everywhere
 from .usage import note
 
 device_name = "cpu"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..bridge.probes import find_module
+from ..bridge.features import find_module
 from . import packages
 from .usage import note
 

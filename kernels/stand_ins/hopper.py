@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from ..bridge.probes import find, replace_everywhere
+from ..bridge.features import find, replace_everywhere
 from . import cpu
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..bridge.probes import find, replace_everywhere
+from ..bridge.features import find, replace_everywhere
 from .usage import note
 
 

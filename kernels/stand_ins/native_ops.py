@@ -5,7 +5,7 @@ Their CUDA kernels come from further packages, and are built for a few real widt
 
 from typing import Any
 
-from ..bridge.probes import sglang_modules
+from ..bridge.features import sglang_modules
 from .usage import note
 
 _HOMES = tuple(

@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
-from ..bridge.probes import Absent, call, find, find_module
-from .scheduler import Blank
+from ..bridge.features import Absent, call, find, find_module
+from .scheduler import Stub
 from .usage import note
 
 _HOME = "sglang.srt.layers.quantization.compressed_tensors"
@@ -29,8 +29,8 @@ def _scheme(packing: str) -> Any:
     module.gptq_marlin_moe_repack = _repacked
     module.marlin_make_workspace = lambda device, *_: torch.zeros(1, dtype=torch.int32, device=device)
     module.CompressionFormat = SimpleNamespace(pack_quantized=SimpleNamespace(value="pack-quantized"))
-    weights = Blank(num_bits=_BITS, strategy="group", group_size=_GROUP, symmetric=True)
-    config = Blank(quant_format="pack-quantized", target_scheme_map={"Linear": {"weights": weights}})
+    weights = Stub(num_bits=_BITS, strategy="group", group_size=_GROUP, symmetric=True)
+    config = Stub(quant_format="pack-quantized", target_scheme_map={"Linear": {"weights": weights}})
     return call(getattr(module, _SCHEMES[packing]), config, weight_quant=weights)
 
 
@@ -53,6 +53,6 @@ def packed_experts(packing: str) -> Iterator[None]:
     def initialize(layer: Any, *args: Any, **kwargs: Any) -> None:
         stock(layer, *args, **kwargs | {"quant_config": config})
 
-    config = Blank(get_quant_method=get_quant_method, get_name=lambda: "compressed_tensors")
+    config = Stub(get_quant_method=get_quant_method, get_name=lambda: "compressed_tensors")
     with mock.patch.object(experts, "__init__", initialize):
         yield

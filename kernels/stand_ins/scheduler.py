@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ...strategies.cases.types import Batch, Mode, Request
-from ..bridge.probes import find
+from ...cases.types import Batch, Mode, Request
+from ..bridge.features import find
 from .attention import CACHE
 from .usage import note
 
 _FORWARD_BATCH = "sglang.srt.model_executor.forward_batch_info"
 
 
-class Blank:
+class Stub:
     """Has the given attributes. Every other one is None, as for a feature that is switched off."""
 
     def __init__(self, **attributes: Any) -> None:
@@ -28,20 +28,20 @@ class Blank:
         return None
 
 
-def hollow(kind: Any, **attributes: Any) -> Any:
+def without_init(kind: Any, **attributes: Any) -> Any:
     """An instance with SGLang's methods, but without the processes and sockets that its constructor starts."""
     instance = kind.__new__(kind)
-    vars(instance).update(attributes, is_hollow=True)
+    vars(instance).update(attributes, skipped_init=True)
     return instance
 
 
 def is_missing_from_a_stand_in(error: BaseException) -> bool:
-    return isinstance(error, AttributeError) and "is_hollow" in getattr(error.obj, "__dict__", ())
+    return isinstance(error, AttributeError) and "skipped_init" in getattr(error.obj, "__dict__", ())
 
 
-def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blank:
+def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Stub:
     note("scheduler")
-    attention = Blank(
+    attention = Stub(
         get_cuda_graph_seq_len_fill_value=lambda: 1,
         get_cpu_graph_seq_len_fill_value=lambda: 1,
         late_layer_num_tokens=lambda _: None,
@@ -54,18 +54,18 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Blan
         "sglang.srt.utils",
         "sglang.srt.utils.common",
     )
-    return Blank(
+    return Stub(
         device=device,
         server_args=arguments,
         lora_manager=manager,
-        model_config=Blank(hf_config=config, hf_text_config=config.get_text_config()),
+        model_config=Stub(hf_config=config, hf_text_config=config.get_text_config()),
         attn_backend=attention,
         token_to_kv_pool=CACHE,
         kv_index_translator=CACHE,
         prefill_attention_backend_str="torch_native",
-        ngram_embedding_manager=Blank(),
+        ngram_embedding_manager=Stub(),
         runner_ids=CACHE,
-        ps=Blank(**no_context_parallelism),
+        ps=Stub(**no_context_parallelism),
         **no_context_parallelism,
         attn_tp_sequence_sharded=lambda _: gathered(),
     )
@@ -84,17 +84,17 @@ def _scored(batch: Batch, request: Request) -> int:
 
 def schedule_batch(
     batch: Batch, dp_rank: int, dp: int, lora_ids: list[str | None], ids: torch.Tensor
-) -> Blank:
+) -> Stub:
     requests, device = batch.on_rank(dp_rank), ids.device
     mode = batch.mode_on(dp_rank) if requests else None
     lengths = [request.tokens for request in requests]
     zeros = [0] * len(requests)
     sequence_lengths = torch.tensor(lengths, dtype=torch.int64)
     hidden_mode = find("CaptureHiddenMode", _FORWARD_BATCH).NULL
-    scheduled = Blank(
+    scheduled = Stub(
         forward_mode=forward_mode(mode),
         reqs=[
-            Blank(lora_id=lora_id, rid=str(row), kv=Blank(), logprob=Blank(), full_untruncated_fill_ids=())
+            Stub(lora_id=lora_id, rid=str(row), kv=Stub(), logprob=Stub(), full_untruncated_fill_ids=())
             for row, lora_id in enumerate(lora_ids)
         ],
         lora_ids=list(lora_ids),
@@ -126,7 +126,7 @@ def schedule_batch(
     if mode == "verify":
         width = lengths[0]
         positions = torch.arange(len(ids), device=device) % width
-        vars(scheduled)["spec_info"] = Blank(
+        vars(scheduled)["spec_info"] = Stub(
             draft_token_num=width, num_tokens_per_req=width, positions=positions
         )
     if dp > 1:

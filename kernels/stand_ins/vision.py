@@ -1,11 +1,11 @@
-"""An empty module in place of Qwen3.5's vision tower, which no case runs or adapts."""
+"""An empty module in place of a vision tower, which no case runs or adapts."""
 
 import contextlib
 from typing import Any
 
 import torch
 
-from ..bridge.probes import find_module
+from ..bridge.features import find_module
 from .usage import note
 
 
@@ -16,7 +16,8 @@ class _NoTower(torch.nn.Module):
         self.deepstack_visual_indexes: list[int] = []
 
 
-def install() -> None:
+def install(tower: str) -> None:
+    module, _, name = tower.rpartition(".")
     # A case that needs the model meets any failure to import it again, and reports it.
     with contextlib.suppress(Exception):
-        find_module("sglang.srt.models.qwen3_vl").Qwen3VLMoeVisionModel = _NoTower
+        setattr(find_module(module), name, _NoTower)

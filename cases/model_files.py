@@ -1,0 +1,42 @@
+"""A case's base weights, as Hugging Face would publish them."""
+
+import numpy as np
+
+from ..models.registry import family_of, sites
+from ..models.sites import Site
+from . import noise
+from .noise import Floats
+from .types import Model, ServingCase
+from .weights import base_weight, bias
+
+
+def _site_tensors(case: ServingCase, site: Site) -> dict[str, Floats]:
+    matrices = [base_weight(case, site, part) for part in site.parts]
+    tensors = family_of(case.model).saved_weights(case.model, site, matrices)
+    for part in site.parts:
+        if (values := bias(case, site, part)) is not None:
+            tensors[f"{site.path_of(part)}.bias"] = values
+    return tensors
+
+
+def _norms_and_routers(model: Model) -> dict[str, tuple[int, ...]]:
+    family, shapes = family_of(model), dict[str, tuple[int, ...]]()
+    for index, layer in enumerate(model.layers):
+        prefix = f"{family.layer_prefix}.{index}"
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            shapes[f"{prefix}.{name}.weight"] = (model.hidden,)
+        for name, width in family.attention_norms(model).items():
+            shapes[f"{prefix}.{family.attention}.{name}.weight"] = (width,)
+        if layer.ffn == "moe":
+            shapes[f"{prefix}.{family.ffn}.gate.weight"] = (model.experts, model.hidden)
+    return shapes | {"model.norm.weight": (model.hidden,)}
+
+
+def checkpoint(case: ServingCase) -> dict[str, Floats]:
+    """Every site's weights, and for a whole forward pass the norms and routers too. All else is zero."""
+    tensors = {name: value for site in sites(case.model) for name, value in _site_tensors(case, site).items()}
+    if case.kind.whole_model:
+        for name, shape in _norms_and_routers(case.model).items():
+            values = noise.dense(case.seed, name, shape, "real", case.server.dtype)
+            tensors[name] = np.abs(values) if "norm" in name else values / 4
+    return tensors

@@ -1,0 +1,144 @@
+"""What a worker saw while it ran a case."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+
+class Spot(NamedTuple):
+    """Names one observed tensor."""
+
+    rank: int
+    step: int
+    layer: int | None
+    site: str
+    # "output", or a side of the adapter ("A", "B").
+    what: str = "output"
+    adapter: int | None = None
+
+
+@dataclass(frozen=True)
+class Locus:
+    """Where a failure is. It stays the same while a case shrinks, and prints as the failure's signature."""
+
+    # A site's name, or "experts" for a whole MoE layer.
+    site: str = ""
+    # What is wrong there, such as a side of the adapter, an entry in the manager's books, or a process's end.
+    aspect: str = ""
+    # An exception's type.
+    exception: str = ""
+    # The innermost function of SGLang. Code that spins has no steady one, so it gives its outermost.
+    function: str = ""
+    outermost_function: str = ""
+    kernel: str = ""
+    argument: str = ""
+    # Of a worker that died. A signal's number is negated.
+    exit_code: int | None = None
+
+    def __str__(self) -> str:
+        if self.kernel:
+            return f"{self.kernel}: {self.argument}" if self.argument else self.kernel
+        words = [word for word in (self.site, self.aspect, self.exception) if word]
+        if self.function:
+            words += ["in", self.function]
+        if self.outermost_function:
+            words += ["under", self.outermost_function]
+        return " ".join(words)
+
+
+StopKind = Literal["crash", "hang", "out-of-bounds", "does-not-compile", "refused", "absent", "error"]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a case ended early."""
+
+    kind: StopKind
+    message: str
+    # The locus as it prints. Given alone, it is taken for the locus's aspect.
+    signature: str = ""
+    rank: int = 0
+    step: int | None = None
+    trace: str = ""
+    # The adapter that was being loaded.
+    adapter: int | None = None
+    # The interpreter gave up on a kernel that the compiler may well accept.
+    ask_compiler: bool = False
+    locus: Locus = Locus()
+    # This rank only lost a peer, whose own stop says more.
+    lost_a_peer: bool = False
+    # The case is absent for want of a newer Triton, not of something in SGLang.
+    environment_mismatch: bool = False
+
+    def __post_init__(self) -> None:
+        if self.locus == Locus():
+            object.__setattr__(self, "locus", Locus(aspect=self.signature))
+        object.__setattr__(self, "signature", str(self.locus))
+
+
+@dataclass(frozen=True)
+class PoolState:
+    """The manager's books after a step, with adapters given by their index in the case."""
+
+    # Adapters that any of the manager's tables still mention, and those that all of them do.
+    mentioned: frozenset[int]
+    loaded: frozenset[int]
+    slots: dict[int, int]
+    # Slots whose two tables disagree about who holds them.
+    disputed_slots: tuple[int, ...] = ()
+    free_slots: int = 0
+    # The manager's count of pinned adapters, if it keeps one.
+    pinned: int | None = None
+    # An idle DP rank kept the routing of the batch before.
+    stale_routing: bool = False
+    # Why SGLang turned the step's load down.
+    refusal: str | None = None
+    # After a load from tensors: how many payloads were sent, and which of them this rank opened.
+    payloads: tuple[int, tuple[int, ...]] | None = None
+    # After a weight update: (stage, module, is a LoRA wrapper, times the stage reached it).
+    visits: tuple[tuple[str, str, bool, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class ParsedFlags:
+    """A launch command as SGLang's own parser reads it. Keys are the names of ServerArgs' fields."""
+
+    # Defaults included.
+    values: dict[str, Any] = field(default_factory=dict)
+    # The spelling of each flag that was given.
+    given: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass
+class Observation:
+    tensors: dict[Spot, NDArray[Any]] = field(default_factory=dict)
+    shapes: dict[Spot, tuple[int, ...]] = field(default_factory=dict)
+    # By rank and step.
+    states: dict[tuple[int, int], PoolState] = field(default_factory=dict)
+    # Inputs that the code under test wrote to.
+    overwritten: list[Spot] = field(default_factory=list)
+    # For each rank that looked: an adapter, one of its stray tensors, and whether the pool holds it.
+    strays: set[tuple[int, int, bool]] = field(default_factory=set)
+    stop: Stop | None = None
+    # The worker must not be used again, as after an illegal access on a GPU.
+    spoiled: bool = False
+    stand_ins: set[str] = field(default_factory=set)
+    launches: int = 0
+    # The distinct specialisations of those launches, as JSON.
+    specialisations: set[str] = field(default_factory=set)
+    # For the packing check: a description of each graph buffer, by packing.
+    buffers: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def absorb(self, other: "Observation") -> None:
+        self.tensors |= other.tensors
+        self.shapes |= other.shapes
+        self.states |= other.states
+        self.overwritten += other.overwritten
+        self.strays |= other.strays
+        self.stop = self.stop or other.stop
+        self.stand_ins |= other.stand_ins
+        self.launches += other.launches
+        self.specialisations |= other.specialisations
+        self.buffers |= other.buffers

@@ -1,0 +1,352 @@
+"""A case: small, frozen, plain data that says everything about one run.
+
+Saved cases must mean the same thing for ever. Add fields only with a default that keeps the old meaning.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from .checks import CheckKind, kinds
+
+Count = Annotated[int, Meta(ge=1, le=1 << 20)]
+Index = Annotated[int, Meta(ge=0, le=1 << 20)]
+Seed = Annotated[int, Meta(ge=0, le=(1 << 32) - 1)]
+
+Dtype = Literal["float16", "bfloat16", "float32"]
+Backend = Literal["triton", "csgmv", "torch_native", "triton_v2"]
+Mode = Literal["prefill", "decode", "verify"]
+Tier = Literal["exact", "real"]
+Aligner = Literal["classic", "virtual", "naive", "torch"]
+
+
+class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
+    """Base of every piece of a case."""
+
+
+class AnyCase(Frozen, frozen=True):
+    """Every case has a `check`, as a field or as a constant of its type."""
+
+    @property
+    def kind(self) -> CheckKind[Any]:
+        return kinds()[self.check]  # type: ignore[attr-defined]
+
+
+class Layer(Frozen, frozen=True):
+    mixer: Literal["attention", "linear", "mamba", "none"] = "attention"
+    ffn: Literal["dense", "moe", "none"] = "dense"
+
+
+class Model(Frozen, frozen=True):
+    family: str = "llama"
+    layers: tuple[Layer, ...] = (Layer(),)
+    hidden: Count = 16
+    heads: Count = 1
+    kv_heads: Count = 1
+    head_size: Count = 8
+    output_gate: bool = False
+    # The attention's projections have biases.
+    attention_bias: bool = False
+    # Width of the dense MLP.
+    inner: Count = 16
+    experts: Index = 0
+    top_k: Index = 0
+    expert_inner: Count = 16
+    # Width of the shared expert beside the routed ones; 0 for none.
+    shared_inner: Index = 0
+    # The shared expert runs inside the MoE kernel, as one more expert.
+    fused_shared_expert: bool = False
+    vocab: Count = 64
+    # Latent attention only.
+    q_latent: Count = 16
+    kv_latent: Count = 16
+    rope_size: Count = 8
+    # Linear-attention and Mamba layers only.
+    state_heads: Count = 1
+    state_key_heads: Count = 1
+    state_size: Count = 8
+    # The experts' base weights are 4-bit integers, laid out for this kernel.
+    packing: Literal["none", "wna16", "marlin"] = "none"
+
+
+class Layout(Frozen, frozen=True):
+    tp: Count = 1
+    ep: Count = 1
+    dp: Count = 1
+    # Sizing and slicing build one rank at a time. Empty means every rank.
+    sampled_ranks: tuple[Index, ...] = ()
+
+    @property
+    def attention_tp(self) -> int:
+        return self.tp // self.dp
+
+    @property
+    def moe_tp(self) -> int:
+        return self.tp // self.ep
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self.sampled_ranks or tuple(range(self.tp))
+
+
+class Server(Frozen, frozen=True):
+    dtype: Dtype = "float16"
+    backend: Backend = "triton"
+    chunk: Count = 16
+    virtual_experts: bool = False
+    max_rank: Count = 1
+    slots: Count = 2
+    eviction: Literal["lru", "fifo"] = "lru"
+    # How --lora-target-modules is given. "omitted" leaves it out, and "inferred" --max-lora-rank as well.
+    targets: Literal["listed", "all", "inferred", "omitted"] = "listed"
+    # The list to give. Empty means what the adapters need.
+    listed_targets: tuple[str, ...] = ()
+    # --experts-shared-outer-loras, as opposed to detection from the start-up adapters.
+    declare_shared_outer: bool = False
+    strict_loading: bool = False
+    # Largest batch of the decode graph; 0 for no graph.
+    graph_batch: Index = 0
+    # The MoE graph buffers are first sized for this many more requests, as before the KV cache is measured.
+    graph_surplus: Index = 0
+    # Largest token count of the prefill graph; 0 for no graph.
+    graph_tokens: Index = 0
+    # On a CPU, the device name that SGLang's tile tables are looked up by.
+    tiles_of: str = "cpu"
+    # Latent attention folds kv_b_proj into its queries and outputs in a prefill too, as it does in a decode.
+    absorb_prefill: bool = False
+    # csgmv may split long sums, which an environment variable allows.
+    split_k: bool = False
+    # The LM head scores this many rows at a time; 0 leaves SGLang's default.
+    logit_chunk: Index = 0
+    # Further slots that come before the case's own, held by adapters that it never uses. Enough of them put
+    # its weights past element 2**31 of the pool.
+    slots_before: Index = 0
+    # --moe-dense-tp-size 1: every rank holds the whole of a MoE model's dense MLPs.
+    whole_dense_mlps: bool = False
+    # There is no model and no manager. The MoE hooks are handed their buffers and their routing directly.
+    bare: bool = False
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots_before + self.slots
+
+
+class Override(Frozen, frozen=True):
+    """One entry of PEFT's rank_pattern or alpha_pattern."""
+
+    # One of the adapter's targets.
+    target: str
+    value: Annotated[float, Meta(gt=0, le=1 << 20)]
+
+
+class Stray(Frozen, frozen=True):
+    """A tensor of an adapter for something that the reference has no site for, such as a router."""
+
+    key: str
+    shape: Annotated[tuple[Annotated[int, Meta(ge=1, le=1 << 12)], ...], Meta(max_length=2)]
+
+
+class Adapter(Frozen, frozen=True):
+    rank: Count = 1
+    alpha: Annotated[float, Meta(gt=0, le=1 << 20)] = 1.0
+    targets: tuple[str, ...] = ()
+    # Layers that carry weights. Empty means all.
+    layers: tuple[Index, ...] = ()
+    # numbered: a tensor for each expert. packed: one 3-D tensor. peft: PEFT's target_parameters form.
+    expert_format: Literal["numbered", "packed", "peft"] = "numbered"
+    # All experts share gate and up's A, and down's B.
+    shared_outer: bool = False
+    # In the numbered format, the shared side is saved as expert 0's.
+    outer_as_expert_0: bool = False
+    # Experts that carry weights, in the numbered format. Empty means all.
+    experts: tuple[Index, ...] = ()
+    # One qkv_proj or gate_up_proj tensor pair with a single A, in place of one pair for each part.
+    fused: bool = False
+    # 0 is model order, 1 its reverse, anything else a shuffle. A safetensors file sorts its keys.
+    key_order: Index = 0
+    # Pairs of a key and the key to save it under. "{}" stands for an expert's number.
+    renames: tuple[tuple[str, str], ...] = ()
+    # How adapter_config.json names the targets.
+    target_spelling: Literal["names", "paths", "all-linear", "regex"] = "names"
+    # Entries of adapter_config.json to write as given here, each with its value as JSON.
+    settings: tuple[tuple[str, str], ...] = ()
+    strays: Annotated[tuple[Stray, ...], Meta(max_length=64)] = ()
+    # The adapter comes with a token that the base model lacks.
+    adds_a_token: bool = False
+    source: Literal["safetensors", "bin", "tensors", "bucket"] = "safetensors"
+    stored_as_float32: bool = False
+    rslora: bool = False
+    rank_pattern: tuple[Override, ...] = ()
+    alpha_pattern: tuple[Override, ...] = ()
+    # Non-gated experts keep their first matrix under the checkpoint's name, up_proj, and not as gate_proj.
+    plain_up_name: bool = False
+    # A bank of shared experts is saved as one wide MLP, which is shared-outer by its nature.
+    flat_shared: bool = False
+    # PEFT saves the base weights of an adapted embedding table or LM head beside the update.
+    base_copies: bool = False
+    at_startup: bool = True
+    pinned: bool = False
+
+
+class Request(Frozen, frozen=True):
+    # An index into the case's adapters; None asks for the base model.
+    adapter: Index | None = 0
+    tokens: Index = 1
+    dp_rank: Index = 0
+
+
+class Batch(Frozen, frozen=True, tag="batch", tag_field="step"):
+    requests: tuple[Request, ...] = (Request(),)
+    mode: Mode = "prefill"
+    # DP ranks that decode while the others prefill.
+    decoding_ranks: tuple[Index, ...] = ()
+    # Experts that receive tokens. Empty means all.
+    busy_experts: tuple[Index, ...] = ()
+    # Some routes are -1, as for an expert on another rank.
+    remote_routes: bool = False
+    # If the batch fits a graph: how many requests (decode) or tokens (prefill) larger that graph is.
+    graph_padding: Index = 0
+    # Prefill scores every token, not just each request's last.
+    scores_prompt: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return sum(request.tokens for request in self.requests)
+
+    def on_rank(self, dp_rank: int) -> tuple[Request, ...]:
+        return tuple(request for request in self.requests if request.dp_rank == dp_rank)
+
+    def mode_on(self, dp_rank: int) -> Mode:
+        return "decode" if dp_rank in self.decoding_ranks else self.mode
+
+
+Flaw = Literal["missing-file", "rank-too-large", "dora", "added-tokens", "payload-count", "replicas"]
+
+
+class Load(Frozen, frozen=True, tag="load", tag_field="step"):
+    adapter: Index = 0
+    # Load under the name of an earlier adapter, which has been unloaded.
+    name_of: Index | None = None
+    # What is wrong with the request. SGLang must refuse it and keep nothing of it.
+    flaw: Flaw | None = None
+
+
+class Unload(Frozen, frozen=True, tag="unload", tag_field="step"):
+    adapter: Index = 0
+
+
+class Update(Frozen, frozen=True, tag="update", tag_field="step"):
+    """Sends the case's base weights to a server that started with others."""
+
+    chunks: Count = 1
+    # 0 is model order, 1 its reverse, anything else a shuffle.
+    order: Index = 0
+
+
+Step = Batch | Load | Unload | Update
+
+
+class Compilation(Frozen, frozen=True):
+    """Also compile what the case launches of one kernel, for a GPU that need not be there."""
+
+    kernel: str
+    architecture: Annotated[str, Meta(pattern=r"^(sm[0-9]{2,3}|gfx[0-9a-f]{3,4})$")] = "sm90"
+
+
+class ServingCase(AnyCase, frozen=True, tag="serving", tag_field="type"):
+    """A model behind a LoRAManager, and what happens to it."""
+
+    # The name of a kind of check.
+    check: str
+    model: Model = Model()
+    layout: Layout = Layout()
+    server: Server = Server()
+    adapters: tuple[Adapter, ...] = ()
+    steps: tuple[Step, ...] = ()
+    tier: Tier = "exact"
+    seed: Seed = 0
+    compilation: Compilation | None = None
+
+    @property
+    def batches(self) -> tuple[Batch, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Batch))
+
+    @property
+    def live(self) -> bool:
+        """Whether all ranks run at once and talk to each other."""
+        return self.kind.live
+
+    @property
+    def max_rank(self) -> int:
+        """The pool's, which the server may have inferred."""
+        if self.server.targets != "inferred":
+            return self.server.max_rank
+        return max((adapter.rank for adapter in self.adapters if adapter.at_startup), default=0)
+
+    @property
+    def pool_is_shared_outer(self) -> bool:
+        return self.server.declare_shared_outer or any(a.shared_outer and a.at_startup for a in self.adapters)
+
+    def absorbs(self, batch: Batch) -> bool:
+        """Whether latent attention folds kv_b_proj into its queries and outputs for this batch."""
+        return batch.mode != "prefill" or self.server.absorb_prefill
+
+    def graph_size(self, batch: Batch) -> int | None:
+        """The size of the captured graph that runs this batch, in a prefill's tokens or a rank's requests."""
+        if batch.mode == "prefill":
+            size, limit = batch.tokens, self.server.graph_tokens
+        else:
+            size = max(len(batch.on_rank(rank)) for rank in range(self.layout.dp))
+            limit = self.server.graph_batch
+        return min(size + batch.graph_padding, limit) if size <= limit else None
+
+
+class Segment(Frozen, frozen=True):
+    slot: Index = 0
+    tokens: Index = 1
+
+
+class MappingStep(Frozen, frozen=True):
+    segments: tuple[Segment, ...] = ()
+    # Positions after the last segment: other ranks' tokens.
+    foreign: Index = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(segment.tokens for segment in self.segments) + self.foreign
+
+
+class MappingCase(AnyCase, frozen=True, tag="mapping", tag_field="type"):
+    """Calls of the function that gives each token its adapter's slot."""
+
+    check: ClassVar[str] = "mapping"
+
+    path: Literal["fallback", "kernel"] = "fallback"
+    # The LoRA rank in each slot; 0 for the base model.
+    slot_ranks: tuple[Index, ...] = (1,)
+    steps: tuple[MappingStep, ...] = (MappingStep(),)
+    # Length of the buffer that all steps reuse, as under a graph; 0 lets each step allocate.
+    buffer: Index = 0
+    compilation: Compilation | None = None
+
+
+class AlignmentCase(AnyCase, frozen=True, tag="alignment", tag_field="type"):
+    """One call of an aligner, which sorts routes into blocks of one expert each."""
+
+    check: ClassVar[str] = "alignment"
+
+    # classic: sorts by adapter, then by expert. virtual: sorts by virtual expert. naive and torch: the same
+    # two, as SGLang also has them in Python.
+    path: Aligner = "classic"
+    experts: Count = 1
+    top_k: Count = 1
+    block: Count = 16
+    slots: Count = 1
+    segments: tuple[Segment, ...] = (Segment(),)
+    # Some routes are -1, and some are the first id past the last expert.
+    remote_routes: bool = False
+    routes_past_end: bool = False
+    seed: Seed = 0
+
+
+Case = ServingCase | MappingCase | AlignmentCase

@@ -1,0 +1,3 @@
+"""Takes a case to its verdict, and verdicts to a report."""
+
+from .. import moved as moved

@@ -1,0 +1,92 @@
+"""Says of one release or commit whether it has a given fault, and remembers that across interruptions."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ...cases.types import Case
+from ..errors import CannotTest, one_line
+from ..evaluate import evaluator
+from ..failures import Kind, Outcome
+from ..reports.disk import write_whole
+from ..targets import Target, cache
+
+State = Literal["good", "bad", "skip"]
+
+
+class Revision(NamedTuple):
+    # A release's number or a commit's hash.
+    id: str
+    label: str
+    checked_out: Callable[[], AbstractContextManager[Target]]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    state: State
+    reason: str = ""
+
+
+class Progress(msgspec.Struct):
+    """What is being bisected, and every answer so far by revision."""
+
+    case: Case | None = None
+    fault: tuple[Kind, str] | None = None
+    answers: dict[str, Answer] = {}
+
+
+def classify(outcome: Outcome, fault: tuple[Kind, str]) -> Answer:
+    if any(found.key == fault for found in outcome.failures):
+        return Answer("bad")
+    if outcome.failures:
+        return Answer("skip", "fails in another way: {} at {}".format(*outcome.failures[0].key))
+    if outcome.verdict == "pass":
+        return Answer("good")
+    label = "could not test" if outcome.verdict == "error" else outcome.verdict
+    return Answer("skip", f"{label}: {one_line(outcome.reason)[:200]}")
+
+
+def outcomes(revision: Revision, cases: list[Case]) -> list[Outcome]:
+    """A revision that cannot be imported is an outcome. A download that fails is not, and ends the search."""
+    with revision.checked_out() as target:
+        try:
+            with evaluator(target) as judge:
+                return [judge.confirmed(case) for case in cases]
+        except CannotTest as error:
+            return [Outcome("error", reason=str(error).replace(f" from {target.root}", ""))] * len(cases)
+
+
+class Tester:
+    def __init__(self, question: object, show: Callable[[str], None]) -> None:
+        """The same `question` picks up where an unfinished search left off."""
+        name = hashlib.sha256(json.dumps(question).encode()).hexdigest()[:16]
+        self._path, self._show = cache.folder("bisect") / f"{name}.json", show
+        self.progress = Progress()
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            self.progress = msgspec.json.decode(self._path.read_bytes(), type=Progress)
+            show(f"resuming: {len(self.progress.answers)} revisions are already tested")
+
+    def note(self, revision: Revision, answer: Answer, suffix: str = "") -> None:
+        self.progress.answers[revision.id] = answer
+        # With a read-only cache, the search only cannot be resumed.
+        with contextlib.suppress(CannotTest):
+            write_whole(self._path, msgspec.json.encode(self.progress))
+        self._show(f"{answer.state:<5} {revision.label}{suffix}")
+        if answer.reason:
+            self._show(f"      {answer.reason}")
+
+    def __call__(self, revision: Revision, left: int | None = None) -> Answer:
+        case, fault, answers = self.progress.case, self.progress.fault, self.progress.answers
+        assert case and fault
+        if revision.id not in answers:
+            suffix = "" if left is None else f"  ({left} candidates)"
+            self.note(revision, classify(outcomes(revision, [case])[0], fault), suffix)
+        return answers[revision.id]
+
+    def forget(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()

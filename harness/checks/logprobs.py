@@ -1,0 +1,91 @@
+"""Each token's logprob is what a trainer computes. A finding names the first layer that diverges."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...cases.activations import BASE
+from ...cases.observations import Locus, Observation, Spot
+from ...cases.types import Batch, ServingCase
+from ...cases.wording import whose
+from ...models.family import Rules
+from ..failures import Drift, Failure, Outcome
+from .base import ServingCheck, something_runs
+from .shared.tensors import picture
+
+if TYPE_CHECKING:
+    from ...reference.trainer import Prompt
+
+_LOCUS = Locus(aspect="logprobs")
+
+
+def _first_divergence(case: ServingCase, prompt: "Prompt", seen: Observation, spot: Spot) -> str:
+    for layer in range(len(case.model.layers)):
+        got = seen.tensors.get(Spot(spot.rank, spot.step, layer, "hidden"))
+        if got is not None and prompt.diverges(layer, got[prompt.local_rows]):
+            return f"layer {layer} is the first that diverges"
+    return "no decoder layer diverges, which leaves the LM head"
+
+
+def _compare_prompt(
+    case: ServingCase, prompt: "Prompt", seen: Observation, spot: Spot
+) -> tuple[Drift, Failure | None]:
+    got, rank, step = seen.tensors[spot][prompt.local_rows], spot.rank, spot.step
+    if got.shape != prompt.logprobs.shape:
+        return Drift(), Failure(
+            "wrong-shape", _LOCUS, f"rank {rank}: logprobs are missing", rank=rank, step=step
+        )
+    difference = np.abs(got - prompt.logprobs)
+    bounded = difference[np.isfinite(prompt.bounds)]
+    drift = Drift(float(bounded.max()), float(bounded.mean()), bounded.size) if bounded.size else Drift()
+    # Written so that NaN counts as different.
+    wrong = ~(difference <= prompt.bounds)
+    if not wrong.any():
+        return drift, None
+    token, adapter = int(np.argmax(wrong)), BASE if prompt.request.adapter is None else prompt.request.adapter
+    message = (
+        f"rank {rank}, step {step}, token {prompt.local_rows.start + token} ({whose(adapter)}): "
+        f"logprob {got[token]:.6g}, expected {prompt.logprobs[token]:.6g} within {prompt.bounds[token]:.2g}\n"
+        f"largest difference {drift.largest:.3g}, mean {drift.mean:.3g}; "
+        f"{_first_divergence(case, prompt, seen, spot)}"
+    )
+    return drift, Failure("wrong-value", _LOCUS, message, adapter, rank, step, picture(wrong[None]))
+
+
+class Logprobs(ServingCheck):
+    name = "logprobs"
+    live = True
+    whole_model = True
+    weights = "unit-rows"
+
+    def own_rules(self, case: ServingCase) -> Rules:
+        yield from something_runs(case)
+        yield not (case.server.graph_batch or case.server.graph_tokens), "logprobs are taken without graphs"
+        for batch in case.batches:
+            yield all(request.tokens for request in batch.requests), "logprobs need a token in every request"
+            whole = batch.mode == "prefill" and batch.scores_prompt and not batch.decoding_ranks
+            yield whole, "logprobs score whole prompts"
+
+    def compare(self, case: ServingCase, seen: Observation, outcome: Outcome) -> None:
+        if not seen.tensors:
+            return
+        # Imported here because it brings in torch and transformers.
+        from ...reference.trainer import Trainer
+
+        trainer, outcome.drift = Trainer(case), Drift()
+        for step, batch in enumerate(case.steps):
+            if not isinstance(batch, Batch) or not any(spot.step == step for spot in seen.tensors):
+                continue
+            for prompt in trainer.prompts(step):
+                outcome.effective |= prompt.shows_an_effect()
+                for rank in range(case.layout.tp):
+                    spot = Spot(rank, step, None, "logprobs")
+                    if rank // case.layout.attention_tp == prompt.request.dp_rank and spot in seen.tensors:
+                        drift, failure = _compare_prompt(case, prompt, seen, spot)
+                        if np.isfinite(drift.largest):
+                            outcome.drift += drift
+                        if failure:
+                            outcome.failures.append(failure)
+
+
+CHECK = Logprobs()

@@ -1,0 +1,108 @@
+"""Each token maps to its adapter's slot, and a position that no segment covers to none."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...cases import wording
+from ...cases.checks import Size
+from ...cases.observations import Locus, Observation, Spot
+from ...cases.types import MappingCase
+from ...models.family import Rules
+from ...reference import routing
+from ..failures import Failure, Outcome
+from .base import Check
+from .shared.tensors import picture
+
+# What a message calls one entry, by the aspect of the failure.
+_ENTRY = {
+    "tokens": "token",
+    "foreign": "foreign token",
+    "without segments": "foreign token",
+    "tail": "position past the tokens,",
+    "enabled": "slot",
+}
+
+
+def _compare(
+    seen: Observation,
+    step: int,
+    name: str,
+    allowed: list[set[int]],
+    stretches: dict[str, range] | None = None,
+) -> Iterator[Failure]:
+    """`stretches` splits the tensor into aspects that fail apart."""
+    got = seen.tensors.get(Spot(0, step, None, "mapping", name))
+    if got is None:
+        return
+    if got.shape != (len(allowed),):
+        message = f"step {step}: {name} has {got.size} entries, not {len(allowed)}"
+        yield Failure("wrong-shape", Locus("mapping", name), message, step=step)
+        return
+    wrong = [value not in options for value, options in zip(got.tolist(), allowed, strict=True)]
+    for aspect, positions in (stretches or {name: range(len(allowed))}).items():
+        first = next((position for position in positions if wrong[position]), None)
+        if first is not None:
+            message = (
+                f"step {step}, {_ENTRY[aspect]} {first}: expected {max(allowed[first])}, got {got[first]}"
+            )
+            yield Failure(
+                "wrong-value",
+                Locus("mapping", aspect),
+                message,
+                step=step,
+                picture=picture(np.array([wrong])),
+            )
+
+
+class Mapping(Check[MappingCase]):
+    name = MappingCase.check
+
+    def rules(self, case: MappingCase) -> Rules:
+        yield case.slot_ranks and case.steps, "a mapping case needs a slot and a step"
+        for step in case.steps:
+            yield (
+                all(segment.slot < len(case.slot_ranks) for segment in step.segments),
+                "a segment's slot is not there",
+            )
+            yield not case.buffer or step.tokens <= case.buffer, "a step does not fit the buffer"
+
+    def sizes(self, case: MappingCase, device: str) -> Iterator[Size]:
+        yield Size("slots", len(case.slot_ranks), 1 << 12)
+        yield Size("steps", len(case.steps), 1 << 8)
+        yield Size("segments", sum(len(step.segments) for step in case.steps), 1 << 12)
+        padded = 0
+        for step in case.steps:
+            # The kernel gives every segment the room of the longest.
+            longest = max((segment.tokens for segment in step.segments), default=0)
+            padded += max(len(step.segments) * longest + step.foreign, case.buffer)
+        yield Size("positions, with each step's segments padded to its longest", padded, 1 << 21)
+
+    def facts(self, case: MappingCase, adapter: int | None) -> set[str]:
+        flags = {"foreign-tokens": any(step.foreign for step in case.steps), "reused-buffer": case.buffer}
+        return {f"path={case.path}", *(name for name, holds in flags.items() if holds)}
+
+    def possible_facts(self) -> set[str]:
+        return {"path=fallback", "path=kernel", "foreign-tokens", "reused-buffer"}
+
+    def describe(self, case: MappingCase) -> Iterator[str]:
+        yield f"token mapping: {wording.settings(case, ('path', 'slot_ranks'), ('steps',))}"
+        for index, step in enumerate(case.steps):
+            segments = wording.listed(
+                [f"{segment.tokens} in slot {segment.slot}" for segment in step.segments]
+            )
+            yield f"step {index}: local tokens: {segments or 'none'}; foreign tokens: {step.foreign}"
+
+    def judge(self, case: MappingCase, seen: Observation, outcome: Outcome) -> None:
+        outcome.effective = any(step.tokens for step in case.steps) and not seen.stop
+        for index, step in enumerate(case.steps):
+            # With no segment SGLang takes a path of its own, which a known fault of the others must not excuse.
+            foreign, local = "foreign" if step.segments else "without segments", step.tokens - step.foreign
+            stretches = {"tokens": range(local), foreign: range(local, step.tokens)}
+            tail = [{routing.NO_ADAPTER}] * (case.buffer - step.tokens)
+            outcome.failures += _compare(seen, index, "tokens", routing.allowed_slots(case, step), stretches)
+            outcome.failures += _compare(seen, index, "enabled", routing.allowed_flags(case, step))
+            outcome.failures += _compare(seen, index, "tail", tail)
+
+
+CHECK = Mapping()

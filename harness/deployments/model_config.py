@@ -1,0 +1,114 @@
+"""Turns a Hugging Face config into a model at its true size."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...cases.inputs import BadInput
+from ...cases.types import Dtype, Model
+from ...cases.validity import model_problem
+from ...models.family import Family
+from ...models.published import CannotBuild, PublishedConfig
+from ...models.registry import FAMILIES
+from ..errors import CannotTest, one_line
+
+
+@dataclass(frozen=True)
+class GivenModel:
+    model: Model
+    dtype: Dtype
+    # What the config has that the check leaves out.
+    untested: tuple[str, ...]
+
+
+def _fetched(name: str) -> Path:
+    # Imported here, since only a model id needs it. It comes with transformers.
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:
+        reason = one_line(str(error).strip().partition("\n")[0])[:200]
+        raise BadInput(
+            f"{name} is no file or folder, and its config cannot be fetched from Hugging Face: {reason}"
+        ) from None
+
+
+def _located(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        below = sorted(path.glob("*/config.json"))
+        return below[0] if len(below) == 1 and not (path / "config.json").exists() else path / "config.json"
+    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".json")
+    return _fetched(name) if is_id and not path.exists() else path
+
+
+def _without_task(architecture: str) -> str:
+    return re.sub("For(CausalLM|ConditionalGeneration)$", "", architecture)
+
+
+def _family(config: PublishedConfig) -> Family:
+    listed = config.outer.get("architectures") or config.values.get("architectures")
+    name = str(listed[0] if isinstance(listed, list) and listed else config.values.get("model_type") or "")
+    if not name:
+        raise BadInput(f"{config.path} is not a model config: it has neither architectures nor a model_type")
+    runnable = [family for family in FAMILIES.values() if not family.pool_only]
+    by_class = {_without_task(known): family for family in runnable for known in family.architectures}
+    by_type = {known: family for family in runnable for known in (family.name, *family.other_model_types)}
+    found = by_class.get(_without_task(name)) or by_type.get(name)
+    if found is None:
+        raise CannotBuild(f"the architecture {name[:80]}; it knows {', '.join(by_class)}")
+    return found
+
+
+def _fields(config: PublishedConfig) -> dict[str, Any]:
+    family = _family(config)
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    fields: dict[str, Any] = {
+        "family": family.name,
+        "hidden": hidden,
+        "heads": heads,
+        "kv_heads": config.count("num_key_value_heads", default=heads),
+        "head_size": config.count("head_dim", "attention_head_dim", default=max(1, hidden // heads)),
+        "vocab": config.count("vocab_size"),
+    }
+    fields |= family.read_config(config)
+    kinds = {layer.ffn for layer in fields["layers"]}
+    if "dense" in kinds:
+        fields["inner"] = config.count("intermediate_size")
+    if "moe" not in kinds:
+        return fields | {"shared_inner": 0}
+    return fields | {
+        "experts": config.count("num_experts", "n_routed_experts", "num_local_experts"),
+        "top_k": config.count("num_experts_per_tok", "experts_per_token"),
+        "expert_inner": config.count("moe_intermediate_size", "intermediate_size"),
+    }
+
+
+def _model(config: PublishedConfig) -> Model:
+    try:
+        model = msgspec.convert(msgspec.to_builtins(_fields(config)), Model)
+    except msgspec.ValidationError as error:
+        raise CannotBuild(f"a model of these sizes: {error}") from None
+    if reason := model_problem(model):
+        raise CannotBuild(f"this model: {reason}")
+    return model
+
+
+def read(name: str) -> GivenModel:
+    config = PublishedConfig(_located(name))
+    try:
+        model = _model(config)
+    except CannotBuild as error:
+        raise CannotTest(f"the suite cannot build {error} (in {config.path})") from None
+    # SGLang serves a float32 checkpoint in float16.
+    dtype: Dtype = (
+        "bfloat16"
+        if "bfloat16" in (config.values.get("dtype"), config.values.get("torch_dtype"))
+        else "float16"
+    )
+    left_out = {"quantization_config": "quantized base weights", "tie_word_embeddings": "tied embeddings"}
+    return GivenModel(model, dtype, tuple(text for key, text in left_out.items() if config.values.get(key)))

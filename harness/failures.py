@@ -1,0 +1,91 @@
+"""What came of one case."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Struct
+
+from ..cases.observations import Locus
+
+Kind = Literal[
+    "wrong-value",
+    "wrong-shape",
+    "wrong-state",
+    "out-of-bounds",
+    "crash",
+    "hang",
+    "does-not-compile",
+    "dropped-weights",
+]
+# Of an adapter's tensors for modules that the reference has no site for.
+OTHER_TENSORS = Locus(aspect="other tensors")
+
+
+class Failure(Struct, frozen=True):
+    kind: Kind
+    locus: Locus
+    message: str
+    # The adapter that it is about: an index, -1 for the base model, or None if that is not known.
+    adapter: int | None = None
+    # Where it was first seen, as far as that is known.
+    rank: int | None = None
+    step: int | None = None
+    # Which outputs differ, a text row for each token: "x" differs and "." agrees.
+    picture: tuple[str, ...] = ()
+    trace: str = ""
+    # The parts of the site that differ, such as "v_proj".
+    parts: tuple[str, ...] = ()
+
+    @property
+    def signature(self) -> str:
+        """How the locus prints. Known-findings files match against it."""
+        return str(self.locus)
+
+    @property
+    def key(self) -> tuple[Kind, str]:
+        """Failures that print alike count as one."""
+        return self.kind, self.signature
+
+    @property
+    def is_stop(self) -> bool:
+        """Whether it cut the case short."""
+        return self.kind in ("crash", "hang", "does-not-compile", "out-of-bounds")
+
+
+def not_recurring(found: Failure) -> str:
+    return f"a {found.kind} at {found.signature} did not recur in a fresh worker"
+
+
+class Drift(Struct, frozen=True):
+    """Absolute differences in logprobs."""
+
+    largest: float = 0.0
+    mean: float = 0.0
+    tokens: int = 0
+
+    def __add__(self, other: "Drift") -> "Drift":
+        tokens = self.tokens + other.tokens
+        mean = (self.mean * self.tokens + other.mean * other.tokens) / max(tokens, 1)
+        return Drift(max(self.largest, other.largest), mean, tokens)
+
+
+@dataclass
+class Outcome:
+    verdict: Literal["pass", "finding", "refused", "absent", "error"] = "pass"
+    failures: list[Failure] = field(default_factory=list)
+    # Why the case was refused, absent or an error.
+    reason: str = ""
+    trace: str = ""
+    # Whether the case could have failed: somewhere an adapter's effect is above the bound.
+    effective: bool = False
+    stand_ins: set[str] = field(default_factory=set)
+    launches: int = 0
+    specialisations: set[str] = field(default_factory=set)
+    drift: Drift | None = None
+    # The case is absent for want of a newer Triton, not of something in SGLang.
+    environment_mismatch: bool = False
+
+    @property
+    def discrepancies(self) -> list[Failure]:
+        """Another name for `failures`."""
+        return self.failures

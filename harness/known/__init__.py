@@ -1,0 +1,117 @@
+"""Known findings: faults that are on record, and so do not fail a run."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from packaging.version import Version
+
+from ...cases import files
+from ...cases.facts import all_facts, facts, is_fact
+from ...cases.inputs import BadInput, read_toml
+from ...cases.types import Case, Frozen
+from ..failures import Failure, Kind
+from ..targets import as_release
+
+FORMAT = 1
+BUILT_IN = Path(__file__).parents[2] / "fixtures" / "known-findings.toml"
+
+
+class Symptom(Frozen, frozen=True):
+    kinds: tuple[Kind, ...]
+    # A regular expression for the whole signature.
+    signature: str
+    # Further conditions, for this symptom alone.
+    when: tuple[str, ...] = ()
+
+
+class Entry(Frozen, frozen=True):
+    id: str
+    summary: str
+    # Facts that must all hold of the case. "!" negates one.
+    when: tuple[str, ...]
+    symptoms: tuple[Symptom, ...]
+    # Case files that show the fault, relative to the known-findings file.
+    pinned: tuple[str, ...]
+    first_seen: str | None = None
+    fixed_in: str | None = None
+    upstream: str | None = None
+    workaround: str | None = None
+    # On a GPU the fault is a race, so a case may show it one time and not the next.
+    race: bool = False
+
+    def applies_to(self, version: Version | None) -> bool:
+        """A target with no version is newer than every release."""
+        return self.fixed_in is None or (version is not None and version < Version(self.fixed_in))
+
+    def covers(self, case: Case, found: Failure) -> bool:
+        alike = [
+            s for s in self.symptoms if found.kind in s.kinds and re.fullmatch(s.signature, found.signature)
+        ]
+        holding = facts(case, found.adapter) if alike else frozenset()
+        return any(
+            all(
+                (fact.removeprefix("!") in holding) != fact.startswith("!")
+                for fact in self.when + symptom.when
+            )
+            for symptom in alike
+        )
+
+
+class _File(Frozen, frozen=True):
+    format: int
+    finding: tuple[Entry, ...] = ()
+
+
+@dataclass(frozen=True)
+class KnownFindings:
+    entries: tuple[Entry, ...]
+    # By entry id.
+    pinned: dict[str, list[Case]]
+
+    def explaining(self, case: Case, found: Failure, version: Version | None) -> list[Entry]:
+        return [entry for entry in self.entries if entry.applies_to(version) and entry.covers(case, found)]
+
+    def first_id(self, case: Case, found: Failure, version: Version | None) -> str | None:
+        return next((entry.id for entry in self.explaining(case, found, version)), None)
+
+
+NONE = KnownFindings((), {})
+
+
+def _problem(entry: Entry) -> str | None:
+    conditions = [*entry.when, *(fact for symptom in entry.symptoms for fact in symptom.when)]
+    for fact in conditions:
+        if not is_fact(name := fact.removeprefix("!")):
+            nearest = difflib.get_close_matches(name, all_facts(), n=1)
+            return f"{fact!r} is not a fact about a case" + (f"; {nearest[0]!r} is" if nearest else "")
+    if not (entry.symptoms and entry.pinned):
+        return "it needs a symptom and a pinned case"
+    if entry.first_seen and as_release(entry.first_seen) is None:
+        return f"first_seen = {entry.first_seen!r} is not a release"
+    if entry.fixed_in is not None and as_release(entry.fixed_in) is None:
+        return f"fixed_in = {entry.fixed_in!r} is not a release; leave it out while the fault is open"
+    for symptom in entry.symptoms:
+        try:
+            re.compile(symptom.signature)
+        except re.error as error:
+            return f"the signature {symptom.signature!r} is not a regular expression: {error}"
+    return None
+
+
+def load(path: Path = BUILT_IN) -> KnownFindings:
+    document = read_toml(path, "known-findings file")
+    if document.get("format") != FORMAT:
+        raise BadInput(f"the known-findings file {path} must say `format = {FORMAT}`")
+    try:
+        entries = msgspec.convert(document, _File).finding
+    except msgspec.ValidationError as error:
+        raise BadInput(f"the known-findings file {path} is damaged: {error}") from None
+    pinned: dict[str, list[Case]] = {}
+    for entry in entries:
+        if reason := "its id is used twice" if entry.id in pinned else _problem(entry):
+            raise BadInput(f"{path}: finding {entry.id!r}: {reason}")
+        pinned[entry.id] = [files.load(path.parent / name) for name in entry.pinned]
+    return KnownFindings(entries, pinned)

@@ -1,0 +1,72 @@
+"""What came of one property. It travels between pytest's processes as JSON."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct, field
+
+from ...cases.types import Case
+from ..failures import Drift, Failure, Outcome
+
+Verdict = Literal["pass", "finding", "known", "refused", "absent", "error", "interrupted"]
+
+
+class Finding(Struct):
+    case: Case
+    failure: Failure
+    known: str | None = None
+    pinned: bool = False
+    # False only if the property was cut short before the case could be run again in a fresh worker.
+    confirmed: bool = True
+    # How long the property had run, and how many cases, when it first met this fault.
+    seconds: float = 0.0
+    after_cases: int = 0
+
+
+class PropertyResult(Struct):
+    name: str
+    verdict: Verdict = "interrupted"
+    cases: int = 0
+    # Of those: how many launched a Triton kernel, and how many could have failed.
+    kernel_cases: int = 0
+    effective: int = 0
+    outcomes: dict[str, int] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    # Why cases were refused, absent or errors, with how many each.
+    reasons: dict[str, int] = field(default_factory=dict)
+    # Why the verdict is `error`, and a case that shows it.
+    error: str | None = None
+    error_case: Case | None = None
+    # Known findings whose pinned cases no longer fail.
+    fixed: list[str] = field(default_factory=list)
+    stand_ins: set[str] = field(default_factory=set)
+    # A short hash of each distinct kernel specialisation that was compiled.
+    compiled: set[str] = field(default_factory=set)
+    drift: Drift | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    def abort(self, reason: str) -> None:
+        """The property cannot go on. What it has found stays."""
+        has_finding = any(finding.confirmed and not finding.known for finding in self.findings)
+        self.verdict, self.error = "finding" if has_finding else "error", reason
+
+
+def of_one_case(
+    name: str, case: Case, outcome: Outcome, known_as: Callable[[Failure], str | None]
+) -> PropertyResult:
+    findings = [Finding(case, found, known_as(found)) for found in outcome.failures]
+    all_known = findings and all(finding.known for finding in findings)
+    return PropertyResult(
+        name,
+        "known" if all_known else outcome.verdict,
+        cases=1,
+        kernel_cases=1 if outcome.launches else 0,
+        effective=1 if outcome.effective else 0,
+        outcomes={outcome.verdict: 1},
+        findings=findings,
+        reasons={outcome.reason: 1} if outcome.reason else {},
+        error=outcome.reason if outcome.verdict == "error" else None,
+        stand_ins=outcome.stand_ins,
+        drift=outcome.drift,
+    )

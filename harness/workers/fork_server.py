@@ -1,0 +1,171 @@
+"""The process that imports SGLang once, and forks a worker for each connection.
+
+It lives for as long as its standard input is open, so it cannot outlast the run that started it.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import os
+import runpy
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ..errors import one_line
+from .messages import Compile, Hello, ParseFlags, Ready
+
+_IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
+
+_SECONDS_BETWEEN_TRIMS = 2.0
+
+
+def _trim_heap() -> None:
+    """torch's aligned allocations leave holes that glibc neither reuses nor returns: 300 kB for each case."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class ForkServer:
+    def __init__(self, home: Path, root: Path, device: str, bytecode: Path) -> None:
+        self.home, self.root, self.device, self.bytecode = home, root, device, bytecode
+        self.failure: str | None = None
+        self.imports_in_each_worker = device == "cuda" and _IMPORT_LATE in os.environ
+
+    def _import(self) -> None:
+        try:
+            from ...kernels.bridge import startup
+
+            startup.import_sglang(self.root, self.device, self.bytecode)
+            if self.device == "cpu":
+                from ...kernels import runner
+
+                runner.warm_up(runner.Place(self.root, self.device, self.home))
+        except BaseException as error:
+            traceback.print_exc()
+            self.failure = (
+                f"cannot import SGLang from {self.root}: {type(error).__name__}: {one_line(error)[:300]}"
+            )
+
+    def _import_without_starting_cuda(self) -> None:
+        from ...kernels import cuda_fork
+
+        if self.imports_in_each_worker:
+            # These leave CUDA alone, and are half of the import.
+            for name in ("torch._dynamo", "transformers.configuration_utils"):
+                importlib.import_module(name)
+            return
+        try:
+            with cuda_fork.answering_queries():
+                self._import()
+        except cuda_fork.NoGpu as error:
+            self.failure = str(error)
+            return
+        if not cuda_fork.children_can_use_cuda():
+            # This release started CUDA after all. Importing anew in each worker is slow, but always works.
+            os.execve(sys.executable, sys.orig_argv, os.environ | {_IMPORT_LATE: "1"})
+
+    def _prepare_worker(self, hello: Hello) -> Ready:
+        if self.imports_in_each_worker:
+            self._import()
+        if self.failure:
+            return Ready(os.getpid(), self.failure)
+        from ...kernels import runner
+
+        environment = runner.prepare(self.device, hello.stock)
+        if self.imports_in_each_worker:
+            environment["import"] = "in each worker"
+        if hello.prelude:
+            sys.argv = list(hello.prelude)
+            runpy.run_path(hello.prelude[0], run_name="__main__")
+        return Ready(os.getpid(), environment=environment)
+
+    def _work(self, connection: Connection) -> None:
+        os.dup2(os.open(self.home / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        faulthandler.enable(all_threads=False)
+        faulthandler.register(signal.SIGUSR1, all_threads=False)
+        ready = self._prepare_worker(connection.recv())
+        connection.send(ready)
+        if ready.failure:
+            return
+        from ...kernels import compiler, runner
+        from ...kernels.bridge import server_flags
+
+        trimmed = time.monotonic()
+        while True:
+            if time.monotonic() - trimmed > _SECONDS_BETWEEN_TRIMS:
+                _trim_heap()
+                trimmed = time.monotonic()
+            job = connection.recv()
+            # The log is only read for the job that a worker dies in.
+            os.ftruncate(2, 0)
+            if isinstance(job, ParseFlags):
+                connection.send(server_flags.parse(job.words))
+            elif isinstance(job, Compile):
+                connection.send(compiler.compile_one(job.specialisation, job.architecture))
+            else:
+                place = runner.Place(self.root, self.device, self.home, job.rank, job.rendezvous, job.gpus)
+                connection.send(runner.observe(job.case, place))
+
+    def _fork(self, listener: socket.socket) -> None:
+        accepted, _ = listener.accept()
+        if os.fork():
+            accepted.close()
+            return
+        try:
+            listener.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._work(Connection(accepted.detach()))
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+
+    def _reap(self, *_: object) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                (self.home / f"{ended[0]}.exit").write_text(str(os.waitstatus_to_exitcode(ended[1])))
+
+    def _watch_owner(self) -> None:
+        """In a process of its own, so that it also works during the import."""
+        if os.fork():
+            return
+        os.close(int(sys.argv[5]))
+        select.select([0], [], [])
+        group = os.getpgid(0)
+        os.setpgid(0, 0)
+        os.killpg(group, signal.SIGKILL)
+        shutil.rmtree(self.home, ignore_errors=True)
+        os._exit(0)
+
+    def serve(self) -> None:
+        self._watch_owner()
+        listener = socket.socket(fileno=int(sys.argv[5]))
+        # Nothing that the import builds is garbage.
+        gc.disable()
+        if self.device == "cuda":
+            self._import_without_starting_cuda()
+        else:
+            self._import()
+        # Untouched by the collector, the imported objects stay shared between workers.
+        gc.freeze()
+        # The interpreter makes millions of short-lived objects, and few cycles.
+        gc.set_threshold(20_000)
+        gc.enable()
+        signal.signal(signal.SIGCHLD, self._reap)
+        while True:
+            self._fork(listener)
+
+
+if __name__ == "__main__":
+    ForkServer(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], Path(sys.argv[4])).serve()

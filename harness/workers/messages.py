@@ -1,0 +1,44 @@
+"""What the suite and its worker processes say to each other."""
+
+from dataclasses import dataclass
+
+from ...cases.types import Case
+
+
+@dataclass(frozen=True)
+class Hello:
+    """The first message to a new worker."""
+
+    # Leave Triton's interpreter as slow as it ships.
+    stock: bool = False
+    # A Python file to run first, and its arguments. The benchmarks trace and mutate SGLang with it.
+    prelude: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ready:
+    pid: int
+    # Why this worker cannot run anything.
+    failure: str | None = None
+    # The device's name and the versions of what runs on it.
+    environment: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class RunCase:
+    case: Case
+    rank: int = 0
+    rendezvous: str | None = None
+    # The GPU of every rank.
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ParseFlags:
+    words: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compile:
+    specialisation: str
+    architecture: str

@@ -1,0 +1,132 @@
+"""The workers that one process runs its cases on. They last from case to case, and so do their groups."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from ...cases.observations import Observation, Stop
+from ...cases.types import Case, Layout, ServingCase
+from .gpus import GpuPool
+from .messages import Hello, RunCase
+from .worker import Worker
+
+_POLL = 0.1
+# Ranks that all sleep for this long are waiting for each other.
+_DEADLOCK = 10.0
+# Once a rank has failed, the others can only be waiting for it.
+_ABANDONED = 0.3
+# A worker notices by itself when Python code spins. These catch native code, and a GPU, which compiles for long.
+MOST_CPU_SECONDS = 900.0
+_MOST_GPU_SECONDS = 300.0
+# SGLang and Triton keep a little of every case, which a long run would add up.
+_CASES_IN_A_LIFE = 2000
+_BLAME = ("out-of-bounds", "does-not-compile", "crash", "hang", "absent", "refused", "error")
+
+
+def live_layout(case: Case) -> Layout | None:
+    """The layout whose ranks must all run at once, if there is more than one."""
+    return case.layout if isinstance(case, ServingCase) and case.live and case.layout.tp > 1 else None
+
+
+class WorkerPool:
+    def __init__(self, home: Path, hello: Hello, gpus: GpuPool | None = None) -> None:
+        self._home, self._hello, self._gpus = home, hello, gpus
+        self._workers: list[Worker] = []
+        self._world: object = None
+        self._rendezvous: str | None = None
+        self._cases = 0
+
+    def take(self, count: int) -> list[Worker]:
+        new = [Worker(self._home, self._hello) for _ in range(count - len(self._workers))]
+        try:
+            for worker in new:
+                worker.await_ready()
+        except BaseException:
+            for worker in new:
+                worker.close()
+            raise
+        self._workers += new
+        return self._workers[:count]
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        self._workers, self._world, self._cases = [], None, 0
+
+    def _collect(self, workers: Sequence[Worker]) -> tuple[list[Observation], bool]:
+        """Each rank's reply, and whether all ranks are fit to go on."""
+        waiting: dict[Any, int] = {worker.connection: rank for rank, worker in enumerate(workers)}
+        replies: dict[int, Observation] = {}
+        intact, started = True, time.monotonic()
+        first_used, used, quiet_since = None, 0.0, started
+        while waiting:
+            for connection in wait(list(waiting), _POLL):
+                rank = waiting.pop(connection)
+                quiet_since = time.monotonic()
+                try:
+                    replies[rank] = workers[rank].connection.recv()
+                except (EOFError, OSError):
+                    replies[rank], intact = Observation(stop=workers[rank].death(rank)), False
+            now = time.monotonic()
+            if not waiting or now - quiet_since < _POLL:
+                continue
+            activity = [worker.activity() for worker in workers]
+            total = sum(seconds for seconds, _ in activity)
+            first_used = total if first_used is None else first_used
+            # gloo's own thread wakes now and then, so a sleeper uses a little CPU.
+            if total - used > 0.02 * len(workers) + 0.03 * (now - quiet_since) or any(
+                busy for _, busy in activity
+            ):
+                used, quiet_since = total, now
+            failed = any(reply.stop for reply in replies.values())
+            if self._gpus:
+                overdue = now - started > _MOST_GPU_SECONDS
+            else:
+                overdue = now - quiet_since > _DEADLOCK or total - first_used > MOST_CPU_SECONDS * len(
+                    workers
+                )
+            if failed and (overdue or now - quiet_since > _ABANDONED):
+                intact = False
+                break
+            if overdue:
+                # The rank that keeps the others waiting is the one that is not inside a collective.
+                hangs = [workers[rank].hang(rank) for rank in sorted(waiting.values())]
+                stop, intact = min(hangs, key=lambda stop: "torch/distributed" in stop.trace), False
+                replies[stop.rank] = Observation(stop=stop)
+                break
+        return [replies[rank] for rank in sorted(replies)], intact
+
+    def _run(self, case: Case, layout: Layout | None, gpus: tuple[int, ...]) -> Observation:
+        workers = self.take(layout.tp if layout else 1)
+        if (layout, gpus) != self._world:
+            self._world = (layout, gpus)
+            self._rendezvous = f"file://{self._home}/{uuid.uuid4().hex}" if layout else None
+        try:
+            for rank, worker in enumerate(workers):
+                worker.connection.send(RunCase(case, rank, self._rendezvous, gpus))
+        except OSError:
+            self.close()
+            return Observation(stop=Stop("error", "a worker died between two cases"))
+        replies, intact = self._collect(workers)
+        seen = Observation()
+        for reply in replies:
+            seen.absorb(reply)
+        stops = [reply.stop for reply in replies if reply.stop]
+        seen.stop = min(stops, key=lambda stop: (stop.lost_a_peer, _BLAME.index(stop.kind)), default=None)
+        self._cases += 1
+        if not intact or any(reply.spoiled for reply in replies) or self._cases >= _CASES_IN_A_LIFE:
+            self.close()
+        elif len({(reply.stop.step, reply.stop.locus) if reply.stop else None for reply in replies}) > 1:
+            # Ranks that stopped at different points may have left a collective half done.
+            self._world = None
+        return seen
+
+    def run(self, case: Case) -> Observation:
+        layout = live_layout(case)
+        if self._gpus is None:
+            return self._run(case, layout, ())
+        with self._gpus.lease(layout.tp if layout else 1) as gpus:
+            return self._run(case, layout, gpus)

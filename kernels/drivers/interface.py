@@ -1,0 +1,89 @@
+"""A driver is one rank's way into SGLang. Checks ask it in the case's terms: steps, sites and adapters.
+
+What SGLang calls a layer, and where its pool keeps it, is the driver's own business.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from ...cases.observations import Observation, Stop
+from ...cases.types import ServingCase
+from ...models.sites import Site
+from ..bridge import failures
+from ..bridge.features import SetUpError
+from ..bridge.runtime import RankContext
+
+# Called with the number of a batch's step once the server is ready for it, and where to note what is seen.
+OnBatch = Callable[[int, Observation], None]
+
+
+@dataclass(frozen=True)
+class HookCall:
+    """What the hooks of one MoE layer are given. `inputs` and `outputs` have a tensor for each site."""
+
+    sites: list[Site]
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    routing_weights: torch.Tensor
+    experts: torch.Tensor
+
+
+class Driver(ABC):
+    """Of the questions that are not abstract, a driver answers those that its depth allows."""
+
+    def __init__(self, case: ServingCase, context: RankContext, folder: Path, seen: Observation) -> None:
+        """`folder` is for files that SGLang must read. `seen` takes the manager's books after each step."""
+        self.case, self.context, self.folder, self.seen = case, context, folder, seen
+
+    @classmethod
+    @abstractmethod
+    def takes(cls, case: ServingCase) -> bool:
+        """Exactly one driver takes each case."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Up to where a server would take its first request."""
+
+    @abstractmethod
+    def serve(self, on_batch: OnBatch) -> None:
+        """Takes the case's steps in order. A capture of a graph calls `on_batch` too, and discards what it sees."""
+
+    def stop_for(self, error: Exception, root: Path) -> Stop:
+        """What an exception from any of the other methods means."""
+        return failures.stop_for(error, root, self.context.rank, None, may_refuse=False)
+
+    def _cannot(self, what: str) -> NoReturn:
+        raise SetUpError(f"{type(self).__name__} cannot {what}")
+
+    def buffer_shapes(self, site: Site) -> dict[str, tuple[int, ...]]:
+        """The room for "A" and "B", as far as there is any: [slots, experts if any, rows, columns], parts stacked."""
+        self._cannot("show a pool")
+
+    def slot_weights(self, adapter: int, sites: tuple[Site, ...]) -> dict[Site, dict[str, torch.Tensor]]:
+        """The adapter's "A" and "B" at its own rank, parts stacked. An expert's B comes times the scale."""
+        self._cannot("show a pool")
+
+    def graph_buffers(self) -> dict[str, str]:
+        """After `serve`: a description of each buffer that graphs use for the experts."""
+        self._cannot("capture graphs")
+
+    def rows(self, step: int) -> int:
+        """How many rows the layers see, padding included."""
+        self._cannot("call the MoE hooks")
+
+    def call_hooks(self, step: int, given: HookCall) -> list[torch.Tensor]:
+        """Returns the outputs, with the adapters' updates added."""
+        self._cannot("call the MoE hooks")
+
+    def feed_layers(self, step: int, sites: tuple[Site, ...], seen: Observation) -> None:
+        """Gives each site the case's input, and notes its output."""
+        self._cannot("run layers")
+
+    def score(self, step: int, seen: Observation) -> None:
+        """Notes each token's logprob, and the residual stream after each layer."""
+        self._cannot("run a whole model")

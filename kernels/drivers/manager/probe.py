@@ -1,0 +1,93 @@
+"""Feeds one site the case's input, and notes what comes out."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....cases import activations
+from ....cases.noise import Floats
+from ....cases.observations import Observation, Spot
+from ....models.sites import Site
+from ...bridge import models, runtime
+from ...bridge.features import find
+from ..tensors import Rows, as_array
+from .server import Server
+
+
+@contextlib.contextmanager
+def _noting_reductions() -> Iterator[list[Any]]:
+    coordinator = find("GroupCoordinator", "sglang.srt.distributed.parallel_state")
+    stock, seen = coordinator.all_reduce, list[Any]()
+
+    def all_reduce(group: Any, *args: Any, **kwargs: Any) -> Any:
+        seen.append(group)
+        return stock(group, *args, **kwargs)
+
+    coordinator.all_reduce = all_reduce
+    try:
+        yield seen
+    finally:
+        coordinator.all_reduce = stock
+
+
+class Probe:
+    def __init__(self, server: Server, step: int, seen: Observation) -> None:
+        self.server, self.step, self.seen = server, step, seen
+        self.case = server.case
+
+    def _tensor(self, values: Floats) -> torch.Tensor:
+        return models.as_tensor(values, self.case.server.dtype, self.server.context.device)
+
+    def _group(self, site: Site) -> Any:
+        return runtime.group("attn_tp" if site.group == "attention" else "tp")
+
+    def _input(self, site: Site, rows: Rows) -> torch.Tensor:
+        if site.name == "embed_tokens":
+            return torch.from_numpy(rows.spread(activations.token_ids(self.case, self.step))).to(
+                self.server.context.device
+            )
+        values = rows.spread(activations.site_input(self.case, self.step, site))
+        if site.split == "inputs":
+            group = self._group(site)
+            values = np.split(values, group.world_size, axis=1)[group.rank_in_group]
+        return self._tensor(values)
+
+    def _routes(self, site: Site, rows: Rows, hidden: torch.Tensor) -> Any:
+        routing = activations.routing(self.case, self.step, site.layer)
+        logits = torch.from_numpy(rows.spread(routing.logits, np.arange(site.experts))).to(
+            hidden.device, torch.float32
+        )
+        if self.case.tier == "real":
+            return self.server.modules.router_at(site)(hidden, logits)
+        weights = torch.from_numpy(rows.spread(routing.weights)).to(hidden.device, torch.float32)
+        experts = torch.from_numpy(rows.spread(routing.experts, np.arange(self.case.model.top_k)))
+        output = find("StandardTopKOutput", "sglang.srt.layers.moe.topk")
+        return output(weights, experts.to(hidden.device, torch.int32), logits)
+
+    def _may_work_in_place(self, site: Site) -> bool:
+        """The experts may, unless a graph's second stream reads the same input for the shared expert."""
+        in_graph = self.case.graph_size(activations.batch_at(self.case, self.step)) is not None
+        is_wrapped = hasattr(self.server.modules.at(site), "base_layer")
+        return bool(site.experts) and not (in_graph and is_wrapped and self.case.model.shared_inner)
+
+    def feed(self, site: Site, rows: Rows, forward: Callable[..., Any]) -> Any:
+        """Runs `forward` on the site's input. An expert site stands for the whole MoE layer."""
+        spot = Spot(self.server.context.rank, self.step, site.layer, "experts" if site.experts else site.name)
+        hidden = self._input(site, rows)
+        original = hidden.clone()
+        with _noting_reductions() as reductions:
+            result = forward(hidden, self._routes(site, rows, hidden)) if site.experts else forward(hidden)
+        output = result[0] if isinstance(result, tuple) else result
+        if not self._may_work_in_place(site) and not torch.equal(hidden, original):
+            self.seen.overwritten.append(spot)
+        if (site.experts or site.split == "inputs") and not reductions:
+            # The layer has left the sum over ranks to its caller.
+            output = self._group(site).all_reduce(output.clone())
+        if output.shape[0] != rows.count:
+            self.seen.tensors[spot] = as_array(output)
+        else:
+            self.seen.tensors[spot] = as_array(output[rows.placed])
+        return result

@@ -1,0 +1,34 @@
+"""Picks a case's driver, and starts it on each rank that this worker plays."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...cases.observations import Observation
+from ...cases.types import ServingCase
+from ..bridge.runtime import RankContext
+from ..place import Place
+from .hooks import HooksDriver
+from .interface import Driver
+from .manager.driver import ManagerDriver
+
+DRIVERS: tuple[type[Driver], ...] = (HooksDriver, ManagerDriver)
+
+
+def drive(case: ServingCase, place: Place, seen: Observation, observe: Callable[[Driver], None]) -> None:
+    """A live case has a worker for each rank. In any other, one worker plays the sampled ranks in turn."""
+    (chosen,) = (driver for driver in DRIVERS if driver.takes(case))
+    layout = replace(case.layout, sampled_ranks=())
+    for rank in (place.rank,) if case.live else case.layout.ranks:
+        if seen.stop:
+            return
+        context = RankContext(layout, rank, place.device, place.rendezvous, place.gpus)
+        with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
+            driver = chosen(case, context, Path(folder), seen)
+            try:
+                driver.start()
+                observe(driver)
+            except Exception as error:
+                seen.stop = driver.stop_for(error, place.root)

@@ -1,0 +1,3 @@
+"""The Hypothesis strategies."""
+
+from .. import moved as moved
