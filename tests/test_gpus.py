@@ -81,7 +81,7 @@ kernel.kernel_cache[64, 1, 16] = "built for another dtype"
 gpu.begin_case()
 print(kernel.kernel_cache)
 """
-    command = [sys.executable, "-c", "from lora_conformance.harness import cache" + script]
+    command = [sys.executable, "-c", "from lora_conformance.harness.targets import cache" + script]
     environment = os.environ | {"SGLANG_USE_CUSTOM_TRITON_KERNEL_CACHE": "1", "TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == ["{}"], done.stderr

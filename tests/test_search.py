@@ -13,7 +13,11 @@ from lora_conformance.harness.search.property import Effort, Search
 from lora_conformance.harness.search.results import PropertyResult
 
 MISSING = Outcome("absent", reason="this release has no such thing")
-OLD_TRITON = Outcome("absent", reason="environment mismatch: a_kernel needs Triton 3.7.0, and this is 3.6.0")
+OLD_TRITON = Outcome(
+    "absent",
+    reason="environment mismatch: a_kernel needs Triton 3.7.0, and this is 3.6.0",
+    environment_mismatch=True,
+)
 REFUSED = Outcome("refused", reason="ValueError: not supported")
 
 
