@@ -40,6 +40,11 @@ def _names_half_of_the_experts(case: ServingCase) -> bool:
     return bool(case.model.experts) and ("down_proj" in named) != bool(named & {"gate_up_proj", "up_proj"})
 
 
+def _lists_an_ungated_up_proj(case: ServingCase) -> bool:
+    """Of a dense or a shared MLP, by its name and not through "all"."""
+    return case.server.targets != "all" and any(site.module == "up_proj" for site in targeted_sites(case))
+
+
 def _longest_run(batch: Batch) -> int:
     """The most tokens that neighbouring requests for one adapter have together, if there are two or more."""
     runs = [
@@ -56,6 +61,10 @@ def _prunes(batch: Batch) -> bool:
 
 
 OF_CASES: dict[str, Callable[[ServingCase], object]] = {
+    "attention-bias": lambda c: c.model.attention_bias,
+    "chunked-logits": lambda c: c.server.logit_chunk,
+    "adapted-experts": lambda c: any(site.experts for site in targeted_sites(c)),
+    "ungated-up-proj-listed": _lists_an_ungated_up_proj,
     "tp": lambda c: c.layout.tp > 1,
     "ep": lambda c: c.layout.ep > 1,
     "dp": lambda c: c.layout.dp > 1,
@@ -111,6 +120,29 @@ def _is_up_without_gate(
     return alone and family_of(case.model).gated
 
 
+def _has_an_embedding_under_another_name(case: ServingCase, adapter: Adapter) -> bool:
+    name = family_of(case.model).embedding.rpartition(".")[2]
+    renamed = any("embed_tokens" in new for _, new in adapter.renames)
+    return name != "embed_tokens" and name in adapter.targets and not renamed
+
+
+def _is_per_expert_in_a_shared_outer_pool(case: ServingCase, adapter: Adapter) -> bool:
+    banks = (site for site in sites(case.model) if site.experts)
+    on_a_bank = any(part.target in adapter.targets for site in banks for part in site.parts)
+    return on_a_bank and case.pool_is_shared_outer and not adapter.shared_outer
+
+
+# Forms of an adapter that leave SGLang's loader with tensors under a name that no buffer has.
+UNPLACED = (
+    "other-tensors",
+    "peft-experts",
+    "plain-up-name",
+    "kv-without-q",
+    "kv-a-without-q-a",
+    "gateless-up",
+)
+
+
 def _has_separate_gate_and_up(case: ServingCase, adapter: Adapter) -> bool:
     """Of experts whose rows alternate. Elsewhere that is the ordinary form."""
     adapted = {"experts.gate_proj", "experts.up_proj"} & set(adapter.targets)
@@ -135,6 +167,9 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "q-a-without-kv-a": lambda c, a: _has_only(a, ("q_a_proj",), "kv_a_proj_with_mqa"),
     "up-without-gate": _is_up_without_gate,
     "experts-up-without-gate": lambda c, a: _is_up_without_gate(c, a, ("experts.",)),
+    "gateless-up": lambda c, a: _is_up_without_gate(c, a, ("", "shared.", "experts.")),
+    "unplaced-tensors": lambda c, a: any(OF_ADAPTERS[fact](c, a) for fact in UNPLACED),
+    "embedding-under-another-name": _has_an_embedding_under_another_name,
     "one-sided-experts": _is_one_sided,
     "skips-a-vocabulary-target": lambda c, a: any(
         site.layer is None and site.parts[0].target not in a.targets for site in targeted_sites(c)
@@ -150,6 +185,7 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     ),
     "reordered-keys": lambda c, a: a.key_order and a.source != "safetensors",
     "undeclared-shared-outer": lambda c, a: a.shared_outer and not c.pool_is_shared_outer,
+    "per-expert-in-a-shared-outer-pool": _is_per_expert_in_a_shared_outer_pool,
     "loaded-late": lambda c, a: not a.at_startup,
     "sent-as-tensors": lambda c, a: a.source in ("tensors", "bucket"),
     "renamed-keys": lambda c, a: a.renames,
@@ -172,8 +208,8 @@ def possible_serving_facts() -> set[str]:
 def serving_facts(case: ServingCase, adapter: int | None) -> set[str]:
     adapters = [one for index, one in enumerate(case.adapters) if adapter in (None, index)]
     return (
-        {name for name, holds in OF_CASES.items() if holds(case)}
-        | {name for name, holds in OF_ADAPTERS.items() if any(holds(case, one) for one in adapters)}
+        {name for name, has in OF_CASES.items() if has(case)}
+        | {name for name, has in OF_ADAPTERS.items() if any(has(case, one) for one in adapters)}
         | {f"family={case.model.family}", f"backend={case.server.backend}", f"dtype={case.server.dtype}"}
         | {f"target={target}" for one in case.adapters for target in one.targets}
     )
@@ -190,9 +226,15 @@ def is_fact(text: str) -> bool:
     return text in all_facts()
 
 
+@functools.lru_cache(maxsize=256)
 def facts(case: Case, adapter: int | None = None) -> frozenset[str]:
     """Given an adapter, facts about adapters are about that one alone. -1 is the base model."""
     return frozenset({f"check={case.check}", *case.kind.facts(case, adapter)})
+
+
+def holds(condition: str, case: Case, adapter: int | None = None) -> bool:
+    """A condition is a fact, which "!" negates."""
+    return (condition.removeprefix("!") in facts(case, adapter)) != condition.startswith("!")
 
 
 def traits(case: Case, adapter: int | None) -> frozenset[str]:

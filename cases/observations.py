@@ -70,6 +70,9 @@ class Stop:
     lost_a_peer: bool = False
     # The case is absent for want of a newer Triton, not of something in SGLang.
     environment_mismatch: bool = False
+    # What the suite looked for in vain, and its file that did.
+    symbol: str = ""
+    bridge: str = ""
 
     def __post_init__(self) -> None:
         if self.locus == Locus():

@@ -21,24 +21,35 @@ _ORDINARY = {
 _ODD_SERVERS = {"weight-update", "far-slot", "fused-shared-expert", "odd-max-rank"}
 
 
-def may_be_refused(case: Case) -> bool:
+def oddities(case: Case) -> set[str]:
+    """Each reason that a release might have to decline the case."""
     if not isinstance(case, ServingCase):
-        return False
-    holding, server, layout = facts(case), case.server, case.layout
-    family = family_of(case.model)
-    return bool(
-        holding & (OF_ADAPTERS.keys() - _ORDINARY | _ODD_SERVERS)
-        or any(f"target={target}" in holding for target in family.unserved_targets)
+        return set()
+    holding, server, layout, family = facts(case), case.server, case.layout, family_of(case.model)
+    on_experts = any(site.experts for site in targeted_sites(case))
+    further = {
+        "unserved target": any(f"target={target}" in holding for target in family.unserved_targets),
         # Such a bank takes adapters only if both of its sides are targets.
-        or (family.shared_expert_bank and "half-of-the-experts-named" in holding)
-        or any(adapter.target_spelling in ("regex", "all-linear") for adapter in case.adapters)
-        or (server.targets != "listed" and "loaded-late" in holding)
-        or (layout.dp > 1 and (layout.dp != layout.tp or server.backend != "triton"))
-        or (
-            server.backend == "triton_v2"
-            and case.model.experts
-            and not any(site.experts for site in targeted_sites(case))
-        )
-        or (server.backend == "torch_native" and holding & {"graph", "pruned-logits"})
-        or {"virtual-experts", "dtype=float32"} <= holding
-    )
+        "half of a bank": family.shared_expert_bank and "half-of-the-experts-named" in holding,
+        "targets as a string": any(a.target_spelling in ("regex", "all-linear") for a in case.adapters),
+        "late load with unlisted targets": server.targets != "listed" and "loaded-late" in holding,
+        "dp beside attention tp": layout.dp > 1 and layout.dp != layout.tp,
+        "dp on another backend": layout.dp > 1 and server.backend != "triton",
+        "dp without pinning": layout.dp > 1 and any(a.at_startup and not a.pinned for a in case.adapters),
+        "triton_v2 without the experts": server.backend == "triton_v2"
+        and case.model.experts
+        and not on_experts,
+        "torch_native in a graph": server.backend == "torch_native" and "graph" in holding,
+        "torch_native with pruned logits": server.backend == "torch_native" and "pruned-logits" in holding,
+        # Such a router scores a group of experts by its best two.
+        "one expert in a group": case.kind.whole_model
+        and family.router == "sigmoid"
+        and case.model.experts == 1,
+        "virtual experts in float32": {"virtual-experts", "dtype=float32"} <= holding,
+    }
+    odd_facts = holding & (OF_ADAPTERS.keys() - _ORDINARY | _ODD_SERVERS)
+    return {*odd_facts, *(name for name, applies in further.items() if applies)}
+
+
+def may_be_refused(case: Case) -> bool:
+    return bool(oddities(case))

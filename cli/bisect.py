@@ -12,7 +12,7 @@ from ..harness import errors, suite
 from ..harness.bisection.commits import Commits
 from ..harness.bisection.conclusion import Conclusion
 from ..harness.bisection.releases import Releases
-from ..harness.bisection.tester import Answer, Tester, classify, outcomes
+from ..harness.bisection.tester import Answer, Tester, classify, outcomes, telling_fault
 from ..harness.reports.folder import ReportFolder
 from . import flags
 
@@ -41,7 +41,7 @@ def _show(*lines: str) -> None:
 def _findings_at_bad_end(history: Commits | Releases, options: list[str]) -> list[Case]:
     """New findings come before known ones."""
     with history.bad.checked_out() as target, tempfile.TemporaryDirectory() as folder:
-        report = suite.report_of([f"--sglang={target.spec}", *options], Path(folder))
+        report = suite.report_of([f"--sglang={target.spec}", "--base=none", *options], Path(folder))
         if all(entry["verdict"] == "error" for entry in report["properties"]):
             raise errors.CannotTest(f"cannot test the bad end: {report['properties'][0]['error']}")
         ranked = sorted(report["findings"], key=lambda finding: bool(finding["known"]))
@@ -52,8 +52,10 @@ def _settle_on(history: Commits | Releases, tester: Tester, cases: list[Case]) -
     """Takes the first case that tells the ends apart. Returns why there is none."""
     at_bad, at_good = outcomes(history.bad, cases), outcomes(history.good, cases)
     for case, bad, good in zip(cases, at_bad, at_good, strict=True):
-        if bad.failures and good.verdict == "pass":
-            tester.progress.case, tester.progress.fault = case, bad.failures[0].key
+        if fault := telling_fault(bad, good):
+            progress = tester.progress
+            progress.case, progress.fault = case, fault.key
+            progress.beside = [found.key for found in good.faults]
             tester.note(history.bad, Answer("bad"))
             tester.note(history.good, Answer("good"))
             return None
@@ -65,7 +67,7 @@ def _settle_on(history: Commits | Releases, tester: Tester, cases: list[Case]) -
     if not bad.failures:
         end, outcome = ("good", good) if bad.verdict == "pass" else ("bad", bad)
         return errors.CannotTest(f"cannot use the {end} end: {outcome.verdict}: {outcome.reason}")
-    answer = classify(good, bad.failures[0].key)
+    answer = classify(good, bad.failures[0].key, [])
     if answer.state == "bad":
         return BadInput("the ends do not differ: both fail with {} at {}".format(*bad.failures[0].key))
     return errors.CannotTest(f"cannot use the good end: {answer.reason}")

@@ -130,6 +130,7 @@ def _check(arguments: argparse.Namespace, run: Run, folder: ReportFolder) -> str
     if not 0 <= arguments.seed < 1 << 32:
         raise BadInput("--seed must be from 0 to 4294967295")
     given, entries = model_config.read(arguments.model), known.load(arguments.known)
+    run.known = entries
     folders = [adapter_folder.read(path, given.model.vocab) for path in dict.fromkeys(arguments.adapter)]
     adapters = [views.fold(given.model, one) for one in folders]
     run.target = target = targets.resolve(arguments.sglang)

@@ -62,9 +62,9 @@ def _saved_cases(paths: list[Path]) -> dict[str, columns.Row]:
 
 
 def _column_maker(
-    arguments: argparse.Namespace, folder: ReportFolder, stop: threading.Event
+    arguments: argparse.Namespace, entries: known.KnownFindings, folder: ReportFolder, stop: threading.Event
 ) -> columns.Maker:
-    entries, paths = known.load(arguments.known), arguments.cases + arguments.case
+    paths = arguments.cases + arguments.case
     if arguments.profile or arguments.properties:
         if paths:
             raise BadInput("give saved cases or a profile, not both")
@@ -81,7 +81,12 @@ def _column_maker(
     return columns.of_cases(rows, entries, folder, stop)
 
 
-def _table(releases: list[Version], done: dict[Version, dict[str, page.Cell]], ending: str) -> page.Table:
+def _table(
+    releases: list[Version],
+    done: dict[Version, dict[str, page.Cell]],
+    ending: str,
+    entries: known.KnownFindings,
+) -> page.Table:
     table = page.Table("SGLang LoRA findings by release", [str(version) for version in releases])
     for version in releases:
         if version not in done:
@@ -90,7 +95,8 @@ def _table(releases: list[Version], done: dict[Version, dict[str, page.Cell]], e
             table.gaps[str(version)] = done[version][columns.WHOLE_RUN]
         for row, cell in done.get(version, {}).items():
             table.rows.setdefault(row, {})[str(version)] = cell
-    table.rows = dict(sorted(table.rows.items()))
+    gravity = {entry.id: list(known.EFFECTS).index(entry.effect) for entry in entries.entries}
+    table.rows = {row: table.rows[row] for row in sorted(table.rows, key=lambda r: (gravity.get(r, -1), r))}
     if len(done) < len(releases):
         table.notes.append(f"Not finished: {ending}. {len(done)} of {len(releases)} releases are tested.")
     return table
@@ -125,18 +131,19 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.jobs is not None and arguments.jobs < 1:
         raise BadInput("-n must be at least 1")
     folder, stop = ReportFolder(arguments.report_dir), threading.Event()
-    make_column = _column_maker(arguments, folder, stop)
+    entries = known.load(arguments.known)
+    make_column = _column_maker(arguments, entries, folder, stop)
     releases = targets.releases_between(arguments.first, arguments.last)
     folder.create()
     done: dict[Version, dict[str, page.Cell]] = {}
     ending = "the run is still going, or was killed"
     pool = ThreadPoolExecutor(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
     try:
-        _publish(_table(releases, done, ending), folder.path)
+        _publish(_table(releases, done, ending, entries), folder.path)
         running = {pool.submit(make_column, version): version for version in releases}
         for future in as_completed(running):
             done[running[future]] = future.result()
-            _publish(_table(releases, done, ending), folder.path)
+            _publish(_table(releases, done, ending, entries), folder.path)
             print(f"[{len(done)}/{len(releases)}] {running[future]}", file=sys.stderr)
     except BaseException as error:
         ending = errors.cause_of(error)
@@ -146,7 +153,7 @@ def execute(arguments: argparse.Namespace) -> int:
         stop.set()
         pool.shutdown(cancel_futures=True)
         # The releases that were finished are kept, whatever ended the run.
-        table = _table(releases, done, ending)
+        table = _table(releases, done, ending, entries)
         _publish(table, folder.path)
         if done:
             _show(done, table, folder.path)

@@ -35,6 +35,7 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
         known.load(arguments.known),
         run.device,
     )
+    run.known = entries
     run.seed = getattr(case, "seed", 0)
     if arguments.sanitize and device != "cuda":
         raise BadInput("--sanitize needs --device cuda; on a CPU every access is checked anyway")
@@ -61,7 +62,7 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
         return [errors.paragraph(lines)]
     shown = []
     for found in outcome.failures:
-        alike = [entry for entry in entries.entries if entry.covers(case, found)]
+        alike = [entry for entry in entries.entries if entry.resembles(case, found)]
         notes = [line for entry in alike for line in text.about(entry, target)]
         if arguments.trace:
             notes += found.trace.splitlines()

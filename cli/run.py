@@ -5,8 +5,9 @@ import argparse
 from ..harness import suite
 
 _OPTIONS = (
-    "--sglang SPEC, --device cpu|cuda, --profile smoke|ci|nightly|gpu, --seed N, --report-dir DIR, --no-known, "
-    "--no-pinned, --known FILE, --shapes FILE, --minutes N, --scale N, --compile-for ARCH, "
+    "--sglang SPEC, --base SPEC|none, --device cpu|cuda, --profile smoke|ci|nightly|gpu, --seed N, "
+    "--report-dir DIR, --no-known, --no-pinned, --known FILE, --shapes FILE, --minutes N, --scale N, "
+    "--compile-for ARCH, "
     "and pytest's own, such as -n, -k, -x and --junitxml"
 )
 

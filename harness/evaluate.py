@@ -25,15 +25,16 @@ def judge(case: Case, seen: Observation) -> Outcome:
     assert isinstance(case.kind, Check)
     case.kind.judge(case, seen, outcome)
     if stop := seen.stop:
+        when = "" if stop.step is None else f", step {stop.step}"
+        details = (f"rank {stop.rank}{when}: {one_line(stop.message)}", stop.adapter, stop.rank, stop.step)
         if stop.kind in ("refused", "absent", "error"):
             outcome.verdict, outcome.reason, outcome.trace = stop.kind, stop.message, stop.trace
             outcome.environment_mismatch = stop.environment_mismatch
+            outcome.symbol, outcome.bridge = stop.symbol, stop.bridge
         else:
-            when = "" if stop.step is None else f", step {stop.step}"
-            message = f"rank {stop.rank}{when}: {one_line(stop.message)}"
-            outcome.failures.append(
-                Failure(stop.kind, stop.locus, message, stop.adapter, stop.rank, stop.step, trace=stop.trace)
-            )
+            outcome.failures.append(Failure(stop.kind, stop.locus, *details, trace=stop.trace))
+        if stop.kind == "refused":
+            outcome.refusal = Failure("refusal", stop.locus, *details, trace=stop.trace)
     # The same fault shows on every rank and in every layer. Its first sighting says it all.
     distinct = {(found.key, found.adapter): found for found in reversed(outcome.failures)}
     outcome.failures = [found for found in outcome.failures if distinct[found.key, found.adapter] is found]
@@ -44,12 +45,21 @@ def judge(case: Case, seen: Observation) -> Outcome:
 
 class Evaluator:
     def __init__(
-        self, target: Target, device: str, home: Path, index: int = 0, hello: Hello | None = None
+        self,
+        target: Target,
+        device: str,
+        home: Path,
+        index: int = 0,
+        hello: Hello | None = None,
+        gpu_locks: Path | None = None,
     ) -> None:
-        """`home` is a fork server's folder, and `index` tells apart the evaluators that share it."""
+        """`home` is a fork server's folder, and `index` tells apart the evaluators that share it.
+
+        Evaluators of two servers share their GPUs through one folder of `gpu_locks`.
+        """
         self.target, self.device = target, device
         self._home, self._hello = home, hello or Hello()
-        self._gpus = GpuPool(home, index, visible_count()) if device == "cuda" else None
+        self._gpus = GpuPool(gpu_locks or home, index, visible_count()) if device == "cuda" else None
         self._pool = WorkerPool(home, self._hello, self._gpus)
         self._compiler = compilation.Compiler(target.root)
 

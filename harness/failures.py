@@ -1,9 +1,11 @@
 """What came of one case."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from ..cases.observations import Locus
 
@@ -16,6 +18,8 @@ Kind = Literal[
     "hang",
     "does-not-compile",
     "dropped-weights",
+    # Only of a case that the base serves.
+    "refusal",
 ]
 # Of an adapter's tensors for modules that the reference has no site for.
 OTHER_TENSORS = Locus(aspect="other tensors")
@@ -69,6 +73,16 @@ class Drift(Struct, frozen=True):
         return Drift(max(self.largest, other.largest), mean, tokens)
 
 
+@dataclass(frozen=True)
+class WrongValues:
+    """One tensor that differs from the reference, kept for comparing it with the base's."""
+
+    got: NDArray[Any]
+    wrong: NDArray[np.bool_]
+    # How far two runs that make the same mistake may lie apart.
+    leeway: NDArray[Any]
+
+
 @dataclass
 class Outcome:
     verdict: Literal["pass", "finding", "refused", "absent", "error"] = "pass"
@@ -84,6 +98,22 @@ class Outcome:
     drift: Drift | None = None
     # The case is absent for want of a newer Triton, not of something in SGLang.
     environment_mismatch: bool = False
+    # For a case that is absent or an error: what the suite looked for in vain, and its file that did.
+    symbol: str = ""
+    bridge: str = ""
+    # A refusal, as the failure that it is where the base serves the case.
+    refusal: Failure | None = None
+    # By a failure's locus and adapter, and then by where the tensor was seen.
+    wrong_values: dict[tuple[Locus, int | None], dict[object, WrongValues]] = field(default_factory=dict)
+
+    def add(self, found: Failure, where: object, values: WrongValues) -> None:
+        self.failures.append(found)
+        self.wrong_values.setdefault((found.locus, found.adapter), {})[where] = values
+
+    @property
+    def faults(self) -> list[Failure]:
+        """The failures, and the refusal if there is one."""
+        return [*self.failures, self.refusal] if self.refusal else self.failures
 
     @property
     def discrepancies(self) -> list[Failure]:

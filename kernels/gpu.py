@@ -11,7 +11,7 @@ import triton
 from ..cases.observations import Locus, Observation, Stop
 from . import guard_bands
 from .bridge import failures
-from .bridge.features import find, modules_named, sglang_modules
+from .bridge.features import modules_named, need, sglang_modules
 from .interpreter import launches
 
 _JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
@@ -50,7 +50,7 @@ def adapt_sglang() -> None:
 
     def align(*args: Any) -> None:
         # The JIT build lacks only the switch for ignoring invalid experts, which LoRA leaves off.
-        find("moe_align_block_size", *_JIT_ALIGNER)(*args[:8])
+        need("moe_align_block_size", *_JIT_ALIGNER)(*args[:8])
 
     for module in modules_named("moe_align_block_size"):
         module.sgl_moe_align_block_size = align

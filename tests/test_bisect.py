@@ -1,8 +1,7 @@
 """Bisects a repository that the test builds, with a broken import and an unrelated fault on the way."""
 
-import subprocess
-
 import pytest
+from changed_trees import git
 from packaging.version import Version
 
 from lora_conformance.cases import files
@@ -18,13 +17,6 @@ _stock = RowParallelLinearWithLoRA.forward
 RowParallelLinearWithLoRA.forward = lambda *a: (_stock(*a)[0] + 1,)
 """
 CRASH = "\nRowParallelLinearWithLoRA.forward = lambda *a: {}[0]\n"
-
-
-def git(repository, *words):
-    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
-    return subprocess.run(
-        ["git", "-C", repository, *identity, *words], check=True, capture_output=True, text=True
-    ).stdout.strip()
 
 
 def commit(repository, subject, text):

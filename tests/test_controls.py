@@ -1,13 +1,18 @@
-"""Each open finding has a control: its pinned case with only the cause taken away. That rules out our own code."""
+"""A control is a case with only a fault's cause taken away. That it passes rules out our own code."""
+
+import itertools
 
 import pytest
 from msgspec.structs import replace
 
-from lora_conformance.cases.adapter_files import PEFT_PREFIX
+from lora_conformance.cases.controls import without
 from lora_conformance.cases.refusals import may_be_refused
-from lora_conformance.cases.types import AlignmentCase, Batch, Request, Segment
+from lora_conformance.cases.types import AlignmentCase, Segment
+from lora_conformance.fixtures import ci_cases
+from lora_conformance.harness import known, targets
 
-QKV = ("q_proj", "k_proj", "v_proj")
+KNOWN = known.load()
+OPEN = [entry for entry in KNOWN.entries if entry.applies_to(targets.PINNED)]
 
 
 def adapter(**changes):
@@ -18,56 +23,18 @@ def server(**changes):
     return lambda case: replace(case, server=replace(case.server, **changes))
 
 
-def renamed_embedding(case):
-    tables = ("backbone.embeddings", "model.embed_tokens")
-    pairs = [tuple(f"{PEFT_PREFIX}{table}.lora_embedding_{side}" for table in tables) for side in "AB"]
-    return adapter(renames=tuple(pairs))(case)
+@pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
+def test_the_control_of_each_pinned_case_passes(judge, entry):
+    for case in KNOWN.pinned[entry.id]:
+        outcome = judge.evaluate(without(case, entry.control))
+        assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
 
 
-def whole_prompts(case):
-    return replace(case, steps=tuple(replace(step, scores_prompt=True) for step in case.steps))
-
-
-CONTROLS = {
-    "mixed-outer-keys": adapter(expert_format="packed"),
-    "mixed-outer-keys-silent": adapter(key_order=0, source="safetensors"),
-    "foreign-token-sentinel": lambda c: replace(c, steps=tuple(replace(step, foreign=0) for step in c.steps)),
-    "expert-past-end": lambda c: replace(c, model=replace(c.model, fused_shared_expert=False)),
-    "rslora-ignored": adapter(rslora=False),
-    "q-without-v": adapter(targets=QKV),
-    "one-sided-experts": server(listed_targets=("gate_up_proj", "down_proj")),
-    "one-sided-experts-inkling": server(listed_targets=("gate_up_proj", "down_proj")),
-    "peft-batched-experts": adapter(expert_format="numbered"),
-    "late-shared-outer": server(declare_shared_outer=True),
-    "late-shared-outer-down-only": lambda c: server(declare_shared_outer=True, targets="all")(
-        adapter(targets=("experts.down_proj",))(c)
-    ),
-    "odd-rank-virtual": server(max_rank=16),
-    "rank-pattern": adapter(rank_pattern=()),
-    "first-part-missing": adapter(targets=QKV),
-    "q-a-without-kv-a": adapter(targets=("q_a_proj", "kv_a_proj_with_mqa")),
-    "unknown-modules": adapter(strays=()),
-    "interleaved-gate-up": adapter(fused=True),
-    "nemotron-up-proj": adapter(targets=("down_proj",)),
-    "nemotron-up-proj-mamba": adapter(targets=("down_proj", "mamba.gate_proj", "mamba.x_proj")),
-    "nemotron-embeddings": renamed_embedding,
-    "float32-virtual": server(dtype="float16"),
-    "torch-graph-rank": server(graph_batch=0),
-    "torch-graph-verify": server(backend="triton"),
-    "torch-stale-segments": server(backend="triton"),
-    "verify-graph-tail": server(slots=3),
-    "torch-pruned-logits": whole_prompts,
-    "torch-merged-segments": lambda c: replace(c, steps=(Batch((Request(0, 257),)),)),
-    "update-skips-experts": lambda c: replace(c, steps=c.batches),
-    "update-wrapped-kv-b": lambda c: replace(c, steps=(Batch((Request(0),)),)),
-    "int32-slot-offset": server(slots_before=4094),
-}
-
-
-@pytest.mark.parametrize("name", CONTROLS)
-def test_the_control_passes(judge, pinned_case, name):
-    outcome = judge.evaluate(CONTROLS[name](pinned_case(name)))
-    assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
+def test_the_controls_suit_generated_cases():
+    drawn = (itertools.islice(cases, 12) for _, cases in ci_cases.by_property(seed=0, scale=0.1))
+    met = [(e, case) for case in itertools.chain(*drawn) for e in OPEN if e.has_its_cause(case)]
+    assert len({entry for entry, _ in met}) > len(OPEN) / 2
+    assert [(entry.id, case) for entry, case in met if without(case, entry.control) is None] == []
 
 
 def test_refusing_one_side_of_inklings_shared_experts_is_a_right_answer(judge, pinned_case):
@@ -86,5 +53,12 @@ def test_stray_ids_do_not_overrun_what_the_suite_gives_the_naive_aligner(judge):
 
 
 @pytest.mark.parametrize("name", ["peft-batched-experts", "first-part-missing", "unknown-modules"])
-def test_strict_loading_turns_a_loss_into_a_refusal(judge, pinned_case, name):
-    assert judge.evaluate(server(strict_loading=True)(pinned_case(name))).verdict == "refused"
+def test_strict_loading_is_no_workaround(judge, pinned_case, name):
+    (found,) = judge.evaluate(server(strict_loading=True)(pinned_case(name))).failures
+    assert found.kind == "crash"
+
+
+def test_the_cuda_aligner_is_given_only_ids_that_sglang_would_give_it(judge):
+    segments = (Segment(1, 7), Segment(0, 7))
+    case = AlignmentCase("virtual", 2, 1, 64, 2, segments, remote_routes=True, routes_past_end=True, seed=92)
+    assert judge.evaluate(case).verdict == "pass"

@@ -1,6 +1,7 @@
 """A known finding excuses its own fault, on the releases that have it, and nothing else."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -10,23 +11,31 @@ from lora_conformance.cases.inputs import BadInput
 from lora_conformance.cases.observations import Locus
 from lora_conformance.cases.types import Adapter, Batch, Request
 from lora_conformance.harness import known, targets
-from lora_conformance.harness.failures import Failure
+from lora_conformance.harness.failures import Failure, Outcome
 from lora_conformance.harness.known.on_target import KnownOnTarget
 from lora_conformance.harness.search.property import Effort, Search
-from lora_conformance.harness.search.results import PropertyResult
+from lora_conformance.harness.search.results import Fix, PropertyResult
+from lora_conformance.harness.search.verdicts import Verdicts
 
 BUILT_IN = known.load()
 OPEN = [entry for entry in BUILT_IN.entries if entry.applies_to(targets.PINNED)]
-FIXED = [entry for entry in BUILT_IN.entries if entry not in OPEN and "check=alignment" not in entry.when]
+FIXED = [entry for entry in BUILT_IN.entries if entry not in OPEN]
+
+
+def searching(judge, entries=BUILT_IN):
+    return Search(PropertyResult(""), Verdicts(KnownOnTarget(entries, judge)), Effort())
+
+
+@pytest.fixture(scope="module")
+def on_target(judge):
+    return KnownOnTarget(BUILT_IN, judge)
 
 
 @pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
-def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(judge, entry):
+def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, entry):
     for case in BUILT_IN.pinned[entry.id]:
-        found = judge.evaluate(case).failures
-        assert {other.id for one in found for other in BUILT_IN.explaining(case, one, targets.PINNED)} == {
-            entry.id
-        }
+        found = on_target.outcome(case).failures
+        assert {name for one in found for name in on_target.ids(case, one)} == {entry.id}
 
 
 @pytest.mark.parametrize("entry", FIXED, ids=lambda entry: entry.id)
@@ -56,15 +65,33 @@ def test_an_entry_whose_pinned_case_passes_is_reported_as_fixed_and_excuses_noth
     failing = pinned_case("rslora-ignored")
     passing = replace(failing, adapters=(replace(failing.adapters[0], rslora=False),))
     entries = tuple(entry for entry in OPEN if entry.id == "rslora-ignored")
-    search = Search(
-        PropertyResult(""),
-        judge,
-        KnownOnTarget(known.KnownFindings(entries, {"rslora-ignored": [passing]}), judge),
-        Effort(0),
-    )
+    search = searching(judge, known.KnownFindings(entries, {"rslora-ignored": [passing]}))
     search.run(failing)
     result = search.conclude()
-    assert (result.verdict, result.fixed) == ("finding", ["rslora-ignored"])
+    assert (result.verdict, result.fixes) == ("finding", [Fix("rslora-ignored")])
+
+
+def test_a_release_from_before_a_fault_has_not_fixed_it():
+    entry = BUILT_IN.entry("update-wrapped-kv-b")
+
+    def fix_on(release):
+        target = SimpleNamespace(version=Version(release))
+        passing = SimpleNamespace(target=target, device="cpu", evaluate=lambda *_: Outcome())
+        return Verdicts(KnownOnTarget(BUILT_IN, passing)).fix_of(entry)
+
+    assert (fix_on("0.5.23"), fix_on("1.0.2")) == (None, Fix(entry.id))
+
+
+def test_an_entry_with_no_control_excuses_by_its_symptoms(judge, pinned_case):
+    entry = replace(BUILT_IN.entry("q-without-v"), control=None, cause=None, effect=None)
+    search = searching(judge, known.KnownFindings((entry,), BUILT_IN.pinned))
+    search.run(pinned_case("q-without-v"), pinned=True)
+    assert search.conclude().verdict == "known"
+
+
+@pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
+def test_the_cause_of_an_open_finding_is_in_the_pinned_release(pinned_release, entry):
+    assert f"def {entry.cause.function}(" in (pinned_release.root / "sglang" / entry.cause.file).read_text()
 
 
 def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned_case):
@@ -74,7 +101,7 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
         adapters=(Adapter(targets=("o_proj",)), *case.adapters),
         steps=(Batch((Request(0, 3), Request(1, 5))),),
     )
-    search = Search(PropertyResult(""), judge, KnownOnTarget(BUILT_IN, judge), Effort())
+    search = searching(judge)
     search.run(busy)
     (finding,) = search.conclude().findings
     assert (finding.known, finding.confirmed, len(finding.case.adapters), finding.case.steps) == (
@@ -86,7 +113,7 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
 
 
 def test_a_property_whose_adapters_do_nothing_is_vacuous(judge, pinned_case):
-    search = Search(PropertyResult(""), judge, KnownOnTarget(BUILT_IN, judge), Effort())
+    search = searching(judge)
     for seed in range(8):
         search.run(replace(pinned_case("rslora-ignored"), steps=(Batch((Request(None),)),), seed=seed))
     result = search.conclude()
@@ -115,6 +142,8 @@ def test_a_file_of_format_1_opens_whole():
         ("backend=csgmv", "target=qproj", "'target=q_proj' is"),
         ("backend=csgmv", "family=lama", "'family=llama' is"),
         ("summary", "summery", "summery"),
+        ('when = ["tp"', 'control = "ep"\nwhen = ["tp"', "must be one of the facts in its `when`"),
+        ('when = ["tp"', 'control = "tp"\nwhen = ["tp"', "cannot take 'tp' out of a case"),
         ("", "", "cannot read the case file"),
     ],
 )

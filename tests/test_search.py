@@ -1,16 +1,20 @@
 """A property's verdict, from outcomes that are hard to get on demand."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from packaging.version import Version
 
 from lora_conformance.cases.observations import Locus
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.failures import Failure, Outcome
 from lora_conformance.harness.known.on_target import KnownOnTarget
+from lora_conformance.harness.search.budget import Clock, Ground
 from lora_conformance.harness.search.property import Effort, Search
 from lora_conformance.harness.search.results import PropertyResult
+from lora_conformance.harness.search.verdicts import Verdicts
 
 MISSING = Outcome("absent", reason="this release has no such thing")
 OLD_TRITON = Outcome(
@@ -37,22 +41,36 @@ def test_a_property_that_ran_nothing(pinned_case, version, outcomes, verdict):
     judge = SimpleNamespace(
         target=SimpleNamespace(version=version), device="cpu", evaluate=lambda *_: next(answers)
     )
-    search = Search(PropertyResult("a property"), judge, KnownOnTarget(known.NONE, judge), Effort())
-    for _ in outcomes:
-        search.run(pinned_case("rslora-ignored"))
+    search = Search(PropertyResult("a property"), Verdicts(KnownOnTarget(known.NONE, judge)), Effort())
+    for seed in range(len(outcomes)):
+        search.run(replace(pinned_case("rslora-ignored"), seed=seed))
     assert search.conclude().verdict == verdict
 
 
 @pytest.mark.parametrize(("device", "verdict"), [("cuda", "known"), ("cpu", "error")])
 def test_a_known_race_that_shows_only_once(pinned_case, device, verdict):
-    """On a CPU nothing races, so the entry counts as fixed and the finding has to recur."""
+    """On a CPU nothing races, so the finding has to recur."""
     answers = iter([Outcome("finding", [Failure("wrong-value", Locus("absorbed_keys"), "", 1)])])
     judge = SimpleNamespace(
         target=SimpleNamespace(version=targets.PINNED),
         device=device,
         evaluate=lambda *_: next(answers, Outcome()),
     )
-    search = Search(PropertyResult("a property"), judge, KnownOnTarget(known.load(), judge), Effort())
+    search = Search(PropertyResult("a property"), Verdicts(KnownOnTarget(known.load(), judge)), Effort())
     search.run(pinned_case("verify-graph-tail"), pinned=True)
-    result = search.conclude()
-    assert (result.verdict, result.fixed) == (verdict, ["verify-graph-tail"] * (device == "cpu"))
+    assert search.conclude().verdict == verdict
+
+
+def test_a_property_stops_when_its_cases_reach_nothing_new(pinned_case):
+    ground, case = Ground(patience=5), pinned_case("rslora-ignored")
+    used_up = []
+    for kernel in "aaaabaaaaa":
+        ground.add(case, Outcome(specialisations={kernel}))
+        used_up.append(ground.is_used_up)
+    assert used_up == [False] * 9 + [True]
+
+
+def test_time_that_one_property_leaves_goes_to_the_later_ones(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    clock = Clock(seconds_left=600, workers=2)
+    assert [clock.deadline(20, False), clock.deadline(6, False), clock.deadline(2, True)] == [60, 200, 600]

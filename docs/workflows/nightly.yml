@@ -38,9 +38,10 @@ jobs:
           key: lora-conformance-${{ github.run_id }}
           restore-keys: lora-conformance-
       - run: pip install -c suite/constraints.txt ./suite
+      # With no base, a fault counts unless it is on record, however old it is.
       # With `exec`, a cancellation reaches the suite and not its shell, and the report says so.
       - run: >-
-          exec lora-conformance run --sglang sglang --profile nightly --minutes 60
+          exec lora-conformance run --sglang sglang --base none --profile nightly --minutes 60
           --report-dir report --junitxml=report/junit.xml
         timeout-minutes: 90
       - if: ${{ always() && hashFiles('report/summary.md') != '' }}

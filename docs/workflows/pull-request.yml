@@ -22,6 +22,8 @@ jobs:
       - uses: actions/checkout@v6
         with:
           path: sglang
+          # The pull request is checked out as merged into its base branch, which is the first parent.
+          fetch-depth: 2
           persist-credentials: false
       - uses: actions/checkout@v6
         with:
@@ -43,7 +45,7 @@ jobs:
       - run: pip install -c suite/constraints.txt ./suite
       # With `exec`, a cancellation reaches the suite and not its shell, and the report says so.
       - run: >-
-          exec lora-conformance run --sglang sglang --profile ci
+          exec lora-conformance run --sglang sglang --base HEAD^1 --profile ci
           --report-dir report --junitxml=report/junit.xml
         timeout-minutes: 20
       - if: ${{ always() && hashFiles('report/summary.md') != '' }}

@@ -12,7 +12,7 @@ import msgspec
 from ...cases.types import Case
 from ..errors import CannotTest, one_line
 from ..evaluate import evaluator
-from ..failures import Kind, Outcome
+from ..failures import Failure, Kind, Outcome
 from ..reports.disk import write_whole
 from ..targets import Target, cache
 
@@ -36,15 +36,46 @@ class Progress(msgspec.Struct):
 
     case: Case | None = None
     fault: tuple[Kind, str] | None = None
+    # What the good end fails with too.
+    beside: list[tuple[Kind, str]] = []
     answers: dict[str, Answer] = {}
 
 
-def classify(outcome: Outcome, fault: tuple[Kind, str]) -> Answer:
-    if any(found.key == fault for found in outcome.failures):
+def _runs_as_far_as(outcome: Outcome, step: int | None) -> bool:
+    """Whether the outcome could show a failure of that step."""
+    ends = [found.step for found in outcome.faults if found.is_stop or found is outcome.refusal]
+    return outcome.verdict in ("pass", "finding") and all(
+        end is not None and end > (-1 if step is None else step) for end in ends
+    )
+
+
+def telling_fault(bad: Outcome, good: Outcome) -> Failure | None:
+    """A failure that the bad end has and the good end lacks, whatever else both fail with."""
+    at_good = {found.key for found in good.faults}
+    own = [found for found in bad.faults if found.key not in at_good]
+    if good.refusal and not good.failures:
+        # A clean refusal mends a failure.
+        return next((found for found in own if found is not bad.refusal), None)
+    same_stop = {(found.kind, found.step) for found in good.failures if found.is_stop}
+    return next(
+        (
+            found
+            for found in own
+            if _runs_as_far_as(good, found.step)
+            or (not found.is_stop and any((other.kind, other.step) in same_stop for other in bad.failures))
+        ),
+        None,
+    )
+
+
+def classify(outcome: Outcome, fault: tuple[Kind, str], beside: list[tuple[Kind, str]]) -> Answer:
+    """`beside` is what the good end fails with too."""
+    if any(found.key == fault for found in outcome.faults):
         return Answer("bad")
-    if outcome.failures:
-        return Answer("skip", "fails in another way: {} at {}".format(*outcome.failures[0].key))
-    if outcome.verdict == "pass":
+    others = [found for found in outcome.faults if found.key not in beside]
+    if other := next((found for found in others if found is not outcome.refusal), None):
+        return Answer("skip", "fails in another way: {} at {}".format(*other.key))
+    if not others and outcome.verdict not in ("absent", "error"):
         return Answer("good")
     label = "could not test" if outcome.verdict == "error" else outcome.verdict
     return Answer("skip", f"{label}: {one_line(outcome.reason)[:200]}")
@@ -84,7 +115,7 @@ class Tester:
         assert case and fault
         if revision.id not in answers:
             suffix = "" if left is None else f"  ({left} candidates)"
-            self.note(revision, classify(outcomes(revision, [case])[0], fault), suffix)
+            self.note(revision, classify(outcomes(revision, [case])[0], fault, self.progress.beside), suffix)
         return answers[revision.id]
 
     def forget(self) -> None:

@@ -9,7 +9,7 @@ from ...cases.observations import Locus, Observation, Spot
 from ...cases.types import Batch, ServingCase
 from ...cases.wording import whose
 from ...models.family import Rules
-from ..failures import Drift, Failure, Outcome
+from ..failures import Drift, Failure, Outcome, WrongValues
 from .base import ServingCheck, something_runs
 from .shared.tensors import picture
 
@@ -28,28 +28,33 @@ def _first_divergence(case: ServingCase, prompt: "Prompt", seen: Observation, sp
 
 
 def _compare_prompt(
-    case: ServingCase, prompt: "Prompt", seen: Observation, spot: Spot
-) -> tuple[Drift, Failure | None]:
+    case: ServingCase, prompt: "Prompt", seen: Observation, spot: Spot, outcome: Outcome
+) -> Drift:
     got, rank, step = seen.tensors[spot][prompt.local_rows], spot.rank, spot.step
     if got.shape != prompt.logprobs.shape:
-        return Drift(), Failure(
-            "wrong-shape", _LOCUS, f"rank {rank}: logprobs are missing", rank=rank, step=step
-        )
+        message = f"rank {rank}: logprobs are missing"
+        outcome.failures.append(Failure("wrong-shape", _LOCUS, message, rank=rank, step=step))
+        return Drift()
     difference = np.abs(got - prompt.logprobs)
     bounded = difference[np.isfinite(prompt.bounds)]
     drift = Drift(float(bounded.max()), float(bounded.mean()), bounded.size) if bounded.size else Drift()
     # Written so that NaN counts as different.
     wrong = ~(difference <= prompt.bounds)
-    if not wrong.any():
-        return drift, None
-    token, adapter = int(np.argmax(wrong)), BASE if prompt.request.adapter is None else prompt.request.adapter
-    message = (
-        f"rank {rank}, step {step}, token {prompt.local_rows.start + token} ({whose(adapter)}): "
-        f"logprob {got[token]:.6g}, expected {prompt.logprobs[token]:.6g} within {prompt.bounds[token]:.2g}\n"
-        f"largest difference {drift.largest:.3g}, mean {drift.mean:.3g}; "
-        f"{_first_divergence(case, prompt, seen, spot)}"
-    )
-    return drift, Failure("wrong-value", _LOCUS, message, adapter, rank, step, picture(wrong[None]))
+    if wrong.any():
+        token, adapter = (
+            int(np.argmax(wrong)),
+            BASE if prompt.request.adapter is None else prompt.request.adapter,
+        )
+        message = (
+            f"rank {rank}, step {step}, token {prompt.local_rows.start + token} ({whose(adapter)}): "
+            f"logprob {got[token]:.6g}, expected {prompt.logprobs[token]:.6g} within {prompt.bounds[token]:.2g}\n"
+            f"largest difference {drift.largest:.3g}, mean {drift.mean:.3g}; "
+            f"{_first_divergence(case, prompt, seen, spot)}"
+        )
+        found = Failure("wrong-value", _LOCUS, message, adapter, rank, step, picture(wrong[None]))
+        leeway = 2 * np.nan_to_num(prompt.bounds)
+        outcome.add(found, (spot, prompt.local_rows.start), WrongValues(got, wrong, leeway))
+    return drift
 
 
 class Logprobs(ServingCheck):
@@ -81,11 +86,9 @@ class Logprobs(ServingCheck):
                 for rank in range(case.layout.tp):
                     spot = Spot(rank, step, None, "logprobs")
                     if rank // case.layout.attention_tp == prompt.request.dp_rank and spot in seen.tensors:
-                        drift, failure = _compare_prompt(case, prompt, seen, spot)
+                        drift = _compare_prompt(case, prompt, seen, spot, outcome)
                         if np.isfinite(drift.largest):
                             outcome.drift += drift
-                        if failure:
-                            outcome.failures.append(failure)
 
 
 CHECK = Logprobs()

@@ -1,8 +1,10 @@
 """Each token maps to its adapter's slot, and a position that no segment covers to none."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...cases import wording
 from ...cases.checks import Size
@@ -10,7 +12,7 @@ from ...cases.observations import Locus, Observation, Spot
 from ...cases.types import MappingCase
 from ...models.family import Rules
 from ...reference import routing
-from ..failures import Failure, Outcome
+from ..failures import Failure, Outcome, WrongValues
 from .base import Check
 from .shared.tensors import picture
 
@@ -25,34 +27,29 @@ _ENTRY = {
 
 
 def _compare(
-    seen: Observation,
-    step: int,
-    name: str,
-    allowed: list[set[int]],
-    stretches: dict[str, range] | None = None,
-) -> Iterator[Failure]:
+    got: NDArray[Any], spot: Spot, allowed: list[set[int]], stretches: dict[str, range], outcome: Outcome
+) -> None:
     """`stretches` splits the tensor into aspects that fail apart."""
-    got = seen.tensors.get(Spot(0, step, None, "mapping", name))
-    if got is None:
-        return
+    step, name = spot.step, spot.what
     if got.shape != (len(allowed),):
         message = f"step {step}: {name} has {got.size} entries, not {len(allowed)}"
-        yield Failure("wrong-shape", Locus("mapping", name), message, step=step)
+        outcome.failures.append(Failure("wrong-shape", Locus("mapping", name), message, step=step))
         return
-    wrong = [value not in options for value, options in zip(got.tolist(), allowed, strict=True)]
-    for aspect, positions in (stretches or {name: range(len(allowed))}).items():
-        first = next((position for position in positions if wrong[position]), None)
-        if first is not None:
+    differs = np.array(
+        [value not in options for value, options in zip(got.tolist(), allowed, strict=True)], bool
+    )
+    for aspect, positions in stretches.items():
+        wrong = np.zeros_like(differs)
+        wrong[positions.start : positions.stop] = differs[positions.start : positions.stop]
+        if wrong.any():
+            first = int(np.argmax(wrong))
             message = (
                 f"step {step}, {_ENTRY[aspect]} {first}: expected {max(allowed[first])}, got {got[first]}"
             )
-            yield Failure(
-                "wrong-value",
-                Locus("mapping", aspect),
-                message,
-                step=step,
-                picture=picture(np.array([wrong])),
+            found = Failure(
+                "wrong-value", Locus("mapping", aspect), message, step=step, picture=picture(differs[None])
             )
+            outcome.add(found, spot, WrongValues(got, wrong, np.zeros(len(got))))
 
 
 class Mapping(Check[MappingCase]):
@@ -98,11 +95,18 @@ class Mapping(Check[MappingCase]):
         for index, step in enumerate(case.steps):
             # With no segment SGLang takes a path of its own, which a known fault of the others must not excuse.
             foreign, local = "foreign" if step.segments else "without segments", step.tokens - step.foreign
-            stretches = {"tokens": range(local), foreign: range(local, step.tokens)}
             tail = [{routing.NO_ADAPTER}] * (case.buffer - step.tokens)
-            outcome.failures += _compare(seen, index, "tokens", routing.allowed_slots(case, step), stretches)
-            outcome.failures += _compare(seen, index, "enabled", routing.allowed_flags(case, step))
-            outcome.failures += _compare(seen, index, "tail", tail)
+            wanted = {
+                "tokens": (
+                    routing.allowed_slots(case, step),
+                    {"tokens": range(local), foreign: range(local, step.tokens)},
+                ),
+                "enabled": (routing.allowed_flags(case, step), {"enabled": range(len(case.slot_ranks))}),
+                "tail": (tail, {"tail": range(len(tail))}),
+            }
+            for name, (allowed, stretches) in wanted.items():
+                if (spot := Spot(0, index, None, "mapping", name)) in seen.tensors:
+                    _compare(seen.tensors[spot], spot, allowed, stretches, outcome)
 
 
 CHECK = Mapping()

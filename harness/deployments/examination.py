@@ -10,6 +10,7 @@ from ..known import KnownFindings
 from ..known.on_target import KnownOnTarget
 from ..search.reducer import Reducer
 from ..search.results import Finding, PropertyResult, of_one_case
+from ..search.verdicts import Verdicts
 from .ledger import Ledger, Line
 from .trials import Planner, Trial
 from .views import GivenAdapter
@@ -39,14 +40,14 @@ class Examination:
     ) -> None:
         self._planner, self._judge, self._show = planner, judge, show
         self._on_target = KnownOnTarget(known, judge)
-        self._reducer = Reducer(judge.evaluate, self._on_target, _REDUCTIONS)
+        self._reducer = Reducer(Verdicts(self._on_target), known, _REDUCTIONS)
         self._settled: dict[object, Finding] = {}
         self.results: list[PropertyResult] = []
         self.sightings: dict[tuple[str, object], Sighting] = {}
 
     def _settle(self, case: Case, found: Failure, known: str | None) -> Finding | None:
         if (fault := known or found.key) not in self._settled:
-            finding = Finding(case, found, known)
+            finding = Finding(case, found, known, standing="known" if known else "new")
             self._reducer.reduce(finding)
             if not self._reducer.confirm(finding, case):
                 return None

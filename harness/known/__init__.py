@@ -4,19 +4,33 @@ import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from packaging.version import Version
 
 from ...cases import files
-from ...cases.facts import all_facts, facts, is_fact
+from ...cases.controls import CONTROLS
+from ...cases.facts import all_facts, holds, is_fact
 from ...cases.inputs import BadInput, read_toml
-from ...cases.types import Case, Frozen
+from ...cases.types import Case, Frozen, ServingCase
 from ..failures import Failure, Kind
 from ..targets import as_release
 
 FORMAT = 1
 BUILT_IN = Path(__file__).parents[2] / "fixtures" / "known-findings.toml"
+
+
+Effect = Literal["silently-wrong", "kills-server", "fails-request", "documented", "unreachable"]
+# The worst first.
+EFFECTS: dict[Effect | None, str] = {
+    "silently-wrong": "silently wrong",
+    "kills-server": "kills the server",
+    "fails-request": "fails the request",
+    "documented": "documented",
+    "unreachable": "not reachable through the server",
+    None: "effect not on record",
+}
 
 
 class Symptom(Frozen, frozen=True):
@@ -25,6 +39,15 @@ class Symptom(Frozen, frozen=True):
     signature: str
     # Further conditions, for this symptom alone.
     when: tuple[str, ...] = ()
+
+    def fits(self, found: Failure) -> bool:
+        return found.kind in self.kinds and bool(re.fullmatch(self.signature, found.signature))
+
+
+class Cause(Frozen, frozen=True):
+    # Relative to the `sglang` package.
+    file: str
+    function: str
 
 
 class Entry(Frozen, frozen=True):
@@ -41,23 +64,40 @@ class Entry(Frozen, frozen=True):
     workaround: str | None = None
     # On a GPU the fault is a race, so a case may show it one time and not the next.
     race: bool = False
+    # The one of `when` whose absence takes the fault away. `cases/controls.py` has the edit for each.
+    control: str | None = None
+    cause: Cause | None = None
+    effect: Effect | None = None
 
     def applies_to(self, version: Version | None) -> bool:
         """A target with no version is newer than every release."""
         return self.fixed_in is None or (version is not None and version < Version(self.fixed_in))
 
+    def has_appeared_by(self, version: Version | None) -> bool:
+        return version is None or not self.first_seen or version >= Version(self.first_seen)
+
+    def _symptoms_in(self, case: Case, adapter: int | None) -> list[Symptom]:
+        """Those whose conditions hold."""
+        if not all(holds(condition, case, adapter) for condition in self.when):
+            return []
+        return [s for s in self.symptoms if all(holds(condition, case, adapter) for condition in s.when)]
+
+    def has_its_cause(self, case: Case) -> bool:
+        """Whether the entry's condition holds, of one and the same adapter as far as it is about adapters."""
+        if not all(holds(fact, case) for fact in self.when if not fact.startswith("!")):
+            return False
+        adapters = range(len(case.adapters)) if isinstance(case, ServingCase) else [None]
+        return any(self._symptoms_in(case, adapter) for adapter in adapters)
+
     def covers(self, case: Case, found: Failure) -> bool:
-        alike = [
-            s for s in self.symptoms if found.kind in s.kinds and re.fullmatch(s.signature, found.signature)
-        ]
-        holding = facts(case, found.adapter) if alike else frozenset()
-        return any(
-            all(
-                (fact.removeprefix("!") in holding) != fact.startswith("!")
-                for fact in self.when + symptom.when
-            )
-            for symptom in alike
-        )
+        """On paper: the condition holds, and the failure has a symptom's kind and signature."""
+        return any(s.fits(found) for s in self._symptoms_in(case, found.adapter))
+
+    def resembles(self, case: Case, found: Failure) -> bool:
+        """Like `covers`. But where a control can decide, it does not matter in which function a case stopped."""
+        if self.control and found.is_stop:
+            return any(found.kind in s.kinds for s in self._symptoms_in(case, found.adapter))
+        return self.covers(case, found)
 
 
 class _File(Frozen, frozen=True):
@@ -65,11 +105,14 @@ class _File(Frozen, frozen=True):
     finding: tuple[Entry, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KnownFindings:
     entries: tuple[Entry, ...]
     # By entry id.
     pinned: dict[str, list[Case]]
+
+    def entry(self, name: str | None) -> Entry | None:
+        return next((entry for entry in self.entries if entry.id == name), None)
 
     def explaining(self, case: Case, found: Failure, version: Version | None) -> list[Entry]:
         return [entry for entry in self.entries if entry.applies_to(version) and entry.covers(case, found)]
@@ -89,6 +132,13 @@ def _problem(entry: Entry) -> str | None:
             return f"{fact!r} is not a fact about a case" + (f"; {nearest[0]!r} is" if nearest else "")
     if not (entry.symptoms and entry.pinned):
         return "it needs a symptom and a pinned case"
+    if entry.control is not None and entry.control not in entry.when:
+        return f"its control {entry.control!r} must be one of the facts in its `when`"
+    if entry.control is not None and entry.control not in CONTROLS:
+        usable = [fact for fact in entry.when if fact in CONTROLS]
+        return f"the suite cannot take {entry.control!r} out of a case" + (
+            f"; it can {usable[0]!r}" if usable else ""
+        )
     if entry.first_seen and as_release(entry.first_seen) is None:
         return f"first_seen = {entry.first_seen!r} is not a release"
     if entry.fixed_in is not None and as_release(entry.fixed_in) is None:

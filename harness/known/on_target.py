@@ -1,50 +1,94 @@
-"""Which known findings hold on one target."""
+"""Says by experiment which known finding a failure is, and which of them a target has."""
 
-from msgspec.structs import replace
+import functools
+from collections.abc import Callable, Iterable
+from typing import Literal
 
+from ...cases.controls import without
 from ...cases.types import Case
 from ..evaluate import Evaluator
-from ..failures import Failure
+from ..failures import Failure, Outcome
 from . import Entry, KnownFindings
+
+# Of one pinned case. "untested": it cannot run here, or another fault cuts it short.
+Showing = Literal["present", "passes", "refused", "untested"]
+# Enough for a case, its controls and the cases that isolate its causes.
+_OUTCOMES_KEPT = 16
+
+
+def controlled(case: Case, entries: Iterable[Entry]) -> Case:
+    """Takes away each entry's cause, as far as it has a control that suits the case."""
+    for entry in entries:
+        if entry.control and entry.has_its_cause(case):
+            case = without(case, entry.control) or case
+    return case
 
 
 class KnownOnTarget:
-    """The known findings that hold on this target. An entry whose pinned cases all pass excuses nothing."""
+    """An entry none of whose pinned cases fails on the target names nothing there."""
 
     def __init__(self, known: KnownFindings, evaluator: Evaluator) -> None:
-        self.known, self._evaluator = known, evaluator
-        self._states: dict[str, str] = {}
+        self.known, self.evaluator = known, evaluator
+        self.entries = [entry for entry in known.entries if entry.applies_to(evaluator.target.version)]
+        self.before_run: Callable[[Case], None] = lambda _: None
+        self.outcome = functools.lru_cache(_OUTCOMES_KEPT)(self.run)
+        self._showings: dict[tuple[str, Case], Showing] = {}
 
-    def state(self, entry: Entry) -> str:
-        """ "present", "fixed", or "untested" if no pinned case can run here."""
-        if self.is_race(entry.id):
-            return "present"
-        if entry.id not in self._states:
-            state = "untested"
-            for case in self.known.pinned[entry.id]:
-                outcome = self._evaluator.evaluate(case)
-                if any(entry.covers(case, found) for found in outcome.failures):
-                    state = "present"
-                    break
-                # A case that another fault cut short says nothing about this one.
-                ran_through = not any(found.is_stop for found in outcome.failures)
-                state = "fixed" if ran_through and outcome.verdict not in ("absent", "error") else state
-            self._states[entry.id] = state
-        return self._states[entry.id]
+    def run(self, case: Case, fresh: bool = False) -> Outcome:
+        """`outcome` is the same, but remembers the last few."""
+        self.before_run(case)
+        return self.evaluator.evaluate(case, fresh)
 
     def is_race(self, name: str | None) -> bool:
         """If so, a case that passes says nothing about the entry."""
         racing = {entry.id for entry in self.known.entries if entry.race}
-        return self._evaluator.device == "cuda" and name in racing
+        return self.evaluator.device == "cuda" and name in racing
+
+    def showing(self, entry: Entry, case: Case) -> Showing:
+        if (entry.id, case) not in self._showings:
+            outcome, showing = self.outcome(case), "passes"
+            if self.is_race(entry.id) or any(entry.resembles(case, found) for found in outcome.failures):
+                showing = "present"
+            elif outcome.verdict in ("absent", "error") or any(found.is_stop for found in outcome.failures):
+                showing = "untested"
+            elif outcome.refusal:
+                showing = "refused"
+            self._showings[entry.id, case] = showing  # type: ignore[assignment]
+        return self._showings[entry.id, case]
+
+    def state(self, entry: Entry) -> Literal["present", "fixed", "untested"]:
+        showings = set()
+        for case in self.known.pinned[entry.id]:
+            if (showing := self.showing(entry, case)) == "present":
+                return "present"
+            showings.add(showing)
+        return "untested" if showings == {"untested"} else "fixed"
+
+    def causes(self, case: Case, entries: Iterable[Entry] | None = None) -> list[Entry]:
+        """The entries that this target has, and whose condition the case meets."""
+        met = [entry for entry in (self.entries if entries is None else entries) if entry.has_its_cause(case)]
+        return [entry for entry in met if self.state(entry) == "present"]
+
+    def _goes_without(self, causes: list[Entry], case: Case, found: Failure) -> bool | None:
+        """Whether the failure goes when these causes do. None if the experiment cannot be made."""
+        control = controlled(case, causes)
+        if control == case:
+            return None
+        outcome = self.outcome(control)
+        if outcome.verdict not in ("pass", "finding"):
+            return None
+        return not any((other.key, other.adapter) == (found.key, found.adapter) for other in outcome.failures)
+
+    def naming(self, case: Case, found: Failure, causes: list[Entry]) -> list[str]:
+        """Of the case's causes, those that the failure belongs to."""
+        alike = [entry for entry in causes if entry.resembles(case, found)]
+        verdicts = {entry: self._goes_without([entry], case, found) for entry in alike}
+        named = [e for e in alike if (e.covers(case, found) if verdicts[e] is None else verdicts[e])]
+        if alike and not named and self._goes_without(causes, case, found):
+            # Two causes spoil the same output, so that neither control mends it alone.
+            named = [entry for entry in alike if entry.control]
+        # Entries that share a control are told apart by their signatures.
+        return [entry.id for entry in [e for e in named if e.covers(case, found)] or named]
 
     def ids(self, case: Case, found: Failure) -> list[str]:
-        entries = self.known.explaining(case, found, self._evaluator.target.version)
-        return [entry.id for entry in entries if self.state(entry) == "present"]
-
-    def might_explain(self, name: str, case: Case, found: Failure) -> bool:
-        """Whether the entry would cover this failure in that case, whichever of its adapters it were about."""
-        entry = next(entry for entry in self.known.entries if entry.id == name)
-        return entry.covers(case, replace(found, adapter=None))
-
-    def fixed(self) -> list[str]:
-        return sorted(name for name, state in self._states.items() if state == "fixed")
+        return self.naming(case, found, self.causes(case))

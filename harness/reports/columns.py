@@ -76,7 +76,7 @@ def of_a_profile(options: list[str], folder: ReportFolder, stop: threading.Event
     def make(version: Version) -> dict[str, Cell]:
         column, home = str(version), folder.path / str(version)
         try:
-            report = suite.report_of([f"--sglang={version}", "-n0", *options], home, stop)
+            report = suite.report_of([f"--sglang={version}", "--base=none", "-n0", *options], home, stop)
         except CannotTest as error:
             return {WHOLE_RUN: Cell("error", str(error))}
         table = Table("", [column])

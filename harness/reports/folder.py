@@ -14,9 +14,11 @@ from ...cases.inputs import BadInput
 from ...cases.types import Case
 from ...cases.wording import describe
 from .. import errors, interrupts
+from ..known import NONE, KnownFindings
 from ..search.results import Finding, PropertyResult
 from ..targets import Target
-from . import earlier, page, tables
+from ..targets.base import Base
+from . import changes, earlier, page, tables
 from .disk import write_together, write_whole
 
 FORMAT = 1
@@ -27,6 +29,7 @@ _PROPERTY_FIELDS = (
     "kernel_cases",
     "effective",
     "outcomes",
+    "counts",
     "reasons",
     "error",
     "drift",
@@ -53,6 +56,22 @@ class Run:
     error: str | None = None
     # Further fields of the report.
     extra: dict[str, Any] = field(default_factory=dict)
+    base: Base = field(default_factory=Base)
+    known: KnownFindings = NONE
+
+    @property
+    def base_obstacle(self) -> str | None:
+        return self.base.obstacle or next((r.base_obstacle for r in self.results if r.base_obstacle), None)
+
+    def base_note(self) -> str | None:
+        """The first thing to say: what the target changed, or why that is not known."""
+        if self.base_obstacle:
+            return f"The base cannot be had, so the known findings alone decide: {self.base_obstacle}"
+        if self.base.target is None or self.target is None:
+            return None
+        if self.base.target.root == self.target.root:
+            return f"{self.target.name} is its own base, so every failure is inherited."
+        return changes.headline(self.results, self.base.target.name)
 
     def cut_short(self, error: BaseException) -> None:
         """The first cause stands. What fails after it is its effect."""
@@ -64,11 +83,21 @@ class Run:
             self.exit_code = errors.FINDING
 
 
-def _target(run: Run) -> dict[str, str | None]:
-    if run.target is None:
-        return {"version": None, "path": None, "spec": run.spec}
-    version = str(run.target.version) if run.target.version else None
-    return {"version": version, "path": str(run.target.root), "spec": run.target.spec}
+def _described(target: Target) -> dict[str, str | None]:
+    version = str(target.version) if target.version else None
+    return {"version": version, "path": str(target.root), "spec": target.spec}
+
+
+def _notes(run: Run) -> list[str]:
+    """What both pages say below the run's ending."""
+    notes = [run.base_note(), *changes.lost_and_fixed(run.results)]
+    if run.results:
+        notes.append(changes.cases_line(run.results))
+    if groups := changes.by_effect(run.results, run.known):
+        notes.append(
+            f"Known findings: {'; '.join(f'{len(ids)} {effect}' for effect, ids in groups.items())}."
+        )
+    return [note for note in notes if note]
 
 
 class ReportFolder:
@@ -110,14 +139,19 @@ class ReportFolder:
             write_whole(self.path / name, data)
         return name
 
-    def _finding(self, name: str, finding: Finding) -> dict[str, Any]:
-        found = finding.failure
+    def _finding(self, name: str, finding: Finding, known: KnownFindings) -> dict[str, Any]:
+        found, entry = finding.failure, known.entry(finding.known)
         return {
             "property": name,
             "kind": found.kind,
             "signature": found.signature,
             "message": found.message,
             "known": finding.known,
+            "standing": finding.standing,
+            "allowed": finding.is_allowed,
+            "on_base": finding.on_base or None,
+            "effect": entry and entry.effect,
+            "cause": entry and msgspec.to_builtins(entry.cause),
             "case": self.save(finding.case),
             "description": describe(finding.case),
             "pinned": finding.pinned,
@@ -133,27 +167,36 @@ class ReportFolder:
         return entry | {"error_case": result.error_case and self.save(result.error_case)}
 
     def publish(self, run: Run) -> None:
-        results = run.results
+        results, fixes = run.results, changes.fixes(run.results)
         report = {
             "format": FORMAT,
             "exit_code": run.exit_code,
             "interrupted": run.exit_code is None or run.error is not None,
             "error": run.error,
-            "target": _target(run),
+            "target": _described(run.target)
+            if run.target
+            else {"version": None, "path": None, "spec": run.spec},
+            "base": _described(run.base.target) if run.base.target and not run.base_obstacle else None,
+            "base_obstacle": run.base_obstacle,
+            "counts": changes.totals(results),
+            "lost": changes.lost(results),
             "device": run.device,
             "seed": run.seed,
             "profile": run.profile,
             "environment": {name: value for result in results for name, value in result.environment.items()},
             "stand_ins": sorted({name for result in results for name in result.stand_ins}),
             "compiled_specialisations": len({name for result in results for name in result.compiled}),
-            "fixed": sorted({name for result in results for name in result.fixed}),
+            "fixed": [fix.id for fix in fixes if not fix.in_part],
+            "fixed_in_part": [fix.id for fix in fixes if fix.in_part],
             "properties": [self._property(result) for result in results],
             "unfinished": run.unfinished,
             "findings": [
-                self._finding(result.name, finding) for result in results for finding in result.findings
+                self._finding(result.name, finding, run.known)
+                for result in results
+                for finding in result.findings
             ],
         } | run.extra
-        table = tables.of_one_run(report, self.path)
+        table = tables.of_one_run(report, self.path, _notes(run))
         write_together(
             {
                 self.path / "report.json": json.dumps(report, indent=1).encode() + b"\n",

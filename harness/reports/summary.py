@@ -1,13 +1,15 @@
-"""What a run prints at its end."""
+"""What a run prints at its end. What the target changed comes first."""
 
 from collections.abc import Iterator
 
 from ...cases import files
 from ...cases.types import Case
 from .. import errors
-from ..known import KnownFindings
-from . import text
+from ..search.results import Finding
+from . import changes, text
 from .folder import ReportFolder, Run
+
+_FIRST_TO_LAST = ("regression", "new", "changed", "inherited", "known")
 
 
 def _way_to_replay(case: Case, run: Run, folder: ReportFolder) -> str:
@@ -18,40 +20,44 @@ def _way_to_replay(case: Case, run: Run, folder: ReportFolder) -> str:
         return f"the case cannot be saved, so here is its file: {files.as_one_line(case)}"
 
 
-def _findings(run: Run, known: KnownFindings, folder: ReportFolder) -> list[str]:
-    """A known finding takes two lines. A new one is shown once, however many properties met it."""
+def _in_full(finding: Finding, run: Run, folder: ReportFolder) -> str:
     assert run.target
-    summaries = {entry.id: entry.summary for entry in known.entries}
-    on_record, new = dict[str, str](), dict[object, str]()
-    for finding in (finding for result in run.results for finding in result.findings):
-        replay = _way_to_replay(finding.case, run, folder)
-        if finding.known:
-            on_record[finding.known] = errors.paragraph(
-                [f"known: {finding.known}: {summaries[finding.known]}", replay]
+    notes = text.against_the_base(finding)
+    if not finding.confirmed:
+        notes.append("not yet confirmed in a fresh worker")
+    notes.append(f"replay: {_way_to_replay(finding.case, run, folder)}")
+    return text.finding(finding.case, finding.failure, run.target, run.device, notes) + "\n"
+
+
+def _on_record(findings: list[Finding], run: Run, folder: ReportFolder) -> Iterator[str]:
+    summaries = {entry.id: entry.summary for entry in run.known.entries}
+    cases = {finding.known: finding.case for finding in findings}
+    for effect, ids in changes.by_effect(run.results, run.known).items():
+        yield f"{changes.counted(len(ids), 'known finding')}, {effect}:"
+        for name in ids:
+            yield errors.paragraph(
+                [f"known: {name}: {summaries[name]}", _way_to_replay(cases[name], run, folder)]
             )
-            continue
-        notes = [] if finding.confirmed else ["not yet confirmed in a fresh worker"]
-        shown = text.finding(
-            finding.case, finding.failure, run.target, run.device, [*notes, f"replay: {replay}"]
-        )
-        new[finding.case, finding.failure.key] = "\n" + shown
-    return [on_record[name] for name in sorted(on_record)] + list(new.values())
+        yield ""
 
 
-def lines(run: Run, known: KnownFindings, folder: ReportFolder) -> Iterator[str]:
+def lines(run: Run, folder: ReportFolder) -> Iterator[str]:
     results = run.results
+    findings = sorted(changes.distinct_findings(results), key=lambda f: _FIRST_TO_LAST.index(f.standing))
+    if opening := run.base_note():
+        yield from (errors.printable(opening), "")
+    yield from (_in_full(finding, run, folder) for finding in findings if not finding.is_allowed)
+    if notes := list(changes.lost_and_fixed(results)):
+        yield from (*map(errors.one_line, notes), "")
     yield from text.table(results)
     yield ""
-    yield from _findings(run, known, folder)
-    for name in sorted({name for result in results for name in result.fixed}):
-        yield f"fixed: {errors.printable(name)} no longer fails here, and excuses nothing"
-    for cause in dict.fromkeys(result.error for result in results if result.error):
+    yield from (_in_full(f, run, folder) for f in findings if f.is_allowed and not f.known)
+    yield from _on_record(findings, run, folder)
+    for cause in dict.fromkeys(result.error for result in results if result.error and not result.lost):
         yield f"could not test: {errors.one_line(cause)}"
     if run.unfinished:
         yield text.unfinished(len(run.unfinished))
     if not any(result.outcomes.keys() & {"pass", "finding"} for result in results):
         yield "nothing was checked"
-    cases, kernel_cases = sum(r.cases for r in results), sum(r.kernel_cases for r in results)
-    where = errors.printable(str(folder.path / "report.json"))
-    yield ""
-    yield f"{cases} cases, {kernel_cases} of them launching Triton kernels. Report: {where}"
+    kernel_cases, where = sum(r.kernel_cases for r in results), str(folder.path / "report.json")
+    yield f"{changes.cases_line(results)} {kernel_cases} launched Triton kernels. Report: {errors.printable(where)}"

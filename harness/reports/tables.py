@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import errors
 from ..errors import printable
+from ..known import EFFECTS
 from .page import LEGEND, MARKS, Cell, Table
 from .text import replay_command, unfinished
 
@@ -22,28 +23,36 @@ _ENDINGS = {
 def finding_cell(report: dict[str, Any], finding: dict[str, Any], folder: Path) -> Cell:
     path = folder / finding["case"]
     return Cell(
-        "known" if finding["known"] else "finding",
+        "known" if finding["allowed"] else "finding",
         f"{finding['kind']} at {finding['signature']}",
         finding["description"],
-        finding["message"],
+        finding["message"] + (f"\non the base: {finding['on_base']}" if finding["on_base"] else ""),
         finding["picture"],
         replay_command(path, report["target"]["spec"], report["device"]),
         path.read_text(encoding="utf-8"),
     )
 
 
+def _gravity(finding: dict[str, Any]) -> tuple[object, ...]:
+    """What fails the run comes first, then the known findings by effect. Of one fault, the smallest case."""
+    effect = list(EFFECTS).index(finding["effect"]) if finding["known"] else -1
+    return finding["allowed"], effect, finding["known"] or "", len("".join(finding["description"]))
+
+
 def add_report(table: Table, column: str, report: dict[str, Any], folder: Path) -> None:
     """A row for each fault, with its smallest case, and one for each property that could not be tested."""
-    for finding in sorted(report["findings"], key=lambda finding: -len("".join(finding["description"]))):
+    for finding in sorted(report["findings"], key=_gravity):
         row = finding["known"] or f"{finding['kind']} at {finding['signature']}"
-        table.rows.setdefault(row, {})[column] = finding_cell(report, finding, folder)
+        if finding["standing"] in ("regression", "changed") or (finding["allowed"] and not finding["known"]):
+            row = f"{finding['standing']}: {row}"
+        table.rows.setdefault(row, {}).setdefault(column, finding_cell(report, finding, folder))
     for entry in report["properties"]:
         if entry["error"]:
             table.rows.setdefault(entry["name"], {})[column] = Cell("error", entry["error"])
 
 
-def _notes(report: dict[str, Any]) -> list[str]:
-    notes = [report["check"]["verdict"] if "check" in report else _ENDINGS[report["exit_code"]]]
+def _notes(report: dict[str, Any], further: list[str]) -> list[str]:
+    notes = [report["check"]["verdict"] if "check" in report else _ENDINGS[report["exit_code"]], *further]
     if report["error"] and report["exit_code"] != errors.INTERRUPTED:
         notes.append(f"The run was cut short: {report['error']}")
     if report["unfinished"]:
@@ -52,9 +61,9 @@ def _notes(report: dict[str, Any]) -> list[str]:
     return notes + [f"Could not test: {errors.one_line(cause)}" for cause in causes]
 
 
-def of_one_run(report: dict[str, Any], folder: Path) -> Table:
+def of_one_run(report: dict[str, Any], folder: Path, notes: list[str]) -> Table:
     column = report["target"]["version"] or report["target"]["spec"] or ""
-    table = Table(f"LoRA conformance of SGLang {column}".strip(), [column], notes=_notes(report))
+    table = Table(f"LoRA conformance of SGLang {column}".strip(), [column], notes=_notes(report, notes))
     add_report(table, column, report, folder)
     for entry in report["properties"]:
         if entry["verdict"] in ("pass", "absent", "refused"):

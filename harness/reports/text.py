@@ -8,8 +8,8 @@ from ...cases.types import Case
 from ...cases.wording import describe
 from ..errors import paragraph, printable
 from ..failures import Drift, Failure
-from ..known import Entry
-from ..search.results import PropertyResult
+from ..known import EFFECTS, Entry
+from ..search.results import Finding, PropertyResult
 from ..targets import Target
 
 
@@ -29,6 +29,10 @@ def about(entry: Entry, target: Target) -> list[str]:
     fix = f"fixed in {entry.fixed_in}" if entry.fixed_in else "no release fixes it yet"
     label = "known as" if entry.applies_to(target.version) else "looks like"
     lines = [f"{label} {entry.id} ({fix}): {entry.summary}"]
+    if entry.effect:
+        lines.append(f"effect: {EFFECTS[entry.effect]}")
+    if entry.cause:
+        lines.append(f"cause: {entry.cause.function} in {entry.cause.file}")
     if entry.workaround:
         lines.append(f"workaround: {entry.workaround}")
     if entry.upstream:
@@ -39,6 +43,17 @@ def about(entry: Entry, target: Target) -> list[str]:
 def finding(case: Case, found: Failure, target: Target, device: str, notes: Iterable[str] = ()) -> str:
     heading = f"{title(found)}  {target.name}  {device}"
     return paragraph([heading, *describe(case), *found.message.split("\n"), *notes])
+
+
+def against_the_base(found: Finding) -> list[str]:
+    if found.standing == "inherited":
+        return [] if found.known else ["inherited: the base fails in the same way"]
+    labels = {"regression": "a regression", "changed": "a changed fault"}
+    return (
+        [f"{labels.get(found.standing, found.standing)}; on the base: {found.on_base}"]
+        if found.on_base
+        else []
+    )
 
 
 def unfinished(count: int) -> str:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from ...cases.facts import facts, traits
 from ...cases.refusals import may_be_refused
 from ...cases.types import Case
-from ..evaluate import Evaluator
-from ..failures import Failure, Outcome, not_recurring
-from ..known.on_target import KnownOnTarget
+from ..failures import Outcome, not_recurring
+from ..known import Entry
 from ..targets import PINNED
 from .reducer import Reducer
-from .results import Finding, PropertyResult
+from .results import COUNTED_AS, Finding, PropertyResult
+from .verdicts import Assessment, Sighting, Verdicts
 
 # A property is vacuous if less than this share of the cases that ran could have failed.
 _LEAST_EFFECTIVE = 0.25
@@ -29,44 +29,51 @@ class Effort:
     # New findings that one property reports. Further failing cases are counted.
     findings: int = 12
     stop_at_first: bool = False
+    # Known and inherited failures do not fail the property.
+    excuse_known: bool = True
+
+
+def _without_particulars(reason: str) -> str:
+    """Without names and numbers, like reasons fall together."""
+    return re.sub(r"(?<![\w.])\d+(?![\w.])|'[a-z]-\d+'|\[.*", "_", reason)[:200]
 
 
 class Search:
     def __init__(
         self,
         result: PropertyResult,
-        evaluator: Evaluator,
-        on_target: KnownOnTarget,
+        verdicts: Verdicts,
         effort: Effort,
-        before_run: Callable[[Case], None] = lambda _: None,
+        reducer: Reducer | None = None,
         on_change: Callable[[PropertyResult], None] = lambda _: None,
     ) -> None:
         self.result = result
-        self._evaluator, self._on_target, self._effort = evaluator, on_target, effort
-        self._before_run, self._on_change = before_run, on_change
-        self._reducer = Reducer(self.evaluate, on_target, effort.reductions)
+        self._verdicts, self._effort, self._on_change = verdicts, effort, on_change
+        self._evaluator = verdicts.target.evaluator
+        self._reducer = reducer or Reducer(verdicts, verdicts.target.known, effort.reductions)
         self._started = time.monotonic()
         # The first reason that a case did not run which is not the environment's.
         self._obstacle: str | None = None
+        self._looked_at: set[str] = set()
 
     @property
     def finished(self) -> bool:
         """Whether more cases would only cost time."""
-        new = [finding for finding in self.result.findings if not finding.known]
-        return any(self._effort.stop_at_first or finding.failure.kind == "hang" for finding in new)
-
-    def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
-        self._before_run(case)
-        return self._evaluator.evaluate(case, fresh)
+        return any(
+            finding.failure.kind == "hang" or (self._effort.stop_at_first and not finding.is_allowed)
+            for finding in self.result.findings
+            if not finding.known
+        )
 
     def _fail(self, reason: str, case: Case | None) -> None:
         if self.result.error is None:
             self.result.error, self.result.error_case = reason, case
 
-    def _is_current(self) -> bool:
-        """A tree with no version counts as newer than every release."""
+    def _must_serve(self, case: Case) -> bool:
+        """With no base to ask, a change that refuses every adapter would otherwise leave the run green."""
         version = self._evaluator.target.version
-        return version is None or version >= PINNED
+        is_current = version is None or version >= PINNED
+        return not self._verdicts.compares and is_current and not may_be_refused(case)
 
     def _count(self, case: Case, outcome: Outcome) -> None:
         result = self.result
@@ -82,59 +89,102 @@ class Search:
         if outcome.drift and outcome.verdict == "pass":
             result.drift = outcome.drift + result.drift if result.drift else outcome.drift
         if outcome.reason:
-            # Without names and numbers, like reasons fall together.
-            reason = re.sub(r"(?<![\w.])\d+(?![\w.])|'[a-z]-\d+'|\[.*", "_", outcome.reason)[:200]
+            reason = _without_particulars(outcome.reason)
             result.reasons[reason] = result.reasons.get(reason, 0) + 1
             if not (self._obstacle or outcome.environment_mismatch):
                 self._obstacle = reason
+
+    def _excuses(self, seen: Sighting) -> bool:
+        return seen.is_excusable and self._effort.excuse_known
+
+    def _note_obstacles(self, case: Case, assessed: Assessment) -> None:
+        outcome, lost = assessed.outcome, self.result.lost
+        for reason, untested in assessed.lost:
+            lost[reason] = lost.get(reason, 0) + 1
+            self._fail(f"the base runs a case that cannot be tested here: {reason}", untested)
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
-        elif outcome.verdict == "refused" and self._is_current() and not may_be_refused(case):
-            # Otherwise a change that refuses every adapter would leave the run green.
+        elif outcome.verdict == "refused" and self._must_serve(case):
             self._fail(f"{PINNED} serves a case that this target refuses: {outcome.reason}", case)
 
-    def _is_reported(self, case: Case, found: Failure, known: str | None) -> bool:
-        if known:
-            return any(finding.known == known for finding in self.result.findings)
+    def _count_as(self, assessed: Assessment) -> None:
+        name = COUNTED_AS[assessed.outcome.verdict]
+        if not all(map(self._excuses, assessed.sightings)):
+            name = "failed"
+        elif assessed.outcome.failures:
+            name = "inherited" if self._verdicts.base else "known"
+        self.result.counts[name] = self.result.counts.get(name, 0) + 1
+
+    def _is_reported(self, seen: Sighting) -> bool:
+        if seen.ids:
+            return any(finding.known == seen.ids[0] for finding in self.result.findings)
         # One signature can have several causes. A case that lacks a trait of the smallest one has another.
         return any(
             not finding.known
-            and finding.failure.key == found.key
-            and traits(finding.case, finding.failure.adapter) <= facts(case, found.adapter)
+            and finding.failure.key == seen.failure.key
+            and finding.is_excused == self._excuses(seen)
+            and traits(finding.case, finding.failure.adapter) <= facts(seen.case, seen.failure.adapter)
             for finding in self.result.findings
         )
 
-    def _pursue(self, case: Case, found: Failure, known: str | None, pinned: bool) -> None:
-        findings, elapsed = self.result.findings, round(time.monotonic() - self._started, 2)
+    def _has_room_for(self, seen: Sighting) -> bool:
+        """Inherited faults have a count of their own, so that they cannot crowd a regression out."""
+        unnamed = [finding for finding in self.result.findings if not finding.known]
+        alike = sum(finding.is_excused == self._excuses(seen) for finding in unnamed)
+        return alike < self._effort.findings
+
+    def _pursue(self, seen: Sighting, pinned: bool) -> None:
+        findings, known = self.result.findings, next(iter(seen.ids), None)
         finding = Finding(
-            case, found, known, pinned, confirmed=False, seconds=elapsed, after_cases=self.result.cases
+            seen.case,
+            seen.failure,
+            known,
+            pinned,
+            confirmed=False,
+            seconds=round(time.monotonic() - self._started, 2),
+            after_cases=self.result.cases,
+            standing=seen.standing,
+            on_base=seen.on_base,
+            is_excused=self._excuses(seen),
         )
         findings.append(finding)
         self._on_change(self.result)
         if not pinned:
             self._reducer.reduce(finding)
-        if any((other.case, other.failure.key) == (finding.case, found.key) for other in findings[:-1]):
+        if any(
+            (other.case, other.failure.key) == (finding.case, seen.failure.key) for other in findings[:-1]
+        ):
             findings.pop()
-        elif not self._reducer.confirm(finding, case):
+        elif not self._reducer.confirm(finding, seen.case):
             findings.pop()
-            if not self._on_target.is_race(known):
-                self._fail(not_recurring(found), case)
+            if not self._verdicts.target.is_race(known):
+                self._fail(not_recurring(seen.failure), seen.case)
         self._on_change(self.result)
 
+    def look_for_fix(self, entry: Entry) -> None:
+        if entry.id not in self._looked_at:
+            self._looked_at.add(entry.id)
+            if fix := self._verdicts.fix_of(entry):
+                self.result.fixes.append(fix)
+
     def run(self, case: Case, pinned: bool = False) -> Outcome:
-        outcome = self.evaluate(case)
-        self._count(case, outcome)
-        pursued_new = False
-        for found in outcome.failures:
-            ids = self._on_target.ids(case, found)
-            known = ids[0] if ids else None
+        assessed = self._verdicts.assess(case)
+        self._count(case, assessed.outcome)
+        self._count_as(assessed)
+        self._note_obstacles(case, assessed)
+        pursued_unnamed = False
+        for seen in sorted(assessed.sightings, key=self._excuses):
             # A case that two entries explain shows neither alone.
-            if len(ids) > 1 or self._is_reported(case, found, known) or (pursued_new and not known):
+            if len(seen.ids) > 1 or self._is_reported(seen):
                 continue
-            if known or sum(not finding.known for finding in self.result.findings) < self._effort.findings:
-                pursued_new |= not known
-                self._pursue(case, found, known, pinned)
-        return outcome
+            if seen.ids or (self._has_room_for(seen) and not pursued_unnamed):
+                pursued_unnamed |= not seen.ids
+                self._pursue(seen, pinned and seen.case == case)
+        if self._verdicts.compares or assessed.outcome.failures:
+            for entry in self._verdicts.entries:
+                if entry.id not in self._looked_at and entry.has_its_cause(case):
+                    self.look_for_fix(entry)
+        return assessed.outcome
 
     def _should_have_run(self) -> bool:
         """A few cases may all be refused by chance."""
@@ -143,7 +193,7 @@ class Search:
 
     def conclude(self, needs_hardware: bool = False) -> PropertyResult:
         result, counts = self.result, self.result.outcomes
-        result.seconds, result.fixed = round(time.monotonic() - self._started, 2), self._on_target.fixed()
+        result.seconds = round(time.monotonic() - self._started, 2)
         ran = counts.get("pass", 0) + counts.get("finding", 0)
         if not result.cases:
             self._fail("no case was run", None)
@@ -154,7 +204,7 @@ class Search:
             )
         elif not ran and self._obstacle and not needs_hardware and self._should_have_run():
             self._fail(f"no case could run on the pinned release: {self._obstacle}", None)
-        if any(not finding.known for finding in result.findings):
+        if any(not finding.is_allowed for finding in result.findings):
             result.verdict = "finding"
         elif result.error:
             result.verdict = "error"

@@ -1,65 +1,121 @@
-"""Makes a finding small, and confirms it in a fresh worker."""
+"""Makes a finding small, so that its case shows one fault, and confirms it in a fresh worker."""
 
-from collections.abc import Callable
+import contextlib
+import time
+
+from msgspec.structs import replace
 
 from ...cases import smaller
 from ...cases.facts import facts
+from ...cases.refusals import oddities
 from ...cases.sites import targeted_sites
 from ...cases.types import Case, ServingCase
-from ...models.sites import Site
-from ..failures import Failure, Outcome
-from ..known.on_target import KnownOnTarget
+from ..failures import Failure
+from ..known import Entry, KnownFindings
+from ..known.on_target import controlled
 from .results import Finding
+from .verdicts import Sighting, Verdicts
 
 # Each try at a smaller hang waits for the hang, and each try at a far slot builds a huge pool.
 _SLOW_REDUCTIONS = 3
+# A fault that the base has too is not what the run is about.
+_INHERITED_REDUCTIONS = 25
 _PAPER_REDUCTIONS = 300
 
 
-def _sites_at(case: Case, found: Failure) -> list[Site]:
-    """The targeted sites that a failure is at."""
+class _OutOfTime(Exception):
+    pass
+
+
+def _is_at_a_site(case: Case, found: Failure) -> bool:
     sites = targeted_sites(case) if isinstance(case, ServingCase) else ()
-    return [site for site in sites if site.goes_by(found.locus.site)]
+    return any(site.goes_by(found.locus.site) for site in sites)
+
+
+def _stays_the_same(finding: Finding, seen: Sighting, fresh: bool) -> bool:
+    """A known fault must show alone, and a new one stay new. A changed one may turn out to be a regression."""
+    if seen.standing != finding.standing and (finding.standing, seen.standing) != ("changed", "regression"):
+        return False
+    if finding.known is None:
+        return not seen.ids
+    return finding.known in seen.ids if fresh else seen.ids == (finding.known,)
 
 
 class Reducer:
     def __init__(
-        self, evaluate: Callable[[Case, bool], Outcome], on_target: KnownOnTarget, reductions: int
+        self, verdicts: Verdicts, on_record: KnownFindings, reductions: int, deadline: float | None = None
     ) -> None:
-        self._evaluate, self._on_target, self._reductions = evaluate, on_target, reductions
+        """A case keeps clear of every fault `on_record`, fixed ones too, so that it can be bisected."""
+        self._verdicts, self._entries = verdicts, on_record.entries
+        self._reductions, self._deadline = reductions, deadline
+        # Of the failures that the finding's case has so far.
+        self._keys: set[tuple[str, str]] = set()
+
+    def _risks(self, case: Case) -> set[str]:
+        """Whatever might make some release fail the case, or refuse it."""
+        return {entry.id for entry in self._entries if entry.has_its_cause(case)} | oddities(case)
 
     def _moves_to(self, finding: Finding, case: Case, fresh: bool = False) -> bool:
-        """Takes the case if it shows the same fault. A known one must show alone, and a new one stay new."""
-        for other in self._evaluate(case, fresh).failures:
-            if other.key == finding.failure.key:
-                ids = self._on_target.ids(case, other)
-                unchanged = ids == [finding.known] if finding.known else not ids
-                if unchanged or (fresh and finding.known in ids):
-                    finding.case, finding.failure = case, other
-                    return True
+        """Takes the case if it shows the same fault, and no failure that the case so far lacks."""
+        target = self._verdicts.target
+        outcome = target.run(case, fresh=True) if fresh else target.outcome(case)
+        keys: set[tuple[str, str]] = {found.key for found in outcome.faults}
+        if not (fresh or keys <= self._keys):
+            return False
+        for found in (found for found in outcome.faults if found.key == finding.failure.key):
+            seen = self._verdicts.sighting(case, found, outcome)
+            if seen and _stays_the_same(finding, seen, fresh):
+                finding.case, finding.failure, self._keys = case, found, keys
+                finding.standing, finding.on_base = seen.standing, seen.on_base
+                return True
         return False
 
-    def _keeps_the_cause(self, finding: Finding, case: Case) -> bool:
-        found = finding.failure
-        if not finding.known:
-            return True
-        has_the_site = bool(_sites_at(case, found)) or not _sites_at(finding.case, found)
-        return has_the_site and self._on_target.might_explain(finding.known, case, found)
+    def _might_show(self, entry: Entry, finding: Finding, case: Case) -> bool:
+        """On paper, whichever of the case's adapters the failure were about."""
+        keeps_site = _is_at_a_site(case, finding.failure) or not _is_at_a_site(finding.case, finding.failure)
+        return keeps_site and entry.resembles(case, replace(finding.failure, adapter=None))
+
+    def _reduce(self, finding: Finding) -> None:
+        own = next((entry for entry in self._entries if entry.id == finding.known), None)
+
+        def is_worth_trying(case: Case, so_far: Case) -> bool:
+            adds_no_risk = self._risks(case) <= self._risks(so_far)
+            return adds_no_risk and (own is None or self._might_show(own, finding, case))
+
+        def still_fails(case: Case) -> bool:
+            if self._deadline and time.monotonic() > self._deadline:
+                raise _OutOfTime
+            return self._moves_to(finding, case)
+
+        def take_other_causes_away() -> None:
+            for entry in self._entries:
+                control = controlled(finding.case, [] if entry is own else [entry])
+                if control != finding.case and (own is None or self._might_show(own, finding, control)):
+                    still_fails(control)
+
+        take_other_causes_away()
+        if own:
+            # An entry says what its fault needs. So a case can shrink on paper first, and run only once.
+            reached = [finding.case]
+
+            def on_paper(case: Case) -> bool:
+                if worth_it := is_worth_trying(case, reached[-1]):
+                    reached.append(case)
+                return worth_it
+
+            if still_fails(smaller.reduce(finding.case, on_paper, _PAPER_REDUCTIONS)):
+                return
+        budget = self._reductions
+        if finding.failure.kind == "hang" or "far-slot" in facts(finding.case):
+            budget = min(budget, _SLOW_REDUCTIONS)
+        elif finding.standing == "inherited" and finding.is_allowed:
+            budget = min(budget, _INHERITED_REDUCTIONS)
+        smaller.reduce(finding.case, still_fails, budget, lambda case: is_worth_trying(case, finding.case))
 
     def reduce(self, finding: Finding) -> None:
-        def on_paper(case: Case) -> bool:
-            return self._keeps_the_cause(finding, case)
-
-        # An entry says what its fault needs. So a case can shrink on paper first, and run only once.
-        if finding.known and self._moves_to(
-            finding, smaller.reduce(finding.case, on_paper, _PAPER_REDUCTIONS)
-        ):
-            return
-        is_slow = finding.failure.kind == "hang" or "far-slot" in facts(finding.case)
-        budget = min(self._reductions, _SLOW_REDUCTIONS) if is_slow else self._reductions
-        smaller.reduce(
-            finding.case, lambda case: self._moves_to(finding, case), budget, worth_trying=on_paper
-        )
+        self._keys = {found.key for found in self._verdicts.target.outcome(finding.case).faults}
+        with contextlib.suppress(_OutOfTime):
+            self._reduce(finding)
 
     def confirm(self, finding: Finding, original: Case) -> bool:
         attempts = dict.fromkeys((finding.case, original))

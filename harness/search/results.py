@@ -11,6 +11,26 @@ from ..failures import Drift, Failure, Outcome
 Verdict = Literal["pass", "finding", "known", "refused", "absent", "error", "interrupted"]
 
 
+# Of a failure. regression: the base passes the case, or refuses it. changed: the base fails it in another way.
+# inherited: in the same way. Where no base runs the case, a failure is known or new by the entries alone.
+Standing = Literal["regression", "changed", "inherited", "known", "new"]
+
+
+COUNTED_AS = {
+    "pass": "passed",
+    "finding": "failed",
+    "refused": "refused",
+    "absent": "absent",
+    "error": "errors",
+}
+
+
+class Fix(Struct, frozen=True):
+    id: str
+    in_part: bool = False
+    by_refusal: bool = False
+
+
 class Finding(Struct):
     case: Case
     failure: Failure
@@ -21,6 +41,15 @@ class Finding(Struct):
     # How long the property had run, and how many cases, when it first met this fault.
     seconds: float = 0.0
     after_cases: int = 0
+    standing: Standing = "new"
+    # What the base does with the case, if that differs.
+    on_base: str = ""
+    # The run lets inherited failures pass.
+    is_excused: bool = False
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.is_excused or self.known is not None
 
 
 class PropertyResult(Struct):
@@ -37,8 +66,14 @@ class PropertyResult(Struct):
     # Why the verdict is `error`, and a case that shows it.
     error: str | None = None
     error_case: Case | None = None
+    # Each case once: passed, inherited, known, failed, refused, absent or errors.
+    counts: dict[str, int] = field(default_factory=dict)
+    # Why cases that the base runs could not be tested, with how many each.
+    lost: dict[str, int] = field(default_factory=dict)
     # Known findings whose pinned cases no longer fail.
-    fixed: list[str] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
+    # Why there was no base after all.
+    base_obstacle: str | None = None
     stand_ins: set[str] = field(default_factory=set)
     # A short hash of each distinct kernel specialisation that was compiled.
     compiled: set[str] = field(default_factory=set)
@@ -48,14 +83,17 @@ class PropertyResult(Struct):
 
     def abort(self, reason: str) -> None:
         """The property cannot go on. What it has found stays."""
-        has_finding = any(finding.confirmed and not finding.known for finding in self.findings)
+        has_finding = any(finding.confirmed and not finding.is_allowed for finding in self.findings)
         self.verdict, self.error = "finding" if has_finding else "error", reason
 
 
 def of_one_case(
     name: str, case: Case, outcome: Outcome, known_as: Callable[[Failure], str | None]
 ) -> PropertyResult:
-    findings = [Finding(case, found, known_as(found)) for found in outcome.failures]
+    ids = {found: known_as(found) for found in outcome.failures}
+    findings = [
+        Finding(case, found, name, standing="known" if name else "new") for found, name in ids.items()
+    ]
     all_known = findings and all(finding.known for finding in findings)
     return PropertyResult(
         name,
@@ -64,6 +102,7 @@ def of_one_case(
         kernel_cases=1 if outcome.launches else 0,
         effective=1 if outcome.effective else 0,
         outcomes={outcome.verdict: 1},
+        counts={"known" if all_known else COUNTED_AS[outcome.verdict]: 1},
         findings=findings,
         reasons={outcome.reason: 1} if outcome.reason else {},
         error=outcome.reason if outcome.verdict == "error" else None,

@@ -51,9 +51,18 @@ class ForkServer:
                 runner.warm_up(runner.Place(self.root, self.device, self.home))
         except BaseException as error:
             traceback.print_exc()
-            self.failure = (
-                f"cannot import SGLang from {self.root}: {type(error).__name__}: {one_line(error)[:300]}"
-            )
+            self.failure = self._why_no_import(error)
+
+    def _why_no_import(self, error: BaseException) -> str:
+        startup = sys.modules.get("lora_conformance.kernels.bridge.startup")
+        if startup and isinstance(error, startup.CannotImport):
+            return f"cannot import SGLang from {self.root}: {one_line(error)[:300]}"
+        cause = f"{type(error).__name__}: {one_line(error)[:300]}"
+        if "sglang" not in sys.modules:
+            return f"cannot prepare the import of SGLang: {cause}"
+        from ...kernels.bridge.failures import bridging_file
+
+        return f"a seam has moved in {self.root}: {cause} (bridged in {bridging_file(error)})"
 
     def _import_without_starting_cuda(self) -> None:
         from ...kernels import cuda_fork

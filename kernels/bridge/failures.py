@@ -13,7 +13,7 @@ from ...cases.observations import Locus, Stop, StopKind
 from ..compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
-from ..stand_ins.scheduler import is_missing_from_a_stand_in
+from ..stand_ins.stubs import is_missing_from_a_stand_in
 from ..stand_ins.usage import StandInError
 from ..watchdog import Spinning
 from .features import Absent, SetUpError
@@ -22,11 +22,10 @@ _SUITE = str(Path(__file__).parents[2])
 _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/cases/", f"{_SUITE}/models/")
 # These only pass a call along.
 _TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
+_LOOK_UPS = ("bridge/features.py", "stand_ins/stubs.py")
 _SHAPE_COMPLAINT = re.compile(
     r"not divisible|\bshape|\bsizes? mismatch|\bdim \d+ does not match", re.IGNORECASE
 )
-# Once a server runs, only such words make an exception a refusal.
-_UNSUPPORTED = re.compile(r"\b(not|are|is) supported\b")
 _NO_HARDWARE = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory"
 )
@@ -47,6 +46,13 @@ def frames(error: BaseException) -> list[traceback.FrameSummary]:
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.endswith(_TRANSPARENT)
     ]
+
+
+def bridging_file(error: BaseException) -> str:
+    """The file of ours that reached for SGLang last."""
+    ours = [frame.filename for frame in frames(error) if frame.filename.startswith(f"{_SUITE}/kernels/")]
+    reaching = [name for name in ours if not name.endswith(_LOOK_UPS)]
+    return reaching[-1].removeprefix(f"{_SUITE}/") if reaching else ""
 
 
 def _is_refusal(error: BaseException, raised_at: traceback.FrameSummary) -> bool:
@@ -97,17 +103,19 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> Stop:
     where = theirs[-1] if theirs else stack[-1]
     message = f"{_headline(error)} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
     locus = Locus(exception=type(error).__name__, function=where.name)
-    if _is_ours(error):
-        return Stop("error", message, locus=locus)
     if _LOST_PEER.search(str(error)):
         return Stop("error", message, lost_a_peer=True)
+    if not theirs:
+        return Stop("error", f"{_headline(error)} (bridged in {bridging_file(error)})", locus=locus)
+    if _is_ours(error):
+        return Stop("error", message, locus=locus, bridge=bridging_file(error))
     # Only code that is about LoRA is on trial. The rest runs on our stand-ins, and may well trip over them.
     in_lora = any(
         "lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs
     )
-    if not in_lora and not (theirs and "WithLoRA" in str(error)):
-        return Stop("error", message, locus=locus)
-    if (may_refuse or _UNSUPPORTED.search(str(error))) and stack[-1] is where and _is_refusal(error, where):
+    if not in_lora and "WithLoRA" not in str(error):
+        return Stop("error", message, locus=locus, bridge=bridging_file(error))
+    if may_refuse and stack[-1] is where and _is_refusal(error, where):
         return Stop("refused", _headline(error), locus=locus)
     return Stop("crash", message, locus=locus)
 
@@ -130,8 +138,9 @@ def device_fault(error: BaseException, rank: int) -> Stop | None:
 
 
 def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool) -> Stop:
+    """`may_refuse` says that a server would survive the exception, or has yet to start."""
     if isinstance(error, Absent):
-        return Stop("absent", str(error))
+        return Stop("absent", str(error), symbol=error.symbol, bridge=bridging_file(error))
     if fault := device_fault(error, rank):
         return fault
     if isinstance(error, Spinning):

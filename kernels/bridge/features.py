@@ -12,9 +12,18 @@ from typing import Any
 class Absent(Exception):
     """This release lacks what the case needs."""
 
+    def __init__(self, message: str, symbol: str = "") -> None:
+        """`symbol` is what was looked for in vain, if anything was."""
+        super().__init__(message)
+        self.symbol = symbol
+
 
 class SetUpError(Exception):
     """What is in force is not what the case asked for."""
+
+
+class MovedSeam(SetUpError):
+    """Something that every supported release has is not where the bridge looks for it."""
 
 
 @functools.cache
@@ -37,8 +46,24 @@ def find(name: str, *modules: str) -> Any:
     return next((getattr(module, name) for path in modules if hasattr(module := _imported(path), name)), None)
 
 
+def need(name: str, *modules: str) -> Any:
+    """Like `find`, for what no release may lack."""
+    if (found := find(name, *modules)) is None:
+        raise MovedSeam(f"there is no {name} in {' or '.join(modules)}")
+    return found
+
+
+def need_module(*names: str) -> Any:
+    if (found := find_module(*names)) is None:
+        raise MovedSeam(f"there is no module {' or '.join(names)}")
+    return found
+
+
 def first_attribute(owner: Any, *names: str) -> Any:
-    return next((getattr(owner, name) for name in names if hasattr(owner, name)), None)
+    for name in names:
+        if hasattr(owner, name):
+            return getattr(owner, name)
+    raise MovedSeam(f"{type(owner).__name__} has no {' or '.join(names)}")
 
 
 def sglang_modules() -> list[Any]:

@@ -19,7 +19,7 @@ from ...cases.types import Dtype, Model, ServingCase
 from ...models.family import InSglang
 from ...models.registry import FAMILIES, family_of, hf_config
 from ..stand_ins import model_folder
-from .features import Absent, find, find_module
+from .features import Absent, find_module, need
 
 MODULES = {name: family.sglang.module for name, family in FAMILIES.items()}
 
@@ -37,8 +37,8 @@ def as_tensor(values: NDArray[Any], dtype: Dtype, device: Any = "cpu") -> torch.
 def load_config(model: Model, dtype: Dtype) -> Any:
     """Reads config.json as the server does, since SGLang has its own class for some families."""
     if find_module(MODULES[model.family]) is None:
-        raise Absent(f"this release has no {model.family} model")
-    get_config = find("get_config", "sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
+        raise Absent(f"this release has no {model.family} model", MODULES[model.family])
+    get_config = need("get_config", "sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(hf_config(model, dtype)))
         return get_config(folder, trust_remote_code=False)
@@ -71,10 +71,10 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
     architecture = config.architectures[0]
     model_class = getattr(find_module(MODULES[case.model.family]), architecture, None)
     if model_class is None:
-        raise Absent(f"this release has no {architecture}")
+        raise Absent(f"this release has no {architecture}", architecture)
     if torch.cuda.is_initialized():
         # SGLang shares rotary tables between models, and sizing builds its model off the GPU.
-        find("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
+        need("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
     with _defaults(case.server.dtype, device), _as_launched(family_of(case.model).sglang):
         try:
             return model_class(config=config, quant_config=None)

@@ -14,7 +14,7 @@ from ...cases.types import Layout, Server, ServingCase
 from ...models.registry import family_of
 from ..stand_ins.peers import absent_peers, plain_collectives
 from ..stand_ins.usage import note
-from .features import Absent, SetUpError, call, find, find_module
+from .features import Absent, SetUpError, call, find, need, need_module
 from .models import torch_dtype
 
 _CONTEXT = "sglang.srt.runtime_context"
@@ -69,7 +69,7 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
     if server.declare_shared_outer:
         needed["experts_shared_outer_loras"] = True
     if lacking := sorted(needed.keys() - fields):
-        raise Absent(f"this release has no --{lacking[0].replace('_', '-')}")
+        raise Absent(f"this release has no --{lacking[0].replace('_', '-')}", f"ServerArgs.{lacking[0]}")
     graph_config = find("default_cuda_graph_config", "sglang.srt.model_executor.cuda_graph_config")
     moe_runner = "lora_triton" if server.backend == "triton_v2" else "triton"
     either_spelling = {
@@ -113,12 +113,12 @@ def _publish(arguments: Any, context: RankContext) -> None:
         ranks = spawn_ranks and call(spawn_ranks, world_rank=context.rank, gpu_id=context.gpu)
         call(publish, arguments, role="scheduler", ranks=ranks)
     else:
-        find("set_global_server_args_for_scheduler", "sglang.srt.server_args")(arguments)
+        need("set_global_server_args_for_scheduler", "sglang.srt.server_args")(arguments)
 
 
 def leave() -> None:
     global _taken
-    state = find_module("sglang.srt.distributed.parallel_state")
+    state = need_module("sglang.srt.distributed.parallel_state")
     _taken = None
     if torch.distributed.is_initialized():
         state.destroy_model_parallel()
@@ -132,7 +132,7 @@ def leave() -> None:
 
 
 def _join(context: RankContext) -> None:
-    state = find_module("sglang.srt.distributed.parallel_state")
+    state = need_module("sglang.srt.distributed.parallel_state")
     layout = context.layout
     # NCCL cannot put two ranks on one GPU.
     backend = "nccl" if len(set(context.gpus)) > 1 else "gloo"
@@ -155,7 +155,7 @@ def _join(context: RankContext) -> None:
 def group(name: str) -> Any:
     """SGLang's coordinator of "tp", "attn_tp", "moe_ep" or "moe_tp"."""
     getter = find(f"get_{name}_group", "sglang.srt.distributed.parallel_state")
-    return getter() if getter else getattr(find("get_parallel", _CONTEXT)(), f"{name}_group")
+    return getter() if getter else getattr(need("get_parallel", _CONTEXT)(), f"{name}_group")
 
 
 def _verify(context: RankContext) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ...cases.observations import ParsedFlags
-from .features import find
+from .features import need
 from .runtime import server_fields
 
 _MERGER_HOMES = ("sglang.srt.utils.server_args_config_parser", "sglang.srt.server_args_config_parser")
@@ -25,7 +25,7 @@ def _plain(value: Any) -> Any:
 
 def parse(words: Sequence[str]) -> ParsedFlags:
     parser = _Parser(add_help=False)
-    find("ServerArgs", "sglang.srt.server_args").add_cli_args(parser)
+    need("ServerArgs", "sglang.srt.server_args").add_cli_args(parser)
     defaults, spellings = dict[str, Any](), dict[str, list[str]]()
     for action in parser._actions:
         # Older releases store --tp-size under its long name, and rename it later.
@@ -38,7 +38,7 @@ def parse(words: Sequence[str]) -> ParsedFlags:
         action.default, action.required = argparse.SUPPRESS, False
     try:
         if "--config" in words:
-            words = find("ConfigArgumentMerger", *_MERGER_HOMES)(parser).merge_config_with_args(list(words))
+            words = need("ConfigArgumentMerger", *_MERGER_HOMES)(parser).merge_config_with_args(list(words))
         given = vars(parser.parse_args(words))
     except Exception as error:
         return ParsedFlags(error=str(error))

@@ -26,11 +26,13 @@ from ..stand_ins import (
     native_experts,
     native_ops,
     packages,
+    scheduler,
     vision,
 )
 from . import adapters, bytecode, requirements
-from .features import SetUpError, find_module
+from .features import MovedSeam, find_module
 
+_MANAGER = "sglang.srt.lora.lora_manager"
 _MOE_KERNEL_HOMES = ("sglang.kernels.ops.lora.moe", "sglang.kernels.ops.moe", "sglang.srt.lora.triton_ops")
 # SGLang imports these on first use. Done once here, every forked rank inherits them.
 _IMPORTED_LATE = (
@@ -50,6 +52,10 @@ _IMPORTED_LATE = (
         for name in ("virtual_experts", "fused_moe_lora_kernel")
     ),
 )
+
+
+class CannotImport(Exception):
+    """SGLang's own import failed. Any other exception here is about the suite's bridge."""
 
 
 def _accept_older_configs() -> None:
@@ -106,11 +112,16 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         gpu.prepare_torch()
     else:
         cpu.prepare_torch()
-    with requirements.naming_an_old_transformers(root):
-        importlib.import_module("sglang.srt.lora.lora_manager")
+    try:
+        importlib.import_module("sglang")
+        manager = find_module(_MANAGER)
+    except BaseException as error:
+        raise CannotImport(requirements.explained(error, root)) from error
+    if manager is None:
+        raise MovedSeam(f"there is no module {_MANAGER}")
     origin = Path(sys.modules["sglang"].__file__ or "").resolve()
     if origin.parent != (root / "sglang").resolve():
-        raise SetUpError(f"Python imported SGLang from {origin.parent}, not from the target")
+        raise CannotImport(f"Python imported SGLang from {origin.parent}, not from the target")
     if device == "compiler":
         return
     families = [family.sglang for family in FAMILIES.values()]
@@ -119,6 +130,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         # A case that needs a module which fails here meets the failure again, and reports it.
         with contextlib.suppress(Exception):
             find_module(name)
+    with contextlib.suppress(Exception):
+        scheduler.read_defaults()
     attention.install()
     for family in families:
         if family.vision_tower:

@@ -30,7 +30,7 @@ def _call_early_wrapper(
     """Before the backend took the mapping over, the MoE runner computed it, with torch alone."""
     wrapper = find("_compute_token_lora_mapping", "sglang.srt.lora.lora_moe_runners")
     if wrapper is None or case.path == "kernel" or case.buffer:
-        raise Absent("this release has no such token mapping")
+        raise Absent("this release has no such token mapping", "_compute_moe_lora_info")
     hidden = torch.zeros(step.tokens, 1, device=starts.device)
     return {"tokens": wrapper(hidden, SimpleNamespace(seg_indptr=starts, req_to_lora=slots))}
 

@@ -17,7 +17,7 @@ from ...cases.weights import low_rank
 from ...models.registry import sites
 from ...models.sites import Site
 from ..bridge import models, runtime
-from ..bridge.features import call, find
+from ..bridge.features import call, need
 from ..guard_bands import guard
 from ..stand_ins import cpu
 from ..stand_ins.usage import note
@@ -68,7 +68,7 @@ def _lora_info(case: ServingCase, batch: Batch, weights: dict[str, torch.Tensor]
         "token_lora_mapping": np.repeat(slots, lengths),
     }
     return call(
-        find("LoRAInfo", "sglang.srt.lora.lora_moe_runners"),
+        need("LoRAInfo", "sglang.srt.lora.lora_moe_runners"),
         **weights,
         **{name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in routing.items()},
         max_lora_rank=case.max_rank,

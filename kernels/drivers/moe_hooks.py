@@ -14,7 +14,7 @@ from ..bridge.features import Absent, find
 def builder() -> Any:
     build_hooks = find("build_lora_hooks", "sglang.srt.lora.lora_moe_runners")
     if build_hooks is None:
-        raise Absent("this release has no MoE LoRA hooks")
+        raise Absent("this release has no MoE LoRA hooks", "build_lora_hooks")
     return build_hooks
 
 

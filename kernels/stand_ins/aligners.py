@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bridge.features import find_module, modules_named
+from ..bridge.features import modules_named, need_module
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
 from .usage import StandInError, note
@@ -115,4 +115,4 @@ def install_for_cpu() -> None:
         dispatch = getattr(module, "_align_block_size_large", None)
         if dispatch and dispatch.__module__ == module.__name__:
             module._align_block_size_large = _announcing_its_fallback(module, dispatch)
-    find_module("sglang.srt.lora.lora_moe_runners").moe_lora_align_block_size = _align_by_adapter
+    need_module("sglang.srt.lora.lora_moe_runners").moe_lora_align_block_size = _align_by_adapter

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..bridge.features import find, find_module, replace_everywhere
+from ..bridge.features import find_module, need, replace_everywhere
 from .usage import note
 
 # The lengths of this rank's requests. Each starts at position 0; rows past them are padding.
@@ -52,7 +52,7 @@ def choose_latent_form(model: Any, home: str, absorb_prefill: bool) -> None:
     """An attention backend decides whether latent attention expands its keys, or absorbs kv_b_proj."""
     for module in model.modules():
         if hasattr(module, "dispatch_attn_forward_method"):
-            forms = find("AttnForwardMethod", home)
+            forms = need("AttnForwardMethod", home)
             module.dispatch_attn_forward_method = lambda batch, forms=forms: (
                 forms.MHA if batch.forward_mode.is_extend() and not absorb_prefill else forms.MLA
             )

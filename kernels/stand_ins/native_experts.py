@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..bridge.features import find, replace_everywhere
+from ..bridge.features import need, replace_everywhere
 from .usage import note
 
 
@@ -17,7 +17,7 @@ def _squared_relu_experts(layer: Any, x: torch.Tensor, routes: Any, _config: Any
 
 
 def install() -> None:
-    stock = find("moe_forward_native", "sglang.srt.layers.moe.fused_moe_native")
+    stock = need("moe_forward_native", "sglang.srt.layers.moe.fused_moe_native")
 
     def forward(layer: Any, x: Any, routes: Any, config: Any) -> Any:
         note("native-experts")

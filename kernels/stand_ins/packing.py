@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
-from ..bridge.features import Absent, call, find, find_module
-from .scheduler import Stub
+from ..bridge.features import Absent, call, find, need, need_module
+from .stubs import Stub
 from .usage import note
 
 _HOME = "sglang.srt.layers.quantization.compressed_tensors"
@@ -24,13 +24,18 @@ def _repacked(packed: torch.Tensor, _order: Any, inputs: int, outputs: int, bits
     return packed.new_zeros(len(packed), inputs // 16, outputs * bits // 2)
 
 
+def _config(**attributes: Any) -> Stub:
+    return Stub([need("CompressedTensorsConfig", f"{_HOME}.compressed_tensors")], **attributes)
+
+
 def _scheme(packing: str) -> Any:
-    module = find_module(f"{_HOME}.schemes.compressed_tensors_wNa16_moe")
+    module = need_module(f"{_HOME}.schemes.compressed_tensors_wNa16_moe")
     module.gptq_marlin_moe_repack = _repacked
     module.marlin_make_workspace = lambda device, *_: torch.zeros(1, dtype=torch.int32, device=device)
     module.CompressionFormat = SimpleNamespace(pack_quantized=SimpleNamespace(value="pack-quantized"))
-    weights = Stub(num_bits=_BITS, strategy="group", group_size=_GROUP, symmetric=True)
-    config = Stub(quant_format="pack-quantized", target_scheme_map={"Linear": {"weights": weights}})
+    # Its class is in a package that may be missing.
+    weights = Stub((), num_bits=_BITS, strategy="group", group_size=_GROUP, symmetric=True, actorder=None)
+    config = _config(quant_format="pack-quantized", target_scheme_map={"Linear": {"weights": weights}})
     return call(getattr(module, _SCHEMES[packing]), config, weight_quant=weights)
 
 
@@ -42,8 +47,10 @@ def packed_experts(packing: str) -> Iterator[None]:
     note("packed-weights")
     method = find("CompressedTensorsFusedMoEMethod", f"{_HOME}.compressed_tensors")
     if not hasattr(method, "get_marlin_quant_info" if packing == "marlin" else "get_triton_quant_info"):
-        raise Absent(f"this release has no MoE LoRA over {packing} weights")
-    experts = find("FusedMoE", "sglang.srt.layers.moe.fused_moe_triton.layer")
+        raise Absent(
+            f"this release has no MoE LoRA over {packing} weights", "CompressedTensorsFusedMoEMethod"
+        )
+    experts = need("FusedMoE", "sglang.srt.layers.moe.fused_moe_triton.layer")
     stock = experts.__init__
 
     def get_quant_method(layer: Any, *_: Any, **__: Any) -> Any:
@@ -53,6 +60,6 @@ def packed_experts(packing: str) -> Iterator[None]:
     def initialize(layer: Any, *args: Any, **kwargs: Any) -> None:
         stock(layer, *args, **kwargs | {"quant_config": config})
 
-    config = Stub(get_quant_method=get_quant_method, get_name=lambda: "compressed_tensors")
+    config = _config(get_quant_method=get_quant_method, get_name=lambda: "compressed_tensors")
     with mock.patch.object(experts, "__init__", initialize):
         yield

@@ -3,45 +3,61 @@
 SGLang's own batch construction runs on these, so it alone decides what LoRA is told about a step.
 """
 
+import functools
 from typing import Any
 
 import torch
 
 from ...cases.types import Batch, Mode, Request
-from ..bridge.features import find
+from ..bridge.features import find, need
 from .attention import CACHE
+from .stubs import Stub, initial_values
 from .usage import note
 
 _FORWARD_BATCH = "sglang.srt.model_executor.forward_batch_info"
 
 
-class Stub:
-    """Has the given attributes. Every other one is None, as for a feature that is switched off."""
-
-    def __init__(self, **attributes: Any) -> None:
-        vars(self).update(attributes)
-
-    def __getattr__(self, name: str) -> Any:
-        # SGLang tests for an attention backend's optional hooks with hasattr.
-        if name.startswith(("__", "prepare_prefill")):
-            raise AttributeError(name)
-        return None
+_BATCH = "sglang.srt.managers.schedule_batch"
+_REQUEST = (_BATCH, "sglang.srt.managers.req")
 
 
-def without_init(kind: Any, **attributes: Any) -> Any:
-    """An instance with SGLang's methods, but without the processes and sockets that its constructor starts."""
-    instance = kind.__new__(kind)
-    vars(instance).update(attributes, skipped_init=True)
-    return instance
+@functools.cache
+def real_classes() -> dict[str, list[Any]]:
+    """What each stub stands in for. Older releases hand the runner a copy of the batch, of a class of its own."""
+    return {
+        "batch": [need("ScheduleBatch", _BATCH), find("ModelWorkerBatch", _BATCH)],
+        "request": [need("Req", *_REQUEST)],
+        "runner": [need("ModelRunner", "sglang.srt.model_executor.model_runner")],
+        "config": [need("ModelConfig", "sglang.srt.configs.model_config")],
+        "attention": [need("AttentionBackend", "sglang.srt.layers.attention.base_attn_backend")],
+        "drafts": [need("SpecInput", "sglang.srt.speculative.spec_info")],
+        "kv": [find("ReqKvInfo", *_REQUEST)],
+        "logprob": [find("ReqLogprob", *_REQUEST)],
+        "parallel": [find("ParallelState", "sglang.srt.distributed.parallel_state_wrapper")],
+        "ngrams": [
+            find(
+                "NgramEmbeddingManager",
+                "sglang.srt.model_executor.model_runner_components.ngram_embedding_manager",
+            )
+        ],
+    }
 
 
-def is_missing_from_a_stand_in(error: BaseException) -> bool:
-    return isinstance(error, AttributeError) and "skipped_init" in getattr(error.obj, "__dict__", ())
+def read_defaults() -> None:
+    """Done once before the workers fork, it saves each of them parsing these classes."""
+    for kinds in real_classes().values():
+        for kind in filter(None, kinds):
+            initial_values(kind)
+
+
+def _stub(role: str, **attributes: Any) -> Stub:
+    return Stub(real_classes()[role], **attributes)
 
 
 def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Stub:
     note("scheduler")
-    attention = Stub(
+    attention = _stub(
+        "attention",
         get_cuda_graph_seq_len_fill_value=lambda: 1,
         get_cpu_graph_seq_len_fill_value=lambda: 1,
         late_layer_num_tokens=lambda _: None,
@@ -54,25 +70,37 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Stub
         "sglang.srt.utils",
         "sglang.srt.utils.common",
     )
-    return Stub(
+    return _stub(
+        "runner",
         device=device,
         server_args=arguments,
         lora_manager=manager,
-        model_config=Stub(hf_config=config, hf_text_config=config.get_text_config()),
+        model_config=_stub(
+            "config",
+            hf_config=config,
+            hf_text_config=config.get_text_config(),
+            model_is_mrope=False,
+            requires_mm_token_modalities=False,
+        ),
+        enable_elastic_ep=False,
+        is_hybrid_swa=False,
+        model_is_mrope=False,
+        use_ngram_embedding=False,
+        _linear_attn_registry_cache=None,
         attn_backend=attention,
         token_to_kv_pool=CACHE,
         kv_index_translator=CACHE,
         prefill_attention_backend_str="torch_native",
-        ngram_embedding_manager=Stub(),
+        ngram_embedding_manager=_stub("ngrams", enabled=False),
         runner_ids=CACHE,
-        ps=Stub(**no_context_parallelism),
+        ps=_stub("parallel", **no_context_parallelism),
         **no_context_parallelism,
         attn_tp_sequence_sharded=lambda _: gathered(),
     )
 
 
 def forward_mode(mode: Mode | None) -> Any:
-    modes = find("ForwardMode", _FORWARD_BATCH)
+    modes = need("ForwardMode", _FORWARD_BATCH)
     return {"prefill": modes.EXTEND, "decode": modes.DECODE, "verify": modes.TARGET_VERIFY, None: modes.IDLE}[
         mode
     ]
@@ -90,11 +118,19 @@ def schedule_batch(
     lengths = [request.tokens for request in requests]
     zeros = [0] * len(requests)
     sequence_lengths = torch.tensor(lengths, dtype=torch.int64)
-    hidden_mode = find("CaptureHiddenMode", _FORWARD_BATCH).NULL
-    scheduled = Stub(
+    hidden_mode = need("CaptureHiddenMode", _FORWARD_BATCH).NULL
+    scheduled = _stub(
+        "batch",
         forward_mode=forward_mode(mode),
         reqs=[
-            Stub(lora_id=lora_id, rid=str(row), kv=Stub(), logprob=Stub(), full_untruncated_fill_ids=())
+            _stub(
+                "request",
+                lora_id=lora_id,
+                rid=str(row),
+                kv=_stub("kv"),
+                logprob=_stub("logprob"),
+                full_untruncated_fill_ids=(),
+            )
             for row, lora_id in enumerate(lora_ids)
         ],
         lora_ids=list(lora_ids),
@@ -108,7 +144,7 @@ def schedule_batch(
         return_logprob=mode == "prefill" and batch.scores_prompt,
         capture_hidden_mode=hidden_mode,
         return_hidden_states_mode=hidden_mode,
-        spec_algorithm=find("SpeculativeAlgorithm", "sglang.srt.speculative.spec_info").NONE,
+        spec_algorithm=need("SpeculativeAlgorithm", "sglang.srt.speculative.spec_info").NONE,
         is_extend_in_batch=any(batch.mode_on(request.dp_rank) == "prefill" for request in batch.requests),
         top_logprobs_nums=zeros,
         token_ids_logprobs=[None] * len(requests),
@@ -126,8 +162,8 @@ def schedule_batch(
     if mode == "verify":
         width = lengths[0]
         positions = torch.arange(len(ids), device=device) % width
-        vars(scheduled)["spec_info"] = Stub(
-            draft_token_num=width, num_tokens_per_req=width, positions=positions
+        vars(scheduled)["spec_info"] = _stub(
+            "drafts", draft_token_num=width, num_tokens_per_req=width, positions=positions
         )
     if dp > 1:
         by_rank = [batch.on_rank(rank) for rank in range(dp)]

@@ -1,6 +1,6 @@
 """Compares tensors with the reference, and says in plain terms where they differ."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from ....cases.activations import BASE
 from ....cases.observations import Locus, Observation, Spot
 from ....cases.wording import whose
 from ....reference.expected import Expected
-from ...failures import Failure, Kind, Outcome
+from ...failures import Failure, Kind, Outcome, WrongValues
 
 _SHOWN = 6
 _PICTURE = (32, 96)
@@ -101,17 +101,28 @@ def _missing_tail(got: NDArray[Any], expected: Expected) -> str:
     return f"\nthe load succeeded, and the {names} rows are missing"
 
 
-def _compare(spot: Spot, expected: Expected, seen: Observation, shows_drops: bool) -> Iterator[Failure]:
+def _leeway(got: NDArray[Any], expected: Expected) -> NDArray[Any]:
+    """Each of two runs may be off by the bound, which grows with the values if the mistake makes them larger."""
+    finite = np.abs(np.nan_to_num(got, nan=0, posinf=0, neginf=0))
+    growth = max(1.0, finite.max() / (np.abs(expected.value).max() or 1.0))
+    # Where the right result is exact, the wrong one need not be. This is the last place of a bfloat16.
+    last_place = finite * 2.0**-7
+    return np.asarray(2 * growth * np.maximum(expected.bound, expected.base_bound) + last_place)
+
+
+def _compare(spot: Spot, expected: Expected, seen: Observation, shows_drops: bool, outcome: Outcome) -> None:
     locus, rank, step = Locus(spot.site, "" if spot.what == "output" else spot.what), spot.rank, spot.step
     if spot not in seen.tensors:
         if expected.value.any():
             message = f"{place(spot)}: the pool has no buffer for {spot.site}"
-            yield Failure("dropped-weights", locus, message, spot.adapter, rank, step)
+            outcome.failures.append(Failure("dropped-weights", locus, message, spot.adapter, rank, step))
         return
     got = _fitted(seen.tensors[spot], spot, expected)
     if got.shape != expected.value.shape:
         message = f"{place(spot)}: {locus} has shape {list(got.shape)}, expected {list(expected.value.shape)}"
-        yield Failure("wrong-shape", locus, message + _missing_tail(got, expected), spot.adapter, rank, step)
+        message += _missing_tail(got, expected)
+        # A slot has the pool's shape, whichever adapter it holds.
+        outcome.failures.append(Failure("wrong-shape", locus, message, None, rank, step))
         return
     # Written so that NaN counts as different.
     differs = ~(np.abs(got - expected.value) <= expected.bound)
@@ -129,7 +140,8 @@ def _compare(spot: Spot, expected: Expected, seen: Observation, shows_drops: boo
         dropped = shows_drops and adapter != BASE and _dropped_part(got, expected, own, wrong)
         kind: Kind = "dropped-weights" if dropped else "wrong-value"
         message, parts = "\n".join(filter(None, lines)), _wrong_parts(expected, wrong)
-        yield Failure(kind, locus, message, adapter, rank, step, picture(differs), parts=parts)
+        found = Failure(kind, locus, message, adapter, rank, step, picture(differs), parts=parts)
+        outcome.add(found, spot, WrongValues(got, wrong, _leeway(got, expected)))
 
 
 def _shows_an_effect(expected: Expected) -> bool:
@@ -144,5 +156,5 @@ def compare_all(
         return
     for spot, expected in wanted:
         if spot in seen.tensors or not seen.stop:
-            outcome.failures += _compare(spot, expected, seen, shows_drops)
+            _compare(spot, expected, seen, shows_drops, outcome)
             outcome.effective = outcome.effective or _shows_an_effect(expected)

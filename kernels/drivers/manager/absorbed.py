@@ -19,11 +19,9 @@ from .server import Server
 
 def _correct(server: Server, site: Site, letter: str, inputs: torch.Tensor, output: torch.Tensor) -> Any:
     is_v2, attention = server.case.server.backend == "triton_v2", server.modules.attention_at(site)
-    module = find_module(
-        "sglang.srt.lora.dense.mla_correction" if is_v2 else "sglang.srt.lora.deepseek_mla_correction"
-    )
-    if module is None:
-        raise Absent("this release cannot absorb an adapter on kv_b_proj")
+    home = "sglang.srt.lora.dense.mla_correction" if is_v2 else "sglang.srt.lora.deepseek_mla_correction"
+    if (module := find_module(home)) is None:
+        raise Absent("this release cannot absorb an adapter on kv_b_proj", home)
     if letter == "q":
         # As the model has them: a slice of the queries, and the transpose of a product by head.
         inputs = torch.cat([inputs, inputs], dim=-1)[..., : inputs.shape[-1]]

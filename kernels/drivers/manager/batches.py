@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ...bridge.features import call, find, find_module
+from ...bridge.features import call, find_module, need
 from ...stand_ins import attention
-from ...stand_ins.scheduler import Stub
+from ...stand_ins.stubs import Stub
 
 
 def construct(runner: Stub, scheduled: Stub) -> Any:
@@ -24,7 +24,7 @@ def construct(runner: Stub, scheduled: Stub) -> Any:
 
 def pad_for_dp(runner: Stub, forward_batch: Any) -> None:
     """Newer releases also gather the adapter ids here."""
-    real_runner = find("ModelRunner", "sglang.srt.model_executor.model_runner")
+    real_runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
     if hasattr(real_runner, "_prepare_eager_forward_batch"):
         real_runner._prepare_eager_forward_batch(runner, forward_batch)
     else:

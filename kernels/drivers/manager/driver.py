@@ -9,7 +9,7 @@ import torch
 
 from ....cases import activations
 from ....cases.adapter_files import stray_value
-from ....cases.observations import Observation, Stop
+from ....cases.observations import Locus, Observation, Stop
 from ....cases.types import Batch, Load, Request, ServingCase, Unload, Update
 from ....models.sites import Site
 from ...bridge import adapters, failures
@@ -35,6 +35,7 @@ class ManagerDriver(Driver):
     # The ForwardBatch of the batch that is being served.
     _forward_batch: Any
     _started = False
+    _takes_requests = False
     _step: int | None = None
 
     @classmethod
@@ -49,15 +50,13 @@ class ManagerDriver(Driver):
     def stop_for(self, error: Exception, root: Path) -> Stop:
         rank, step = self.context.rank, None if self._step is None else self.case.steps[self._step]
         if isinstance(error, _Declined):
-            return Stop("refused", str(error), rank=rank, step=self._step)
+            return Stop("refused", str(error), rank=rank, step=self._step, locus=Locus(aspect="declined"))
         # A failed load at start-up is raised anew, with only its message.
         was_caught = isinstance(error, _FailedChange) or (not self._started and adapters.load_errors)
         cause = adapters.load_errors[0] if was_caught else error
-        if isinstance(error, _FailedChange):
-            may_refuse = isinstance(step, Load)
-        else:
-            loading = any(frame.name == "load_lora_weight_to_buffer" for frame in failures.frames(cause))
-            may_refuse = step is None or loading
+        # An exception that reaches the scheduler's loop kills the server, however well it is worded.
+        answered = isinstance(step, Update) or (isinstance(step, Load) and isinstance(error, _FailedChange))
+        may_refuse = answered or not self._takes_requests
         stop = failures.stop_for(cause, root, rank, self._step, may_refuse)
         return dataclasses.replace(stop, adapter=getattr(step, "adapter", None))
 
@@ -116,6 +115,7 @@ class ManagerDriver(Driver):
         if case.layout.dp > 1:
             # A server sends every DP rank a warm-up request.
             server.begin(Batch(tuple(Request(None, 1, rank) for rank in range(case.layout.dp))))
+        self._takes_requests = True
         for index, step in enumerate(case.steps):
             self._step = index
             if isinstance(step, Batch):
@@ -134,6 +134,8 @@ class ManagerDriver(Driver):
         return {side: tuple(tensor.shape) for side, tensor in pool.buffers(self._pool, site).items()}
 
     def slot_weights(self, adapter: int, sites: tuple[Site, ...]) -> dict[Site, dict[str, torch.Tensor]]:
+        # As the adapter's first request would.
+        self._takes_requests = True
         self._server.manager.fetch_new_loras({self._server.lora_id(adapter)})
         slot, rank = self._server.slot_of(adapter), self.case.adapters[adapter].rank
         return {site: pool.held_weights(self._pool, site, slot, rank) for site in sites}
@@ -141,7 +143,7 @@ class ManagerDriver(Driver):
     def graph_buffers(self) -> dict[str, str]:
         buffers = getattr(self._server.manager.lora_backend, "moe_cg_buffers", None)
         if not buffers:
-            raise Absent("this release keeps no graph buffers for MoE LoRA")
+            raise Absent("this release keeps no graph buffers for MoE LoRA", "moe_cg_buffers")
         return {
             name: f"{value.dtype}{list(value.shape)} on {value.device.type}"
             if isinstance(value, torch.Tensor)

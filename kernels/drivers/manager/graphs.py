@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....cases.types import Batch, Request
-from ...bridge.features import Absent, call, find, first_attribute
+from ...bridge.features import Absent, call, first_attribute, need
 from ...bridge.models import torch_dtype
 from ...stand_ins import cpu
 from ...stand_ins import graphs as emulation
@@ -24,7 +24,7 @@ _CAPTURE_MODE = (
 
 
 def capture_mode() -> Any:
-    return find("model_capture_mode", *_CAPTURE_MODE)()
+    return need("model_capture_mode", *_CAPTURE_MODE)()
 
 
 def padded(server: Server, batch: Batch) -> Batch | None:
@@ -64,7 +64,10 @@ def _allocate_buffers(server: Server) -> None:
     moe = next((module for module in server.model.modules() if isinstance(module, FusedMoEWithLoRA)), None)
     dp = server.case.layout.dp
     if dp > 1 and not hasattr(manager.lora_backend, "init_dp_attention_cuda_graph_batch_info"):
-        raise Absent("this release gathers no adapter ids for a graph under DP attention")
+        raise Absent(
+            "this release gathers no adapter ids for a graph under DP attention",
+            "init_dp_attention_cuda_graph_batch_info",
+        )
     if options.graph_batch:
         if moe and options.backend != "triton_v2":
             tokens = (options.graph_batch + options.graph_surplus) * width * dp
@@ -75,9 +78,12 @@ def _allocate_buffers(server: Server) -> None:
         initialize(options.graph_batch, width)
     if options.graph_tokens:
         if not getattr(manager.lora_backend, "supports_prefill_cuda_graph", False):
-            raise Absent(f"this release's {options.backend} backend has no prefill graph")
+            raise Absent(
+                f"this release's {options.backend} backend has no prefill graph",
+                "supports_prefill_cuda_graph",
+            )
         if moe and not hasattr(manager.lora_backend, "prefill_moe_cg_buffers"):
-            raise Absent("this release has no prefill graph for MoE LoRA")
+            raise Absent("this release has no prefill graph for MoE LoRA", "prefill_moe_cg_buffers")
         requests = max(len(batch.requests) for batch in server.case.batches)
         call(
             manager.init_prefill_cuda_graph_batch_info,

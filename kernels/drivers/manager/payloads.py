@@ -16,8 +16,8 @@ from torch.multiprocessing import reductions
 
 from ....cases.types import Load
 from ...bridge import adapters, runtime
-from ...bridge.features import Absent, call, find, parameters
-from ...stand_ins.scheduler import without_init
+from ...bridge.features import Absent, call, need, parameters
+from ...stand_ins.stubs import without_init
 from ...stand_ins.usage import note
 from .server import Server
 
@@ -25,7 +25,7 @@ Opened = tuple[int, tuple[int, ...]]
 
 
 def _serializer() -> Any:
-    return find("MultiprocessingSerializer", "sglang.srt.utils", "sglang.srt.utils.common")
+    return need("MultiprocessingSerializer", "sglang.srt.utils", "sglang.srt.utils.common")
 
 
 def _payloads(request: Any) -> list[Any]:
@@ -33,7 +33,7 @@ def _payloads(request: Any) -> list[Any]:
 
 
 def _takes_a_list() -> bool:
-    request = find("LoadLoRAAdapterFromTensorsReqInput", "sglang.srt.managers.io_struct")
+    request = need("LoadLoRAAdapterFromTensorsReqInput", "sglang.srt.managers.io_struct")
     return "serialized_named_tensors" in request.__annotations__
 
 
@@ -78,12 +78,12 @@ class _Transport:
             raise Undeliverable
         rank = server.context.rank
         runner = without_init(
-            find("ModelRunner", "sglang.srt.model_executor.model_runner"),
+            need("ModelRunner", "sglang.srt.model_executor.model_runner"),
             lora_manager=server.manager,
             tp_rank=rank,
         )
         worker = without_init(
-            find("TpModelWorker", "sglang.srt.managers.tp_worker"),
+            need("TpModelWorker", "sglang.srt.managers.tp_worker"),
             _model_runner=runner,
             tp_rank=rank,
             ps=SimpleNamespace(tp_rank=rank, tp_size=tp, pp_rank=0),
@@ -122,7 +122,7 @@ def _sent_tensors(server: Server, load: Load, kept: list[torch.Tensor]) -> tuple
         _keep_openable(tensors.values(), kept)
         return tensors, None
     # With buckets the caller serializes, so only here can it get the count wrong.
-    bucket = find("FlattenedTensorBucket", "sglang.srt.weight_sync.tensor_bucket")(
+    bucket = need("FlattenedTensorBucket", "sglang.srt.weight_sync.tensor_bucket")(
         named_tensors=list(tensors.items())
     )
     flat = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
@@ -134,18 +134,18 @@ def _sent_tensors(server: Server, load: Load, kept: list[torch.Tensor]) -> tuple
 
 def _ask_engine(server: Server, load: Load, transport: _Transport, arguments: Any) -> Any:
     manager = without_init(
-        find("TokenizerManager", "sglang.srt.managers.tokenizer_manager"),
+        need("TokenizerManager", "sglang.srt.managers.tokenizer_manager"),
         server_args=arguments,
         auto_create_handle_loop=lambda: None,
         update_lora_adapter_communicator=transport.send,
         lora_update_lock=asyncio.Lock(),
-        lora_registry=find("LoRARegistry", "sglang.srt.lora.lora_registry")(),
+        lora_registry=need("LoRARegistry", "sglang.srt.lora.lora_registry")(),
         lora_ref_cache={},
         pending_lora_unloads={},
     )
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         engine = without_init(
-            find("Engine", "sglang.srt.entrypoints.engine"), server_args=arguments, loop=loop
+            need("Engine", "sglang.srt.entrypoints.engine"), server_args=arguments, loop=loop
         )
         engine.tokenizer_manager = manager
         tensors, load_format = _sent_tensors(server, load, transport.sent)
@@ -164,12 +164,15 @@ def _ask_engine(server: Server, load: Load, transport: _Transport, arguments: An
 
 
 def _require_features(server: Server, load: Load) -> None:
-    engine = find("Engine", "sglang.srt.entrypoints.engine")
+    engine = need("Engine", "sglang.srt.entrypoints.engine")
     taken = parameters(engine.load_lora_adapter_from_tensors)
     if server.case.adapters[load.adapter].pinned and "pinned" not in taken:
-        raise Absent("this release's Engine cannot pin an adapter that it sends as tensors")
+        raise Absent(
+            "this release's Engine cannot pin an adapter that it sends as tensors",
+            "load_lora_adapter_from_tensors(pinned)",
+        )
     if load.flaw == "payload-count" and not _takes_a_list():
-        raise Absent("this release takes a single payload")
+        raise Absent("this release takes a single payload", "serialized_named_tensors")
 
 
 def load(server: Server, load: Load) -> tuple[Any, Opened | None]:

@@ -12,14 +12,14 @@ from ....cases.noise import Floats
 from ....cases.observations import Observation, Spot
 from ....models.sites import Site
 from ...bridge import models, runtime
-from ...bridge.features import find
+from ...bridge.features import need
 from ..tensors import Rows, as_array
 from .server import Server
 
 
 @contextlib.contextmanager
 def _noting_reductions() -> Iterator[list[Any]]:
-    coordinator = find("GroupCoordinator", "sglang.srt.distributed.parallel_state")
+    coordinator = need("GroupCoordinator", "sglang.srt.distributed.parallel_state")
     stock, seen = coordinator.all_reduce, list[Any]()
 
     def all_reduce(group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +64,7 @@ class Probe:
             return self.server.modules.router_at(site)(hidden, logits)
         weights = torch.from_numpy(rows.spread(routing.weights)).to(hidden.device, torch.float32)
         experts = torch.from_numpy(rows.spread(routing.experts, np.arange(self.case.model.top_k)))
-        output = find("StandardTopKOutput", "sglang.srt.layers.moe.topk")
+        output = need("StandardTopKOutput", "sglang.srt.layers.moe.topk")
         return output(weights, experts.to(hidden.device, torch.int32), logits)
 
     def _may_work_in_place(self, site: Site) -> bool:

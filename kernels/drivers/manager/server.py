@@ -12,7 +12,7 @@ from ....cases.observations import PoolState
 from ....cases.types import Batch, Load, ServingCase, Update
 from ....models.registry import family_of
 from ...bridge import adapters, models, runtime
-from ...bridge.features import Absent, SetUpError, call, find
+from ...bridge.features import Absent, SetUpError, call, need
 from ...bridge.runtime import RankContext
 from ...stand_ins import attention, cpu, packing, scheduler
 from . import batches, pool, updates
@@ -29,10 +29,10 @@ def _target_modules(case: ServingCase) -> set[str] | None:
 class Server:
     def __init__(self, case: ServingCase, context: RankContext, folder: Path) -> None:
         self.case, self.context, self.folder = case, context, folder
-        if case.server.backend not in find(
+        if case.server.backend not in need(
             "LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"
         ):
-            raise Absent(f"this release has no {case.server.backend} backend")
+            raise Absent(f"this release has no {case.server.backend} backend", "LORA_SUPPORTED_BACKENDS")
         if context.device == "cpu":
             cpu.use_tiles_of(case.server.tiles_of)
         elif case.server.slots_before:

@@ -10,14 +10,14 @@ import torch
 from ....cases import noise
 from ....cases.types import ServingCase, Update
 from ...bridge import models
-from ...bridge.features import find
+from ...bridge.features import need
 
 _STAGES = {"restore": "restore_weights_before_loading", "post-process": "process_weights_after_loading"}
 Visits = tuple[tuple[str, str, bool, int], ...]
 
 
 def _loader() -> Any:
-    return find("DefaultModelLoader", "sglang.srt.model_loader.loader")
+    return need("DefaultModelLoader", "sglang.srt.model_loader.loader")
 
 
 def post_process(model: Any, device: str) -> None:

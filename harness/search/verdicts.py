@@ -1,0 +1,140 @@
+"""What a case's outcome says about the target: against the base, and against the known findings."""
+
+from dataclasses import dataclass, field
+
+from ...cases.types import Case
+from ..errors import one_line
+from ..failures import Failure, Outcome
+from ..known import Entry
+from ..known.on_target import KnownOnTarget, controlled
+from .results import Fix, Standing
+from .sameness import is_inherited
+
+
+@dataclass(frozen=True)
+class Sighting:
+    case: Case
+    failure: Failure
+    standing: Standing
+    # The known findings that it belongs to. With several, the case shows none of them alone.
+    ids: tuple[str, ...] = ()
+    # What the base does with the case, if that differs.
+    on_base: str = ""
+
+    @property
+    def is_excusable(self) -> bool:
+        return self.standing in ("inherited", "known")
+
+
+@dataclass
+class Assessment:
+    outcome: Outcome
+    # Some may come from the case's controls.
+    sightings: list[Sighting] = field(default_factory=list)
+    # Why a case, or a control of it, could not be tested although the base runs it.
+    lost: list[tuple[str, Case]] = field(default_factory=list)
+
+
+def _told(base: Outcome) -> str:
+    if base.failures:
+        return "; ".join(f"{f.kind} at {f.signature}: {one_line(f.message)[:300]}" for f in base.failures[:2])
+    return "passes" if base.verdict == "pass" else f"{base.verdict}: {one_line(base.reason)[:300]}"
+
+
+def _why_lost(outcome: Outcome) -> str:
+    notes = [f"looked for {outcome.symbol}"] if outcome.symbol else []
+    if outcome.bridge:
+        notes.append(f"bridged in {outcome.bridge}")
+    return f"{outcome.reason} ({'; '.join(notes)})" if notes else outcome.reason
+
+
+class Verdicts:
+    """`base` is None if there is none, and the target itself for an untouched release."""
+
+    def __init__(self, target: KnownOnTarget, base: KnownOnTarget | None = None) -> None:
+        self.target, self.base = target, base
+        self.compares = base is not None and base is not target
+        # A failure is named by what the base has. A base with no version may have any entry.
+        self._holder = base or target
+        has_any = self.compares and self._holder.evaluator.target.version is None
+        self.entries = list(target.known.entries) if has_any else self._holder.entries
+
+    def causes(self, case: Case) -> list[Entry]:
+        return self._holder.causes(case, self.entries)
+
+    def _by_entries_alone(self, case: Case, found: Failure, on_base: str = "") -> Sighting:
+        ids = tuple(self.target.ids(case, found))
+        return Sighting(case, found, "known" if ids else "new", ids, on_base)
+
+    def _is_inherited(self, case: Case, found: Failure, outcome: Outcome) -> bool:
+        assert self.base
+        first = self.base.outcome(case)
+        if is_inherited(found, outcome, first):
+            return True
+        # A fault that races, or reads stale memory, does not even give the base the same values twice.
+        alike = [other for other in first.failures if other.key == found.key]
+        return bool(alike) and not is_inherited(alike[0], first, self.base.run(case))
+
+    def sighting(self, case: Case, found: Failure, outcome: Outcome) -> Sighting | None:
+        """Of this case alone. None for a refusal that says nothing against the target."""
+        if found is outcome.refusal:
+            base = self.base.outcome(case) if self.base and self.compares else None
+            is_new = base and base.verdict == "pass" and not self.causes(case)
+            return Sighting(case, found, "regression", on_base="passes") if is_new else None
+        if self.base is None:
+            return self._by_entries_alone(case, found)
+        if not self.compares or self._is_inherited(case, found, outcome):
+            return Sighting(
+                case, found, "inherited", tuple(self.target.naming(case, found, self.causes(case)))
+            )
+        base = self.base.outcome(case)
+        if base.verdict in ("absent", "error"):
+            return self._by_entries_alone(case, found, _told(base))
+        races = [entry for entry in self.causes(case) if self.target.is_race(entry.id)]
+        if ids := self.target.naming(case, found, races):
+            return Sighting(case, found, "inherited", tuple(ids))
+        return Sighting(case, found, "changed" if base.failures else "regression", on_base=_told(base))
+
+    def _one_cause_at_a_time(self, case: Case, causes: list[Entry]) -> list[Case] | None:
+        """None unless the causes can all be taken away, and there are several."""
+        alone = [controlled(case, [other for other in causes if other is not kept]) for kept in causes]
+        is_parted = len(causes) > 1 and not self.causes(controlled(case, causes))
+        return [one for one in dict.fromkeys(alone) if one != case] if is_parted else None
+
+    def _assess(self, case: Case, into: Assessment, done: set[Case]) -> None:
+        done.add(case)
+        outcome = self.target.outcome(case)
+        if outcome.verdict == "pass":
+            return
+        if outcome.verdict in ("absent", "error"):
+            if self.base and self.compares and self.base.outcome(case).verdict in ("pass", "finding"):
+                into.lost.append((_why_lost(outcome), case))
+            return
+        own = [seen for found in outcome.faults if (seen := self.sighting(case, found, outcome))]
+        causes, before = self.causes(case), len(into.sightings)
+        changed = [seen for seen in own if seen.standing == "changed"]
+        parted = self._one_cause_at_a_time(case, causes) if changed else None
+        # The controlled case is a test in its own right, so that nothing hides behind a known fault.
+        for further in (controlled(case, causes), *(parted or ())):
+            if further not in done:
+                self._assess(further, into, done)
+        explained = parted or any(not seen.is_excusable for seen in into.sightings[before:])
+        into.sightings += [seen for seen in own if not (explained and seen.standing == "changed")]
+
+    def assess(self, case: Case) -> Assessment:
+        assessment = Assessment(self.target.outcome(case))
+        self._assess(case, assessment, set())
+        return assessment
+
+    def _had_it(self, entry: Entry) -> list[Case]:
+        """The entry's pinned cases that fail on the base, or that ought to fail on this target."""
+        pinned, version = self.target.known.pinned[entry.id], self.target.evaluator.target.version
+        if self.base and self.compares:
+            return [case for case in pinned if self.base.showing(entry, case) == "present"]
+        return pinned if entry.has_appeared_by(version) else []
+
+    def fix_of(self, entry: Entry) -> Fix | None:
+        showings = [self.target.showing(entry, case) for case in self._had_it(entry)]
+        if not {"passes", "refused"} & set(showings) or (not self.compares and "present" in showings):
+            return None
+        return Fix(entry.id, in_part="present" in showings, by_refusal="refused" in showings)

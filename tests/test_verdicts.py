@@ -1,0 +1,157 @@
+"""Against its base, a harmful change is red and a harmless one is green."""
+
+import contextlib
+import itertools
+import json
+import re
+from pathlib import Path
+
+import changed_trees
+import pytest
+from changed_trees import git
+from msgspec.structs import replace
+
+from lora_conformance.cases import files
+from lora_conformance.cases.types import Adapter, Batch, Override, ServingCase
+from lora_conformance.fixtures import ci_cases
+from lora_conformance.fixtures.controller import exit_code
+from lora_conformance.harness import known, targets
+from lora_conformance.harness.bisection.tester import telling_fault
+from lora_conformance.harness.evaluate import evaluator
+from lora_conformance.harness.known.on_target import KnownOnTarget
+from lora_conformance.harness.reports import changes
+from lora_conformance.harness.search.property import Effort, Search
+from lora_conformance.harness.search.results import Fix, PropertyResult
+from lora_conformance.harness.search.verdicts import Verdicts
+
+KNOWN = known.load()
+PLAIN = ServingCase("layers", adapters=(Adapter(targets=("o_proj",)),), steps=(Batch(),))
+
+
+def drawn(start, count):
+    cases = next(cases for name, cases in ci_cases.by_property(seed=0) if name.startswith(start))
+    return list(itertools.islice(cases, count))
+
+
+def compared(target, base, cases, **effort):
+    verdicts = Verdicts(KnownOnTarget(KNOWN, target), KnownOnTarget(KNOWN, base))
+    search = Search(
+        PropertyResult("a property"), verdicts, Effort(**{"reductions": 0, "findings": 1} | effort)
+    )
+    for case in cases:
+        search.run(case)
+    return search.conclude()
+
+
+def code(result):
+    return exit_code([result], 0)
+
+
+def standings(result):
+    return {(finding.standing, finding.failure.kind) for finding in result.findings if not finding.is_allowed}
+
+
+@contextlib.contextmanager
+def judging(root, new_names=None):
+    for path in root.rglob("*.py") if new_names else ():
+        old = path.read_text()
+        if any(name in old for name in new_names):
+            path.write_text(re.sub(rf"\b({'|'.join(new_names)})\b", lambda name: new_names[name[0]], old))
+    with evaluator(targets.resolve(str(root))) as judge:
+        yield judge
+
+
+@pytest.fixture(scope="module")
+def changed(copy_sglang, tmp_path_factory):
+    root = copy_sglang(tmp_path_factory.mktemp("switched"), changed_trees.SWITCHED)
+    switch = root / "sglang" / changed_trees.SWITCH
+    switch.write_text("")
+    with judging(root) as judge:
+        yield lambda change: (switch.write_text(change), judge)[1]
+
+
+def test_a_moved_seam_and_a_misspelt_backend_are_not_green(copy_sglang, tmp_path, judge):
+    csgmv = replace(PLAIN, server=replace(PLAIN.server, backend="csgmv"))
+    with judging(copy_sglang(tmp_path, changed_trees.SLOT_0_FOR_ALL), changed_trees.NAMES_OF_SEAMS) as target:
+        backend = compared(target, judge, [PLAIN, csgmv])
+        mapping = compared(target, judge, [PLAIN, *drawn("mapping/the_triton", 3)])
+        layer = compared(target, judge, drawn("layers/the_whole_moe", 4))
+    assert (code(backend), code(mapping), code(layer)) == (125, 125, 1)
+    assert "csgmv" in backend.error
+    assert "_compute_moe_lora_info" in mapping.error
+    assert "kernels/checks/mapping.py" in mapping.error
+
+
+def test_renamed_functions_and_a_new_field_are_green(copy_sglang, tmp_path, judge, pinned_case):
+    cases = [PLAIN, *map(pinned_case, ("mixed-outer-keys", "expert-past-end", "strict-loading-kills"))]
+    with judging(
+        copy_sglang(tmp_path, changed_trees.NEW_BATCH_FIELD), changed_trees.HARMLESS_NAMES
+    ) as target:
+        result = compared(target, judge, cases)
+    assert (code(result), result.counts, result.fixes) == (0, {"passed": 1, "inherited": 3}, [])
+    assert [f.known for f in result.findings] == [
+        "mixed-outer-keys",
+        "expert-past-end",
+        "strict-loading-kills",
+    ]
+
+
+def test_refusing_every_update_is_a_regression_and_no_fix(changed, judge):
+    result = compared(changed("updates refused"), judge, drawn("updates/any_chunking", 12))
+    assert (code(result), standings(result), changes.fixes([result])) == (1, {("regression", "refusal")}, [])
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [("updates give NaN", "update-skips-experts"), ("wrong rslora", "rslora-ignored")]
+)
+def test_other_wrong_values_are_not_the_known_fault(changed, judge, pinned_case, change, name):
+    assert code(compared(changed(""), judge, [pinned_case(name)])) == 0
+    result = compared(changed(change), judge, [pinned_case(name)])
+    assert (code(result), standings(result)) == (1, {("changed", "wrong-value")})
+
+
+def test_a_right_fix_of_one_of_two_faults_is_green_and_told(changed, judge, pinned_case):
+    case = pinned_case("rslora-ignored")
+    both = replace(case.adapters[0], alpha_pattern=(Override(case.adapters[0].targets[0], 64.0),))
+    result = compared(changed("right rslora"), judge, [case, replace(case, adapters=(both,))])
+    assert (code(result), changes.fixes([result])) == (0, [Fix("rslora-ignored")])
+    assert [finding.known for finding in result.findings] == ["alpha-pattern-ignored"]
+
+
+def test_reverting_a_fix_is_a_regression_against_the_base_that_has_it(changed, judge, pinned_case):
+    result = compared(judge, changed("right rslora"), [pinned_case("rslora-ignored")])
+    assert (code(result), standings(result)) == (1, {("regression", "wrong-value")})
+
+
+def test_the_saved_case_of_a_regression_passes_on_the_base(changed, judge):
+    target = changed("down A of rank 0")
+    result = compared(target, judge, drawn("slicing/every_rank_gets_its_share", 12), reductions=120)
+    saved = [finding.case for finding in result.findings if finding.standing == "regression"]
+    assert {judge.evaluate(case).verdict for case in saved} == {"pass"}
+
+
+def test_a_case_that_also_shows_a_known_fault_still_tells_the_ends_apart(changed, judge):
+    case = files.load(Path(__file__).with_name("shrunk-into-a-known-fault.json"))
+    good, bad = judge.evaluate(case), changed("down A of rank 0").evaluate(case)
+    assert (good.verdict, telling_fault(bad, good).signature) == ("finding", "experts.down_proj A")
+
+
+def test_a_fault_of_the_merge_base_is_inherited_though_it_has_no_entry(copy_sglang, command, tmp_path):
+    repository = tmp_path / "sglang"
+    wrong = "\n_stock = RowParallelLinearWithLoRA.forward\n"
+    wrong += "RowParallelLinearWithLoRA.forward = lambda *a, **k: (_stock(*a, **k)[0] + 1,)\n"
+    copy_sglang(repository / "python", {"srt/lora/layers.py": wrong})
+    git(repository, "init", "-q", "-b", "main")
+    git(repository, "add", "-A")
+    git(repository, "commit", "-qm", "a fault")
+    words = ("--sglang=sglang", "--base=main", "--profile=smoke", "--no-pinned", "-k", "test_dense_layers")
+    done = command("run", *words, "-n2")
+    report = json.loads((tmp_path / "conformance-report/report.json").read_text())
+    assert (done.returncode, report["base"]["spec"]) == (0, git(repository, "rev-parse", "main")), done.stdout
+    assert {(f["standing"], f["allowed"]) for f in report["findings"]} == {("inherited", True)}
+    assert "0 regressions, 0 lost features, 0 changed faults, 0 fixes" in done.stdout
+
+
+def test_a_base_that_cannot_be_had_is_bad_usage(one_line_error):
+    status, line = one_line_error("run", "--sglang=1.0.1", "--base=nowhere")
+    assert (status, "cannot use --base 'nowhere'" in line) == (2, True)
