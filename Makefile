@@ -43,7 +43,7 @@ bench: .venv/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --disable-pip-version-check -c constraints.txt -e ".[dev,http]"
 	touch $@
 
 # Other versions of a few packages, to put ahead of .venv's. One torch serves them all.

@@ -23,6 +23,8 @@ class CheckKind(ABC, Generic[C]):
 
     # All ranks run at once and talk to each other, over loaded base weights.
     live = False
+    # SGLang's engine runs, in processes of its own.
+    starts_engine = False
     # Only the pool is looked at, so no step is taken.
     pool_only = False
     # Nothing is written, so a model can have its true size.

@@ -62,7 +62,9 @@ def _fused(case: ServingCase, adapter: Adapter) -> Adapter:
 
 
 def _numbered(case: ServingCase, adapter: Adapter) -> Adapter:
-    adapter = replace(adapter, expert_format="numbered")
+    # PEFT lists such experts under target_parameters, and leaves them out of target_modules.
+    settings = tuple(entry for entry in adapter.settings if not entry[0].startswith("target_"))
+    adapter = replace(adapter, expert_format="numbered", settings=settings)
     return _fused(case, adapter) if family_of(case.model).interleaved else adapter
 
 
@@ -153,11 +155,12 @@ def _with_all_targets(case: ServingCase) -> Case:
 
 def _without_updates(case: ServingCase) -> Case:
     steps = tuple(step for step in case.steps if not isinstance(step, Update))
-    return replace(case, steps=steps if steps or case.kind.packs_weights else (Batch(),))
+    needs_no_batch = steps or case.kind.packs_weights or case.kind.starts_engine
+    return replace(case, steps=steps if needs_no_batch else (Batch(),))
 
 
 def _with_whole_updates(case: ServingCase) -> Case:
-    return replace(case, steps=tuple(Update(1, s.order) if isinstance(s, Update) else s for s in case.steps))
+    return replace(case, steps=tuple(replace(s, chunks=1) if isinstance(s, Update) else s for s in case.steps))
 
 
 def _without_flawed_loads(case: ServingCase) -> Case:

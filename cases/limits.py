@@ -13,7 +13,7 @@ from . import files
 from .checks import Size
 from .inputs import BadInput
 from .sites import adapts, targeted_sites
-from .types import Adapter, Batch, Case, Load, ServingCase, Update
+from .types import Adapter, Batch, Case, EngineCase, Generate, Load, ServingCase, Update
 from .weights import rank_of, scale_of
 
 # The side of the smallest tile that a kernel's program takes.
@@ -64,7 +64,7 @@ def _batch_sizes(case: ServingCase, device: str) -> Iterator[Size]:
     run = sites(model) if whole_model else targeted_sites(case)
     widths = sum((model.top_k + 1 if site.experts else 1) * (site.inputs + site.rows) for site in run)
     rows = sum(_rows(case, batch) for batch in case.batches)
-    yield Size("activation values", rows * (widths + model.experts), 1 << 27)
+    yield Size("activation values", rows * (widths + model.experts), 1 << 26)
     if whole_model:
         yield Size("tokens through a whole model, times its layers", rows * len(model.layers), 1 << 9)
     if device == "cpu":
@@ -91,6 +91,15 @@ def serving_sizes(case: ServingCase, device: str) -> Iterator[Size]:
     one_slot = case.max_rank * sum(_pool_values(case, site) for site in pooled)
     yield Size("pool values", case.server.slots * one_slot, 1 << 30)
     yield from _batch_sizes(case, device)
+
+
+def engine_sizes(case: EngineCase) -> Iterator[Size]:
+    requests = [event for event in case.steps if isinstance(event, Generate)]
+    lengths = [p.tokens + r.new_tokens for r in requests for p in r.prompts for _ in range(r.samples)]
+    yield Size("calls to an engine", len(case.steps), 1 << 7)
+    yield Size("tokens through an engine, times its layers", sum(lengths) * len(case.model.layers), 1 << 12)
+    yield Size("tokens for an engine to generate", sum(r.new_tokens * r.samples * len(r.prompts) for r in requests), 1 << 10)
+    yield Size("ranks of an engine", case.layout.tp * case.engine.pp, 8)
 
 
 def _scale_out_of_range(case: ServingCase) -> str | None:

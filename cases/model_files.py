@@ -37,6 +37,8 @@ def checkpoint(case: ServingCase) -> dict[str, Floats]:
     tensors = {name: value for site in sites(case.model) for name, value in _site_tensors(case, site).items()}
     if case.kind.whole_model:
         for name, shape in _norms_and_routers(case.model).items():
-            values = noise.dense(case.seed, name, shape, "real", case.server.dtype)
+            values = noise.dense(case.base_seed, name, shape, "real", case.server.dtype)
             tensors[name] = np.abs(values) if "norm" in name else values / 4
+            if name.endswith(".gate.weight") and family_of(case.model).router == "sigmoid":
+                tensors[name.replace(".weight", ".e_score_correction_bias")] = np.zeros(shape[:1])
     return tensors

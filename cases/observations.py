@@ -114,6 +114,37 @@ class ParsedFlags:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class Reply:
+    """What the engine answered to one sample of one prompt."""
+
+    prompt: int
+    output_ids: tuple[int, ...] = ()
+    # The first token of a prompt has none.
+    prompt_logprobs: tuple[float, ...] = ()
+    output_logprobs: tuple[float, ...] = ()
+    # Why it ended early.
+    aborted: str | None = None
+
+
+@dataclass
+class Call:
+    """One call to the engine. Its start and its end are numbered together with those of all the others."""
+
+    started: int
+    # The names in the engine's registry as the call started, and as it returned.
+    before: frozenset[str]
+    after: frozenset[str] = frozenset()
+    ended: int | None = None
+    # The message of a call that failed.
+    error: str | None = None
+    # The type of its exception, unless that is one by which SGLang turns a call down.
+    exception: str = ""
+    replies: list[Reply] = field(default_factory=list)
+    # The names that the answer to a load or an unload lists.
+    reported: frozenset[str] | None = None
+
+
 @dataclass
 class Observation:
     tensors: dict[Spot, NDArray[Any]] = field(default_factory=dict)
@@ -133,6 +164,8 @@ class Observation:
     specialisations: set[str] = field(default_factory=set)
     # For the packing check: a description of each graph buffer, by packing.
     buffers: dict[str, dict[str, str]] = field(default_factory=dict)
+    # Of an engine, by step.
+    calls: dict[int, Call] = field(default_factory=dict)
 
     def absorb(self, other: "Observation") -> None:
         self.tensors |= other.tensors
@@ -145,3 +178,4 @@ class Observation:
         self.launches += other.launches
         self.specialisations |= other.specialisations
         self.buffers |= other.buffers
+        self.calls |= other.calls

@@ -277,6 +277,11 @@ class ServingCase(AnyCase, frozen=True, tag="serving", tag_field="type"):
         return self.kind.live
 
     @property
+    def base_seed(self) -> int:
+        """Of the base model's weights."""
+        return self.seed
+
+    @property
     def max_rank(self) -> int:
         """The pool's, which the server may have inferred."""
         if self.server.targets != "inferred":
@@ -299,6 +304,114 @@ class ServingCase(AnyCase, frozen=True, tag="serving", tag_field="type"):
             size = max(len(batch.on_rank(rank)) for rank in range(self.layout.dp))
             limit = self.server.graph_batch
         return min(size + batch.graph_padding, limit) if size <= limit else None
+
+
+class Timing(Frozen, frozen=True):
+    """When a call to the engine starts, counted from the start of the call before it."""
+
+    # Of the scheduler. None waits until the engine has nothing left to do.
+    iterations: Annotated[int, Meta(ge=0, le=64)] | None = None
+    # Further turns of the tokenizer manager's event loop. With neither, two calls start in the same instant.
+    turns: Annotated[int, Meta(ge=0, le=64)] = 0
+
+
+class Prompt(Frozen, frozen=True):
+    # Asks for the name of this adapter, which the case need not have. None asks for the base model.
+    adapter: Index | None = 0
+    tokens: Count = 3
+    # Prompts with the same text start with the same tokens.
+    text: Index = 0
+    # A prefix-cache key of the client's own: a word, or the id that the engine has given to adapter `key_of`.
+    cache_key: Literal["none", "word", "id"] = "none"
+    key_of: Index = 0
+
+
+class Generate(Frozen, frozen=True, tag="generate", tag_field="step"):
+    """Several prompts go as one batch request."""
+
+    prompts: tuple[Prompt, ...] = (Prompt(),)
+    new_tokens: Annotated[int, Meta(ge=1, le=64)] = 1
+    samples: Annotated[int, Meta(ge=1, le=8)] = 1
+    streamed: bool = False
+    # A prompt whose logprobs are asked for cannot come from the prefix cache.
+    scores_prompt: bool = False
+    # Over HTTP: goes to the OpenAI route, where the model's name is "model:adapter".
+    openai: bool = False
+    after: Timing = Timing()
+
+
+class Abort(Frozen, frozen=True, tag="abort", tag_field="step"):
+    # Of the requests so far, this many before the latest. None aborts them all.
+    back: Index | None = 0
+    # The client goes away without a word.
+    hangs_up: bool = False
+    after: Timing = Timing()
+
+
+class Control(Frozen, frozen=True, tag="control", tag_field="step"):
+    """The calls around an RL step."""
+
+    action: Literal["flush", "pause-abort", "pause-retract", "pause-in_place", "continue"] = "flush"
+    after: Timing = Timing()
+
+
+class TimedLoad(Load, frozen=True, tag="load", tag_field="step"):
+    after: Timing = Timing()
+
+
+class TimedUnload(Unload, frozen=True, tag="unload", tag_field="step"):
+    """Unloads whatever goes by the adapter's name."""
+
+    after: Timing = Timing()
+
+
+class TimedUpdate(Update, frozen=True, tag="update", tag_field="step"):
+    """Sends the next version of the base weights, and leaves the prefix cache as it is."""
+
+    after: Timing = Timing()
+
+
+Event = Generate | Abort | Control | TimedLoad | TimedUnload | TimedUpdate
+
+
+class Engine(Frozen, frozen=True):
+    """The flags that only a whole engine has. 0 leaves a limit as SGLang sets it."""
+
+    # Adapters in the host's memory. One more evicts the least recently used.
+    host_slots: Index = 0
+    prefill_chunk: Index = 0
+    # A chunk of a prefill runs in one batch with decodes.
+    mixed_chunk: bool = False
+    kv_tokens: Annotated[int, Meta(ge=16, le=1 << 14)] = 512
+    page_size: Annotated[int, Meta(ge=1, le=16)] = 1
+    context: Annotated[int, Meta(ge=16, le=1024)] = 64
+    most_running: Index = 0
+    prefix_cache: Literal["device", "none", "host", "file"] = "device"
+    overlap_scheduler: bool = False
+    overlap_loading: bool = False
+    # Running adapters are drained as soon as another waits for a slot.
+    drainer: bool = False
+    # Tokens that n-gram speculation drafts.
+    drafts: Annotated[int, Meta(ge=0, le=8)] = 0
+    pp: Annotated[int, Meta(ge=1, le=4)] = 1
+    # Calls go to the HTTP server, which has this many tokenizer workers. 0 calls `sglang.Engine`.
+    http_workers: Annotated[int, Meta(ge=0, le=4)] = 0
+    # There is no LoRA at all. Such a case is the control of one that fails.
+    without_lora: bool = False
+
+
+class EngineCase(ServingCase, frozen=True, tag="engine", tag_field="type"):
+    """SGLang's whole engine, and the calls that its clients make. Any order of calls is valid."""
+
+    check: str = "history"
+    steps: tuple[Event, ...] = ()  # type: ignore[assignment]
+    engine: Engine = Engine()
+    # Of the base weights at start-up.
+    version: Index = 0
+
+    @property
+    def base_seed(self) -> int:
+        return self.seed + (self.version << 32)
 
 
 class Segment(Frozen, frozen=True):
@@ -349,4 +462,4 @@ class AlignmentCase(AnyCase, frozen=True, tag="alignment", tag_field="type"):
     seed: Seed = 0
 
 
-Case = ServingCase | MappingCase | AlignmentCase
+Case = ServingCase | EngineCase | MappingCase | AlignmentCase

@@ -7,7 +7,6 @@ from ..models.published import MOST_LAYERS
 from ..models.registry import FAMILIES, family_of, sites
 from ..models.sites import padded_vocab
 from .checks import kinds
-from .history import History
 from .sites import adapts, targeted_sites
 from .types import Adapter, Batch, Case, Layout, Model, ServingCase
 from .weights import rank_of, scale_of, shares_one_a
@@ -306,7 +305,6 @@ def serving_rules(case: ServingCase) -> Rules:
         yield all(width % 8 == 0 for width in widths), "widths must be multiples of 8"
         size = sum(site.rows * site.inputs * (site.experts or 1) for site in sites(model))
         yield size <= MOST_ELEMENTS * (32 if kind.calls_hooks else 1), "the model is too large to build"
-    yield from History(case.server.slots, case.adapters).rules(case)
 
 
 def _first_broken(rules: Rules) -> str | None:

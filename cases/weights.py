@@ -57,18 +57,18 @@ def shares_one_a(adapter: Adapter, site: Site) -> bool:
 
 
 def _matrix(case: ServingCase, site: Site, role: str, name: str, shape: tuple[int, ...]) -> Floats:
-    label = f"{site.layer}/{name}/{role}"
+    label, seed = f"{site.layer}/{name}/{role}", case.base_seed if role == "W" else case.seed
     if case.kind.weights == "distinct":
-        return noise.dense(case.seed, label, shape, "real", case.server.dtype)
+        return noise.dense(seed, label, shape, "real", case.server.dtype)
     if case.kind.weights == "unit-rows":
         shrink = 1.0 if site.name == "embed_tokens" else 2.0 ** -(shape[-1].bit_length() // 2)
-        return noise.dense(case.seed, label, shape, "real", case.server.dtype) * shrink
+        return noise.dense(seed, label, shape, "real", case.server.dtype) * shrink
     if site.name == "embed_tokens" and role != "B":
-        return noise.dense(case.seed, label, shape, case.tier, case.server.dtype)
+        return noise.dense(seed, label, shape, case.tier, case.server.dtype)
     # Two products in a row leave less room below the dtype's largest exact integer.
     chained = site.experts and case.kind.chains_experts
     per_row = {"W": 3, "A": 3, "B": 1} if chained else {"W": 7, "A": 15, "B": 3}
-    return noise.sparse(case.seed, label, shape, per_row[role], case.tier, case.server.dtype)
+    return noise.sparse(seed, label, shape, per_row[role], case.tier, case.server.dtype)
 
 
 def _stretch(case: ServingCase, site: Site, part: Part) -> float:
@@ -93,7 +93,7 @@ def bias(case: ServingCase, site: Site, part: Part) -> Floats | None:
     if not (case.model.attention_bias and site.group == "attention"):
         return None
     return noise.dense(
-        case.seed, f"{site.layer}/{part.target}/bias", (part.rows,), case.tier, case.server.dtype
+        case.base_seed, f"{site.layer}/{part.target}/bias", (part.rows,), case.tier, case.server.dtype
     )
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import fields
 
 from .adapter_files import adapter_name
-from .types import Batch, Case, Load, Request, ServingCase, Step, Unload
+from .types import Abort, Batch, Case, Control, EngineCase, Event, Generate, Load, Prompt, Request, ServingCase, Step, Timing, Unload
 
 _MOST_LISTED = 8
 
@@ -53,14 +53,54 @@ def _step(step: Step, dp: int) -> str:
     return f"update the base weights {settings(step, ('chunks',))}"
 
 
-def describe_serving(case: ServingCase) -> Iterator[str]:
+def _set_up(case: ServingCase) -> Iterator[str]:
     counts = ("heads", "kv_heads", *(("experts", "top_k") if case.model.experts else ()))
     yield f"{case.model.family} {settings(case.layout, ('tp', 'ep'))} {settings(case.model, counts, ('family',))}"
     yield f"server: {settings(case.server, ('dtype', 'backend', 'max_rank', 'slots'))}"
     for index, adapter in enumerate(case.adapters):
         yield f"{whose(index)}: {settings(adapter, ('rank', 'alpha'))}"
+
+
+def describe_serving(case: ServingCase) -> Iterator[str]:
+    yield from _set_up(case)
     for index, step in enumerate(case.steps):
         yield f"step {index}: {_step(step, case.layout.dp)}".rstrip()
+
+
+def _when(timing: Timing) -> str:
+    if timing.iterations is None:
+        return "once idle"
+    waits = {"iteration": timing.iterations, "turn": timing.turns}
+    counted = [f"{count} {unit}{'s' if count > 1 else ''}" for unit, count in waits.items() if count]
+    return f"after {' and '.join(counted)}" if counted else "at once"
+
+
+def _prompt(prompt: Prompt) -> str:
+    further = settings(prompt, never=("adapter", "tokens"))
+    return _request(Request(prompt.adapter, prompt.tokens), 1) + (f" ({further})" if further else "")
+
+
+def _event(event: Event) -> str:
+    if isinstance(event, Generate):
+        prompts = listed([_prompt(prompt) for prompt in event.prompts])
+        return f"generate from {prompts} {settings(event, never=('prompts', 'after'))}"
+    if isinstance(event, Abort):
+        which = {None: "every request", 0: "the latest request"}.get(event.back, f"the request {event.back} before the latest")
+        return f"{'hang up on' if event.hangs_up else 'abort'} {which}"
+    if isinstance(event, Control):
+        return event.action.replace("pause-", "pause in the mode ")
+    if isinstance(event, Load | Unload):
+        verb = "load" if isinstance(event, Load) else "unload"
+        return f"{verb} {whose(event.adapter)} {settings(event, never=('adapter', 'after'))}"
+    return f"update the base weights {settings(event, ('chunks',), ('after',))}"
+
+
+def describe_engine(case: EngineCase) -> Iterator[str]:
+    yield from _set_up(case)
+    yield f"engine: {settings(case.engine) or 'no further flags'}"
+    for index, event in enumerate(case.steps):
+        yield f"step {index}, {_when(event.after)}: {_event(event)}".rstrip()
+    yield f"from step {len(case.steps)}: serve and unload each adapter, then load and serve each"
 
 
 def describe(case: Case) -> list[str]:

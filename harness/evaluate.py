@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from .workers.gpus import GpuPool, visible_count
 from .workers.launcher import fork_server
 from .workers.messages import Hello, ParseFlags
 from .workers.pool import WorkerPool
+
+_CONTROLS_KEPT = 64
 
 
 def judge(case: Case, seen: Observation) -> Outcome:
@@ -43,6 +46,21 @@ def judge(case: Case, seen: Observation) -> Outcome:
     return outcome
 
 
+def _unless_lora_plays_no_part(outcome: Outcome, control: Outcome) -> Outcome:
+    if control.verdict == "pass":
+        return outcome
+    if not control.failures:
+        return control
+    found = control.failures[0]
+    # Wrong values from the base model put the reference in doubt. A stop is SGLang's own, or a stand-in's.
+    return Outcome(
+        "absent" if found.is_stop else "error",
+        reason=f"the engine fails without LoRA too: {found.kind} at {found.signature}: {one_line(found.message)}",
+        trace=found.trace,
+        stand_ins=outcome.stand_ins,
+    )
+
+
 class Evaluator:
     def __init__(
         self,
@@ -61,7 +79,14 @@ class Evaluator:
         self._home, self._hello = home, hello or Hello()
         self._gpus = GpuPool(gpu_locks or home, index, visible_count()) if device == "cuda" else None
         self._pool = WorkerPool(home, self._hello, self._gpus)
+        # A worker that has started an engine has undone stand-ins that other cases need. By `Hello.stock`.
+        self._engine_pools = {
+            stock: WorkerPool(home, dataclasses.replace(self._hello, stock=stock or self._hello.stock), self._gpus)
+            for stock in (False, True)
+        }
         self._compiler = compilation.Compiler(target.root)
+        # While a case shrinks, many of its relatives have one control.
+        self._controls = functools.lru_cache(_CONTROLS_KEPT)(lambda case: judge(case, self.observe(case)))
 
     def environment(self) -> dict[str, str]:
         return self._pool.take(1)[0].environment
@@ -79,6 +104,9 @@ class Evaluator:
         """`fresh` runs the case in new workers, on Triton's interpreter as it ships."""
         if reason := limits.excess(case, self.device):
             return Observation(stop=Stop("error", f"the case cannot be run: {reason}"))
+        if case.kind.starts_engine:
+            # Every engine is a fresh process.
+            return self._engine_pools[fresh].run(case)
         pool = (
             WorkerPool(self._home, dataclasses.replace(self._hello, stock=True), self._gpus)
             if fresh
@@ -101,7 +129,11 @@ class Evaluator:
         return seen
 
     def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
-        return judge(case, self.observe(case, fresh))
+        outcome = judge(case, self.observe(case, fresh))
+        assert isinstance(case.kind, Check)
+        if outcome.failures and (control := case.kind.without_lora(case)):
+            return _unless_lora_plays_no_part(outcome, self._controls(control))
+        return outcome
 
     def confirmed(self, case: Case) -> Outcome:
         """Like `evaluate`, but a finding counts only as far as a fresh worker shows it too."""
@@ -118,7 +150,8 @@ class Evaluator:
         self._compiler.close()
 
     def close(self) -> None:
-        self._pool.close()
+        for pool in (self._pool, *self._engine_pools.values()):
+            pool.close()
         self._compiler.close()
 
 

@@ -75,7 +75,8 @@ def observe(case: Case, place: Place) -> Observation:
     aligners.overruns.clear()
     if place.device == "cuda":
         gpu.begin_case()
-    watch = watchdog.watching(progress) if place.device == "cpu" else contextlib.nullcontext()
+    is_watched = place.device == "cpu" and not case.kind.starts_engine
+    watch = watchdog.watching(progress) if is_watched else contextlib.nullcontext()
     try:
         with watch:
             if place.gpus:
@@ -85,7 +86,7 @@ def observe(case: Case, place: Place) -> Observation:
             raise aligners.overruns[0]
     except (Exception, watchdog.Spinning) as error:
         seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
-    seen.stand_ins = set(usage.used)
+    seen.stand_ins |= usage.used
     if place.device == "cuda":
         gpu.finish_case(seen, place.rank)
     seen.spoiled |= bool(seen.stop and seen.stop.kind == "hang")

@@ -4,6 +4,7 @@ The bound is first order. Each module's output may be off by its own rounding bo
 much of that reaches a logprob. Where rounding could change a router's choice, there is no bound.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -33,7 +34,7 @@ def build(model: Model) -> Any:
         return getattr(transformers, settings["architectures"][0])(config).double().eval()
 
 
-def load(model: Any, case: ServingCase, adapter: int) -> None:
+def merged_weights(case: ServingCase, adapter: int) -> dict[str, Floats]:
     weights = checkpoint(case)
     for site in sites(case.model):
         matrices = [merged(case, adapter, site, part) for part in site.parts]
@@ -42,10 +43,18 @@ def load(model: Any, case: ServingCase, adapter: int) -> None:
             continue
         for part, matrix in zip(site.parts, matrices, strict=True):
             weights[f"{site.path_of(part)}.weight"] = matrix.T if site.name == "embed_tokens" else matrix
+    return weights
+
+
+def _assign(model: Any, weights: dict[str, Floats]) -> None:
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.numel():
                 parameter.copy_(torch.from_numpy(weights[name]))
+
+
+def load(model: Any, case: ServingCase, adapter: int) -> None:
+    _assign(model, merged_weights(case, adapter))
 
 
 class Prompt:
@@ -151,9 +160,10 @@ class Trainer:
         torch.set_num_threads(1)
         self.case, self.bounds = case, Bounds(case)
         self.model = build(case.model)
+        self._weights = functools.cache(functools.partial(merged_weights, case))
 
     def score(self, adapter: int, ids: Ints, next_ids: Ints) -> torch.Tensor:
-        load(self.model, self.case, adapter)
+        _assign(self.model, self._weights(adapter))
         logits = self.model(torch.from_numpy(ids)[None], use_cache=False).logits[0]
         scores: torch.Tensor = logits.log_softmax(-1)[torch.arange(len(ids)), torch.from_numpy(next_ids)]
         return scores

@@ -6,10 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from lora_conformance.cases.controls import without
-from lora_conformance.cases.refusals import may_be_refused
 from lora_conformance.cases.types import AlignmentCase, Segment
+from lora_conformance.cases.validity import problem
 from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import known, targets
+from lora_conformance.harness.known.on_target import KnownOnTarget, controlled
 
 KNOWN = known.load()
 OPEN = [entry for entry in KNOWN.entries if entry.applies_to(targets.PINNED)]
@@ -26,7 +27,8 @@ def server(**changes):
 @pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
 def test_the_control_of_each_pinned_case_passes(judge, entry):
     for case in KNOWN.pinned[entry.id]:
-        outcome = judge.evaluate(without(case, entry.control))
+        # A control may leave another fault's cause bare, as strict loading does that of a stray tensor.
+        outcome = judge.evaluate(controlled(without(case, entry.control), OPEN))
         assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
 
 
@@ -37,12 +39,14 @@ def test_the_controls_suit_generated_cases():
     assert [(entry.id, case) for entry, case in met if without(case, entry.control) is None] == []
 
 
-def test_refusing_one_side_of_inklings_shared_experts_is_a_right_answer(judge, pinned_case):
+def test_one_side_of_inklings_shared_experts_is_a_known_fault_and_no_error(judge, pinned_case):
     plain = adapter(
         targets=("shared.gate_proj", "shared.up_proj"), shared_outer=False, expert_format="numbered"
     )
-    case = plain(pinned_case("one-sided-experts-inkling"))
-    assert (judge.evaluate(case).verdict, may_be_refused(case)) == ("refused", True)
+    case = server(declare_shared_outer=False)(plain(pinned_case("one-sided-experts-inkling")))
+    outcome = judge.evaluate(case)
+    names = [KnownOnTarget(KNOWN, judge).ids(case, found) for found in outcome.failures]
+    assert (problem(case), names) == (None, [["one-sided-experts"]])
 
 
 def test_stray_ids_do_not_overrun_what_the_suite_gives_the_naive_aligner(judge):

@@ -114,21 +114,18 @@ def test_the_checks_import_nothing_that_they_judge():
     ids=["wheel", "checkout"],
 )
 @pytest.mark.parametrize(
-    ("installed", "raised", "line"),
+    ("installed", "line"),
     [
-        ("5.3.0", SetUpError, r"^it asks for transformers 5.19.0, and fails with 5.3.0: ImportError: gone$"),
-        ("5.19.0", ImportError, r"^gone$"),
+        ("5.3.0", "it asks for transformers 5.19.0, and fails with 5.3.0: ImportError: gone"),
+        ("5.19.0", "ImportError: gone"),
     ],
     ids=["older", "as asked"],
 )
-def test_a_failed_import_names_only_an_older_transformers(
-    install, tmp_path, file, text, installed, raised, line
-):
+def test_a_failed_import_names_only_an_older_transformers(install, tmp_path, file, text, installed, line):
     install("transformers", installed)
     (tmp_path / "root" / file).parent.mkdir(parents=True)
     (tmp_path / "root" / file).write_text(text)
-    with pytest.raises(raised, match=line), requirements.naming_an_old_transformers(tmp_path / "root"):
-        raise ImportError("gone")
+    assert requirements.explained(ImportError("gone"), tmp_path / "root") == line
 
 
 def test_ci_runs_the_floors():

@@ -16,6 +16,7 @@ from lora_conformance.cases.types import (
     Adapter,
     AlignmentCase,
     Batch,
+    EngineCase,
     Layer,
     Layout,
     MappingCase,
@@ -87,8 +88,8 @@ def test_a_strategy_that_draws_too_large_a_case_gets_an_error(judge):
 def test_the_docs_state_every_limit():
     manual = (Path(__file__).parents[1] / "docs/formats.md").read_text()
     scored = replace(DENSE, check="logprobs")
-    for case in (scored, MappingCase(), AlignmentCase()):
-        for size in limits.sizes(case):
+    for case in (scored, MappingCase(), AlignmentCase(), EngineCase()):
+        for size in case.kind.sizes(case, "cpu"):
             assert re.search(rf"(?i){re.escape(size.what)} \| {size.limit:,} \|", manual), size
 
 

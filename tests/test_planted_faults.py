@@ -149,11 +149,11 @@ def test_a_run_finds_shrinks_saves_and_replays_a_fault(tree, plant, command, tmp
 
 def test_ctrl_c_keeps_the_findings_and_leaves_no_process(tree, plant, tmp_path):
     plant("second token")
-    words = ["run", "--sglang", tree, "-k", "sharded_dense", "-n1", "--scale=100", "--no-known"]
+    words = ["run", "--sglang", tree, "-k", "sharded_dense", "-n1", "--scale=100"]
     run = subprocess.Popen(
         [sys.executable, "-m", "lora_conformance.cli.main", *words], cwd=tmp_path, start_new_session=True
     )
-    while not any(b"failure" in path.read_bytes() for path in tmp_path.glob("*/running-*/*.result")):
+    while not any(b"regression" in path.read_bytes() for path in tmp_path.glob("*/running-*/*.result")):
         assert run.poll() is None
         time.sleep(0.2)
     assert list(tmp_path.glob("*/running-*/case-of-worker-0.json"))
@@ -161,7 +161,7 @@ def test_ctrl_c_keeps_the_findings_and_leaves_no_process(tree, plant, tmp_path):
     os.killpg(run.pid, signal.SIGINT)
     assert run.wait() == 130
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
-    assert (report["interrupted"], report["findings"][0]["kind"]) == (True, "wrong-value")
+    assert (report["interrupted"], "wrong-value" in {f["kind"] for f in report["findings"]}) == (True, True)
     assert [
         process for process in psutil.wait_procs(family, timeout=5)[1] if process.status() != "zombie"
     ] == []

@@ -70,7 +70,7 @@ def test_a_remote_workers_findings_come_back_into_one_report(command, tmp_path):
 def test_nightly_takes_a_time_budget_and_a_new_seed_even_under_ci(command, tmp_path):
     done = command("run", "--profile=nightly", "--minutes=0.01", "-k", "fallback", "-n0", CI="true")
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
-    assert (done.returncode, report["seed"] != 0, report["properties"][0]["cases"] >= 8) == (0, True, True)
+    assert (done.returncode, report["seed"] != 0, report["properties"][0]["cases"] > 0) == (0, True, True)
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,6 @@ def test_a_failed_download_gets_exit_125(wheel, command):
     assert (done.returncode, "cannot fetch SGLang 9.9" in done.stderr.splitlines()[-1]) == (125, True)
 
 
-def test_a_target_that_cannot_be_imported_is_never_a_pass(wheel, command):
+def test_a_target_without_lora_is_never_a_pass(wheel, command):
     done = command("run", "--sglang", wheel, "-n0", "-k", "fallback")
-    assert (done.returncode, "cannot import SGLang" in done.stdout) == (125, True)
+    assert (done.returncode, "there is no module sglang.srt.lora.lora_manager" in done.stdout) == (125, True)

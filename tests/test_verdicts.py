@@ -75,7 +75,7 @@ def test_a_moved_seam_and_a_misspelt_backend_are_not_green(copy_sglang, tmp_path
     with judging(copy_sglang(tmp_path, changed_trees.SLOT_0_FOR_ALL), changed_trees.NAMES_OF_SEAMS) as target:
         backend = compared(target, judge, [PLAIN, csgmv])
         mapping = compared(target, judge, [PLAIN, *drawn("mapping/the_triton", 3)])
-        layer = compared(target, judge, drawn("layers/the_whole_moe", 4))
+        layer = compared(target, judge, drawn("layers/the_whole_moe", 12))
     assert (code(backend), code(mapping), code(layer)) == (125, 125, 1)
     assert "csgmv" in backend.error
     assert "_compute_moe_lora_info" in mapping.error

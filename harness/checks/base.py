@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ...cases import facts, limits, validity, wording
 from ...cases.checks import C, CheckKind, Size
+from ...cases.history import History
 from ...cases.observations import Locus, Observation
 from ...cases.sites import targeted_sites
 from ...cases.types import Load, ServingCase
@@ -18,6 +19,10 @@ class Check(CheckKind[C]):
     def judge(self, case: C, seen: Observation, outcome: Outcome) -> None:
         """Adds the failures in what was seen, even before a stop, and says whether the case could have failed."""
 
+    def without_lora(self, case: C) -> C | None:
+        """A case that must pass before this one's failure says anything about LoRA."""
+        return None
+
 
 class ServingCheck(Check[ServingCase]):
     """Whatever else it looks at, the manager's books must be right, and inputs must stay as they were."""
@@ -30,7 +35,9 @@ class ServingCheck(Check[ServingCase]):
         """Like `judge`, for what is particular to this check."""
 
     def rules(self, case: ServingCase) -> Rules:
+        yield type(case) is ServingCase, f"the {self.name} check takes a case of the type serving"
         yield from validity.serving_rules(case)
+        yield from History(case.server.slots, case.adapters).rules(case)
         yield from self.own_rules(case)
 
     def sizes(self, case: ServingCase, device: str) -> Iterator[Size]:

@@ -27,8 +27,10 @@ _BLAME = ("out-of-bounds", "does-not-compile", "crash", "hang", "absent", "refus
 
 
 def live_layout(case: Case) -> Layout | None:
-    """The layout whose ranks must all run at once, if there is more than one."""
-    return case.layout if isinstance(case, ServingCase) and case.live and case.layout.tp > 1 else None
+    """The layout whose ranks each need a worker, if there is more than one. An engine starts its own."""
+    if not isinstance(case, ServingCase) or case.kind.starts_engine:
+        return None
+    return case.layout if case.live and case.layout.tp > 1 else None
 
 
 class WorkerPool:

@@ -81,12 +81,14 @@ class Worker:
         self._process, self.environment = psutil.Process(ready.pid), ready.environment or {}
 
     def activity(self) -> tuple[float, bool]:
-        """CPU seconds used so far, and whether the process wants more."""
+        """CPU seconds used so far by the process and those that it has started, and whether any wants more."""
         assert self._process
-        try:
-            return sum(self._process.cpu_times()[:2]), self._process.status() != psutil.STATUS_SLEEPING
-        except psutil.Error:
-            return 0.0, False
+        seconds, is_busy = 0.0, False
+        with contextlib.suppress(psutil.Error):
+            for process in (self._process, *self._process.children(recursive=True)):
+                seconds += sum(process.cpu_times()[:4])
+                is_busy |= process.status() not in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
+        return seconds, is_busy
 
     def _read(self, suffix: str, wait: float) -> str:
         assert self._process

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ...cases.adapter_files import adapter_config, adapter_name, adapter_tensors
+from ...cases.adapter_files import adapter_config, adapter_name, adapter_tensors, module_names
 from ...cases.types import Flaw, Load, ServingCase
 from .models import as_tensor
 
@@ -27,6 +27,13 @@ def keep_load_errors() -> None:
         return stock(*args, **kwargs)
 
     LoRAManager.create_lora_update_result = create_result
+
+
+def target_modules(case: ServingCase) -> set[str] | None:
+    if case.server.targets == "listed":
+        needed = {name for adapter in case.adapters for name in module_names(case.model, adapter)}
+        return set(case.server.listed_targets) or needed
+    return {"all"} if case.server.targets == "all" else None
 
 
 def name_for(load: Load) -> str:

@@ -95,7 +95,7 @@ def _is_ours(error: BaseException) -> bool:
     )
 
 
-def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> Stop:
+def _exception_stop(error: BaseException, root: Path, may_refuse: bool, lora_only: bool) -> Stop:
     stack = frames(error)
     ours = [position for position, frame in enumerate(stack) if frame.filename.startswith(_OUR_CODE)]
     below_us = stack[ours[-1] + 1 :] if ours else stack
@@ -113,7 +113,7 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool) -> Stop:
     in_lora = any(
         "lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs
     )
-    if not in_lora and "WithLoRA" not in str(error):
+    if lora_only and not in_lora and "WithLoRA" not in str(error):
         return Stop("error", message, locus=locus, bridge=bridging_file(error))
     if may_refuse and stack[-1] is where and _is_refusal(error, where):
         return Stop("refused", _headline(error), locus=locus)
@@ -137,10 +137,13 @@ def device_fault(error: BaseException, rank: int) -> Stop | None:
     return Stop(kind, message, rank=rank, locus=Locus(aspect=fault[0]))
 
 
-def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool) -> Stop:
-    """`may_refuse` says that a server would survive the exception, or has yet to start."""
+def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool, lora_only: bool = True) -> Stop:
+    """`may_refuse` says that a server would survive the exception, or has yet to start.
+
+    Without `lora_only`, any code of SGLang's is on trial. A control must then show that LoRA is to blame.
+    """
     if isinstance(error, Absent):
-        return Stop("absent", str(error), symbol=error.symbol, bridge=bridging_file(error))
+        return Stop("absent", str(error), symbol=error.symbol, bridge=bridging_file(error), environment_mismatch=error.is_environment)
     if fault := device_fault(error, rank):
         return fault
     if isinstance(error, Spinning):
@@ -148,5 +151,5 @@ def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_
     elif isinstance(error, KernelError):
         stop = _kernel_stop(error)
     else:
-        stop = _exception_stop(error, root, may_refuse)
+        stop = _exception_stop(error, root, may_refuse, lora_only)
     return dataclasses.replace(stop, rank=rank, step=step, trace="".join(traceback.format_exception(error)))

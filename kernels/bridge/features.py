@@ -12,10 +12,10 @@ from typing import Any
 class Absent(Exception):
     """This release lacks what the case needs."""
 
-    def __init__(self, message: str, symbol: str = "") -> None:
-        """`symbol` is what was looked for in vain, if anything was."""
+    def __init__(self, message: str, symbol: str = "", is_environment: bool = False) -> None:
+        """`symbol` is what was looked for in vain, if anything was. `is_environment` says that no release is to blame."""
         super().__init__(message)
-        self.symbol = symbol
+        self.symbol, self.is_environment = symbol, is_environment
 
 
 class SetUpError(Exception):

@@ -173,7 +173,7 @@ def _verify(context: RankContext) -> None:
         raise SetUpError(f"asked for groups (size, rank) {wanted}, got {found}")
 
 
-def _set_environment(server: Server) -> None:
+def set_environment(server: Server) -> None:
     """Older releases know the chunks of logits by other names."""
     chunks = {
         "SGLANG_LOGPROB_CHUNK_SIZE": server.logit_chunk,
@@ -193,7 +193,7 @@ def enter(case: ServingCase, context: RankContext, config: Any) -> Any:
     """Returns the server arguments. Process groups last for as long as the context stays the same."""
     global _taken, _served
     _served = None
-    _set_environment(case.server)
+    set_environment(case.server)
     arguments = _server_args(case, context.device)
     if context != _taken:
         leave()

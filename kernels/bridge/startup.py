@@ -6,6 +6,7 @@ import importlib
 import logging
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,9 @@ _IMPORTED_LATE = (
         for name in ("virtual_experts", "fused_moe_lora_kernel")
     ),
 )
+
+# The ways back from the stand-ins that an engine does without.
+layer_level_only: list[Callable[[], None]] = []
 
 
 class CannotImport(Exception):
@@ -132,7 +136,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
             find_module(name)
     with contextlib.suppress(Exception):
         scheduler.read_defaults()
-    attention.install()
+    layer_level_only.append(attention.install())
     for family in families:
         if family.vision_tower:
             vision.install(family.vision_tower)

@@ -7,14 +7,20 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...cases.observations import Observation
-from ...cases.types import ServingCase
+from ...cases.types import EngineCase, ServingCase
 from ..bridge.runtime import RankContext
 from ..place import Place
+from .engine import host
 from .hooks import HooksDriver
 from .interface import Driver
 from .manager.driver import ManagerDriver
 
 DRIVERS: tuple[type[Driver], ...] = (HooksDriver, ManagerDriver)
+
+
+def drive_engine(case: EngineCase, place: Place, seen: Observation) -> None:
+    """The engine starts its own ranks, and has no layers to look into."""
+    seen.absorb(host.observe(case, place))
 
 
 def drive(case: ServingCase, place: Place, seen: Observation, observe: Callable[[Driver], None]) -> None:

@@ -1,5 +1,6 @@
 """Plain causal attention, in place of an attention backend and its KV cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,7 +59,8 @@ def choose_latent_form(model: Any, home: str, absorb_prefill: bool) -> None:
             )
 
 
-def install() -> None:
+def install() -> Callable[[], None]:
+    """Returns the way back, for an engine, which has a real attention backend."""
     from sglang.srt.layers.radix_attention import RadixAttention
 
     def forward(layer: Any, query: Any, key: Any, *args: Any, positions: Any = None, **kwargs: Any) -> Any:
@@ -67,7 +69,14 @@ def install() -> None:
             query, key = layer.rotary_emb(positions, query, key)
         return _attend(layer, query, key, *args, **kwargs)
 
-    RadixAttention.forward = forward
+    stock, RadixAttention.forward = RadixAttention.forward, forward
     contexts = find_module("sglang.srt.model_executor.forward_context")
     getters = [getattr(contexts, name, None) for name in ("get_kv_layers", "get_token_to_kv_pool")]
-    replace_everywhere(dict.fromkeys(filter(None, getters), CACHE))
+    sinks = {getter: _Sink() for getter in getters if getter}
+    replace_everywhere(sinks)
+
+    def uninstall() -> None:
+        RadixAttention.forward = stock
+        replace_everywhere({sink: getter for getter, sink in sinks.items()})
+
+    return uninstall

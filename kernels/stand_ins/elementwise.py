@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+import orjson
 import torch
 
 from ..bridge.features import find_module
@@ -34,6 +35,8 @@ def adapt_first_moe_runner() -> None:
 def install() -> None:
     """Call before SGLang is imported."""
     packages.supplied |= {
+        **{f"meteorjson.{name}": value for name, value in vars(orjson).items()},
+        "setproctitle.setproctitle": lambda _: None,
         "uvloop.EventLoopPolicy": asyncio.DefaultEventLoopPolicy,
         "vllm._custom_ops.silu_and_mul": lambda out, gate_up: _silu_and_mul(gate_up, out),
         "vllm._custom_ops.moe_sum": _moe_sum,

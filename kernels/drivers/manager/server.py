@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from ....cases import activations
-from ....cases.adapter_files import adapter_name, module_names
+from ....cases.adapter_files import adapter_name
 from ....cases.observations import PoolState
 from ....cases.types import Batch, Load, ServingCase, Update
 from ....models.registry import family_of
@@ -17,13 +17,6 @@ from ...bridge.runtime import RankContext
 from ...stand_ins import attention, cpu, packing, scheduler
 from . import batches, pool, updates
 from .modules import Modules
-
-
-def _target_modules(case: ServingCase) -> set[str] | None:
-    if case.server.targets == "listed":
-        needed = {name for adapter in case.adapters for name in module_names(case.model, adapter)}
-        return set(case.server.listed_targets) or needed
-    return {"all"} if case.server.targets == "all" else None
 
 
 class Server:
@@ -96,7 +89,7 @@ class Server:
             tp_size=case.layout.tp,
             tp_rank=self.context.rank,
             max_lora_rank=None if server.targets == "inferred" else server.max_rank,
-            target_modules=_target_modules(case),
+            target_modules=adapters.target_modules(case),
             lora_paths=[self._reference(Load(index)) for index in at_startup],
         )
         wanted = (server.backend, server.virtual_experts)

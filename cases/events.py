@@ -1,0 +1,106 @@
+"""What the calls in an engine's history send, and the calls that close every history."""
+
+from msgspec.structs import replace
+
+from ..models.family import Rules
+from . import noise
+from .types import Abort, Control, EngineCase, Event, Generate, Load, Prompt, TimedLoad, TimedUnload, Timing, Update
+
+
+def token_ids(case: EngineCase, prompt: Prompt) -> list[int]:
+    ids: list[int] = (noise.bits(case.seed, f"text/{prompt.text}", (prompt.tokens,)) % case.model.vocab).tolist()
+    return ids
+
+
+def name_index(load: Load) -> int:
+    """The adapter whose name the load uses."""
+    return load.adapter if load.name_of is None else load.name_of
+
+
+def with_weights(case: EngineCase, updates: int) -> EngineCase:
+    """A case with no history, which has the base weights that this many updates lead to."""
+    return replace(case, steps=(), version=case.version + updates)
+
+
+def updates_before(case: EngineCase, step: int) -> int:
+    return sum(isinstance(event, Update) for event in case.steps[:step])
+
+
+def aborted_steps(case: EngineCase, step: int) -> list[int]:
+    """The requests that the abort at this step is meant for."""
+    abort = case.steps[step]
+    assert isinstance(abort, Abort)
+    latest_first = [earlier for earlier in reversed(range(step)) if isinstance(case.steps[earlier], Generate)]
+    return latest_first if abort.back is None else latest_first[abort.back : abort.back + 1]
+
+
+def is_paused_after(events: tuple[Event, ...]) -> bool:
+    switches = [event.action for event in events if isinstance(event, Control) and event.action != "flush"]
+    return bool(switches) and switches[-1] != "continue"
+
+
+def whole_history(case: EngineCase) -> tuple[Event, ...]:
+    """The case's own calls. Then each adapter's name is served and unloaded, and loaded and served again."""
+    closing: list[Event] = [Control("continue")] if is_paused_after(case.steps) else []
+    if case.engine.without_lora:
+        return (*case.steps, *closing, Generate((Prompt(None),)))
+    indices = range(len(case.adapters))
+    for index in indices:
+        closing += [Generate((Prompt(index),)), TimedUnload(index)]
+    for index in indices:
+        closing += [TimedLoad(index), Generate((Prompt(index),))]
+    return (*case.steps, *closing)
+
+
+def without_lora(case: EngineCase) -> EngineCase:
+    """Every request asks for the base model, of a server that has no LoRA."""
+    steps: list[Event] = []
+    for event in case.steps:
+        if isinstance(event, Generate):
+            prompts = tuple(Prompt(None, prompt.tokens, prompt.text) for prompt in event.prompts)
+            steps.append(replace(event, prompts=prompts))
+        elif isinstance(event, TimedLoad | TimedUnload):
+            # An abort of no request keeps the timing of the calls after it.
+            steps.append(Abort(back=len(case.steps), hangs_up=True, after=event.after))
+        else:
+            steps.append(event)
+    return replace(case, steps=tuple(steps), engine=replace(case.engine, without_lora=True))
+
+
+def _suits_http(event: Event) -> bool:
+    if isinstance(event, Abort):
+        return event.hangs_up
+    return isinstance(event, Generate | Load | TimedUnload) and event.after == Timing()
+
+
+def rules(case: EngineCase) -> Rules:
+    """Of the server, and of each call alone. Their order is free."""
+    server, engine, adapters = case.server, case.engine, case.adapters
+    layer_level = (server.graph_batch, server.graph_tokens, server.slots_before, server.absorb_prefill)
+    yield not any(layer_level), "an engine on a CPU has no graphs or far slots, and chooses how it attends"
+    yield server.dtype == "float32" or server.backend == "triton_v2", "an engine runs in float32, apart from triton_v2"
+    at_startup = [adapter for adapter in adapters if adapter.at_startup]
+    yield sum(adapter.pinned for adapter in at_startup) < server.slots, "pinned adapters must leave a slot free"
+    if engine.host_slots:
+        yield engine.host_slots >= max(server.slots, len(at_startup)), "the host has too few slots"
+    if engine.overlap_loading:
+        yield 0 < engine.host_slots <= 2 * server.slots, "overlap loading needs at most two host slots for each slot"
+    yield engine.prefill_chunk % engine.page_size == 0, "a chunk of a prefill is a whole number of pages"
+    yield engine.prefill_chunk or not engine.mixed_chunk, "mixed chunks need a chunked prefill"
+    yield engine.pp <= len(case.model.layers), "each stage of a pipeline needs a layer"
+    yield engine.pp == 1 or not (engine.overlap_scheduler or engine.mixed_chunk), "a pipeline has its own schedule"
+    if engine.http_workers:
+        yield all(a.source in ("safetensors", "bin") for a in adapters), "over HTTP, adapters come from folders"
+        yield all(map(_suits_http, case.steps)), "over HTTP, each call waits for the last, unless it hangs up on it"
+    for event in case.steps:
+        if isinstance(event, Generate):
+            yield event.prompts, "a request needs a prompt"
+            is_plain = len(event.prompts) == 1 and not (event.streamed or event.scores_prompt)
+            yield not event.openai or (engine.http_workers and is_plain), "the OpenAI route takes one plain prompt"
+            keys = {(prompt.cache_key, prompt.key_of) for prompt in event.prompts}
+            yield len(keys) == 1, "the prompts of one request have one cache key"
+        elif isinstance(event, Load):
+            yield event.adapter < len(adapters), "a load names an adapter that is not there"
+            from_disk = adapters[event.adapter].source in ("safetensors", "bin")
+            flaws = (None, "rank-too-large", "dora", *(("missing-file", "added-tokens") if from_disk else ()))
+            yield event.flaw in flaws, "that flaw does not fit the adapter's source"

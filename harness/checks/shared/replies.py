@@ -1,0 +1,104 @@
+"""Compares the logprobs that an engine has answered with the trainer's."""
+
+import functools
+
+import numpy as np
+
+from ....cases import events
+from ....cases.activations import BASE
+from ....cases.noise import Floats
+from ....cases.observations import Locus, Reply
+from ....cases.types import Generate
+from ....cases.wording import whose
+from ....reference.sequences import Sequences
+from ...failures import Drift, Failure, Outcome, WrongValues
+from .calls import Ledger
+from .tensors import picture
+
+_LOGPROBS = Locus(aspect="logprobs")
+# An adapter's effect counts if it is this many times what is let pass unseen.
+_CLEAR_EFFECT = 16
+
+
+class _Served:
+    """One reply, as the tokens and the logprobs of a sequence."""
+
+    def __init__(self, sequences: Sequences, prompt_ids: list[int], reply: Reply) -> None:
+        self._sequences = sequences
+        self.ids = (*prompt_ids, *reply.output_ids)
+        self.got = np.array([*reply.prompt_logprobs, *reply.output_logprobs], dtype=np.float64)
+        self.scored = slice(len(self.ids) - 1 - len(self.got), None)
+
+    def expected(self, adapter: int) -> Floats:
+        return self._sequences.logprobs(adapter, self.ids)[self.scored]
+
+    def distance(self, adapter: int) -> float:
+        return float(np.nan_to_num(np.abs(self.got - self.expected(adapter)), nan=np.inf).max())
+
+    def bounds(self, adapter: int) -> Floats:
+        negligible = np.full(len(self.got), self._sequences.negligible)
+        if self.distance(adapter) <= self._sequences.negligible:
+            return negligible
+        return np.maximum(negligible, self._sequences.bounds(adapter, self.ids, self.scored))
+
+    def is_that_of(self, adapter: int) -> bool:
+        return self.distance(adapter) <= self._sequences.negligible
+
+    def shows_an_effect(self) -> bool:
+        return self.distance(BASE) > _CLEAR_EFFECT * self._sequences.negligible
+
+
+class Replies:
+    def __init__(self, ledger: Ledger, outcome: Outcome) -> None:
+        self._ledger, self._case, self._outcome = ledger, ledger.case, outcome
+        self._sequences = functools.cache(functools.partial(Sequences, ledger.case))
+
+    def _wrong_shape(self, step: int, message: str) -> None:
+        self._outcome.failures.append(Failure("wrong-shape", _LOGPROBS, f"step {step}: {message}", step=step))
+
+    def _compare(self, step: int, position: int, served: _Served, allowed: list[int]) -> None:
+        outcome, adapter = self._outcome, min(allowed, key=served.distance)
+        expected, bounds = served.expected(adapter), served.bounds(adapter)
+        difference = np.abs(served.got - expected)
+        # Written so that NaN counts as different.
+        wrong = ~(difference <= bounds)
+        if not wrong.any():
+            is_base = adapter == BASE
+            outcome.effective = outcome.effective or (not is_base and served.shows_an_effect())
+            if len(bounded := difference[np.isfinite(bounds)]):
+                drift = Drift(float(bounded.max()), float(bounded.mean()), len(bounded))
+                outcome.drift = drift + (outcome.drift or Drift())
+            return
+        first = int(np.argmax(wrong))
+        message = (
+            f"step {step}, answer {position}, token {served.scored.start + first + 1} ({whose(adapter)}): "
+            f"logprob {served.got[first]:.6g}, expected {expected[first]:.6g} within {bounds[first]:.2g}"
+        )
+        for other in (BASE, *range(len(self._case.adapters))):
+            if served.is_that_of(other):
+                message += f"\nthese are the logprobs of the {whose(other)}"
+                break
+        found = Failure("wrong-value", _LOGPROBS, message, adapter, None, step, picture(wrong[None]))
+        outcome.add(found, (step, position), WrongValues(served.got, wrong, 2 * np.nan_to_num(bounds)))
+
+    def judge(self, step: int, event: Generate) -> None:
+        ledger, call = self._ledger, self._ledger.calls[step]
+        is_whole = call.ended is not None and call.error is None and not ledger.is_interrupted(step)
+        if is_whole and len(call.replies) != (due := len(event.prompts) * event.samples):
+            self._wrong_shape(step, f"there are {len(call.replies)} answers, not {due}")
+            return
+        updates = ledger.weight_updates(step)
+        for position, reply in enumerate(call.replies):
+            if reply.aborted or not reply.output_ids:
+                continue
+            prompt = event.prompts[reply.prompt]
+            counts = len(reply.prompt_logprobs), len(reply.output_logprobs)
+            wanted = (prompt.tokens - 1 if event.scores_prompt else 0), event.new_tokens
+            if counts[0] != wanted[0] or (is_whole and ledger.fits(event) and counts != wanted):
+                self._wrong_shape(step, f"it has {counts} logprobs for its prompt and its output, not {wanted}")
+            elif not (allowed := ledger.adapters_for(step, prompt)):
+                message = f"step {step}: the {whose(prompt.adapter)} is served, and was never loaded"
+                self._outcome.failures.append(Failure("wrong-state", Locus(aspect="generate succeeds"), message, step=step))
+            elif updates is not None:
+                served = _Served(self._sequences(updates), events.token_ids(self._case, prompt), reply)
+                self._compare(step, position, served, allowed)

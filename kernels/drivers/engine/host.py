@@ -1,0 +1,59 @@
+"""Forks a process for each engine, since a used engine does not replay a history, and leaves nothing of it."""
+
+import contextlib
+import os
+import pickle
+import signal
+import tempfile
+from pathlib import Path
+
+from ....cases.observations import Locus, Observation, Stop
+from ....cases.types import EngineCase
+from ...bridge.features import Absent
+from ...place import Place
+from ...stand_ins import engine, usage
+from . import history, processes
+
+
+def _play(case: EngineCase, place: Place, folder: Path) -> Observation:
+    seen = Observation()
+    stops = processes.Stops(folder, place.root)
+    try:
+        tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
+        processes.supervise(stops)
+        history.play(case, folder, stops, seen)
+    except BaseException as error:
+        seen.stop = stops.explain(error)
+    seen.stand_ins |= usage.used
+    return seen
+
+
+def _reap_all() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
+
+
+def observe(case: EngineCase, place: Place) -> Observation:
+    if place.device != "cpu":
+        raise Absent("the engine chapter runs on a CPU only", is_environment=True)
+    engine.install()
+    processes.adopt_orphans()
+    with tempfile.TemporaryDirectory(dir=place.scratch, prefix="e") as name:
+        result = Path(name, "observation")
+        if not (host := os.fork()):
+            try:
+                processes.die_with_parent()
+                result.write_bytes(pickle.dumps(_play(case, place, Path(name))))
+            finally:
+                os._exit(0)
+        code = os.waitstatus_to_exitcode(os.waitpid(host, 0)[1])
+        # Each of the engine's processes dies with its parent.
+        _reap_all()
+        if result.exists():
+            seen: Observation = pickle.loads(result.read_bytes())
+            return seen
+    if code in (0, -signal.SIGKILL):
+        return Observation(stop=Stop("error", "the engine's process ended without a result"))
+    locus = Locus(aspect="died", exit_code=code)
+    return Observation(stop=Stop("crash", f"the engine's process ended with {code}", locus=locus))

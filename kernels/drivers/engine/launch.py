@@ -1,0 +1,119 @@
+"""Writes a case's checkpoint and adapters, and gives the arguments of its server."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from ....cases.adapter_files import adapter_name
+from ....cases.types import EngineCase, Flaw
+from ....models.registry import family_of, hf_config
+from ...bridge import adapters, models, runtime
+from ...bridge.features import Absent, find_module, need
+
+_TIERS = {"enable_hierarchical_cache": True, "hicache_io_backend": "direct", "hicache_mem_layout": "layer_first", "hicache_storage_prefetch_policy": "wait_complete"}
+
+
+def adapter_folder(case: EngineCase, folder: Path, index: int, flaw: Flaw | None = None) -> str:
+    path = folder / f"{adapter_name(index)}-{flaw or 'adapter'}"
+    if not path.exists():
+        adapters.write(case, index, path, flaw)
+    return str(path)
+
+
+def _model_folder(case: EngineCase, folder: Path) -> str:
+    module = family_of(case.model).sglang.module
+    if find_module(module) is None:
+        raise Absent(f"this release has no {case.model.family} model", module)
+    path = folder / "model"
+    path.mkdir()
+    (path / "config.json").write_text(json.dumps(hf_config(case.model, case.server.dtype)))
+    save_file(dict(models.checkpoint_tensors(case)), path / "model.safetensors")
+    return str(path)
+
+
+def _spelling(*names: str) -> str:
+    """The one that this release has. Otherwise the first, so that the release is said to lack it."""
+    return next((name for name in names if name in runtime.server_fields()), names[0])
+
+
+def _lora_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
+    server, engine = case.server, case.engine
+    if server.backend not in need("LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"):
+        raise Absent(f"this release has no {server.backend} backend", "LORA_SUPPORTED_BACKENDS")
+    at_startup = [
+        {"lora_name": adapter_name(i), "lora_path": adapter_folder(case, folder, i), "pinned": adapter.pinned}
+        for i, adapter in enumerate(case.adapters)
+        if adapter.at_startup
+    ]
+    return {
+        "enable_lora": True,
+        "lora_paths": at_startup,
+        "lora_backend": server.backend,
+        "max_lora_chunk_size": server.chunk,
+        "max_lora_rank": 0 if server.targets == "inferred" else server.max_rank,
+        "lora_target_modules": sorted(adapters.target_modules(case) or ()),
+        _spelling("max_device_loras", "max_loras_per_batch"): server.slots,
+        _spelling("max_host_loras", "max_loaded_loras"): engine.host_slots,
+        _spelling("device_lora_eviction_policy", "lora_eviction_policy"): server.eviction,
+        "lora_use_virtual_experts": server.virtual_experts,
+        "experts_shared_outer_loras": server.declare_shared_outer,
+        "lora_strict_loading": server.strict_loading,
+        "enable_lora_overlap_loading": engine.overlap_loading,
+        # The scheduler reads the real clock, so only a threshold that has always passed replays.
+        "lora_drain_wait_threshold": 1e-9 if engine.drainer else 0,
+        "moe_runner_backend": "lora_triton" if server.backend == "triton_v2" else "triton",
+    }
+
+
+def _layout_arguments(case: EngineCase) -> dict[str, Any]:
+    layout = case.layout
+    arguments = {"tp_size": layout.tp, "ep_size": layout.ep, "pp_size": case.engine.pp}
+    if layout.dp == 1:
+        return arguments
+    if "enable_dp_attention" in runtime.server_fields():
+        return arguments | {"dp_size": layout.dp, "enable_dp_attention": True}
+    return arguments | {"attn_dp_size": layout.dp}
+
+
+def _scheduler_arguments(case: EngineCase) -> dict[str, Any]:
+    engine = case.engine
+    return {
+        "context_length": engine.context,
+        "max_total_tokens": engine.kv_tokens,
+        "page_size": engine.page_size,
+        # SGLang shares both of these out among the DP ranks.
+        "chunked_prefill_size": (engine.prefill_chunk or 2048) * case.layout.dp,
+        "max_running_requests": (engine.most_running or 32) * case.layout.dp,
+        "enable_mixed_chunk": engine.mixed_chunk,
+        "disable_radix_cache": engine.prefix_cache == "none",
+        **(_TIERS | {"hicache_storage_backend": "file" * (engine.prefix_cache == "file")} if engine.prefix_cache in ("host", "file") else {}),
+        **({"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": engine.drafts} if engine.drafts else {}),
+        "disable_overlap_schedule": not engine.overlap_scheduler,
+    }
+
+
+def server_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
+    runtime.set_environment(case.server)
+    # The default store listens on every interface.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+    asked = _layout_arguments(case) | _scheduler_arguments(case)
+    if not case.engine.without_lora:
+        asked |= _lora_arguments(case, folder)
+    asked = {name: value for name, value in asked.items() if value}
+    if lacking := sorted(asked.keys() - runtime.server_fields()):
+        raise Absent(f"this release has no --{lacking[0].replace('_', '-')}", f"ServerArgs.{lacking[0]}")
+    # A release that has these captures graphs on a CPU too, and cannot.
+    asked |= dict.fromkeys({"disable_piecewise_cuda_graph"} & runtime.server_fields(), True)
+    return asked | {
+        "model_path": _model_folder(case, folder),
+        "device": "cpu",
+        "dtype": case.server.dtype,
+        "attention_backend": "torch_native",
+        "disable_shared_experts_fusion": True,
+        "skip_tokenizer_init": True,
+        "random_seed": 0,
+        "log_level": "error",
+    }

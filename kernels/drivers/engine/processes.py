@@ -1,0 +1,140 @@
+"""How an engine's processes start and end, and how the reason for an end gets out."""
+
+import ctypes
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+from dataclasses import replace
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ....cases.observations import Locus, Stop
+from ... import watchdog
+from ...bridge import failures
+from ...bridge.features import find, need, replace_everywhere
+from ...interpreter import launches
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
+# What this process has got done. If none of it changes for long, its code spins.
+work = {"forward passes": 0, "launches": 0, "iterations": 0}
+
+
+class Stopped(BaseException):
+    """The engine cannot go on. Not an Exception, which SGLang would catch."""
+
+    def __init__(self, stop: Stop | None = None) -> None:
+        self.stop = stop
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+class Stops:
+    """Each process that fails leaves its reason in the engine's folder."""
+
+    def __init__(self, folder: Path, root: Path) -> None:
+        self._folder, self._root = folder, root
+        # The call that was started last. None during start-up.
+        self.step: int | None = None
+        self._started = folder / "started"
+
+    def note_start(self) -> None:
+        self._started.touch()
+
+    def _stop_for(self, error: BaseException) -> Stop:
+        may_refuse = not self._started.exists()
+        return failures.stop_for(error, self._root, 0, None, may_refuse, lora_only=False)
+
+    def record(self, error: BaseException) -> None:
+        draft = self._folder / f"{os.getpid()}.draft"
+        draft.write_bytes(pickle.dumps(self._stop_for(error)))
+        draft.rename(self._folder / f"{time.monotonic_ns():020}.stop")
+
+    def answer_to(self, error: Exception) -> tuple[str, str]:
+        """For a call that raised: its message, and its exception unless SGLang turned it down on purpose."""
+        stop = failures.stop_for(error, self._root, 0, None, may_refuse=True, lora_only=False)
+        if stop.kind in ("absent", "error"):
+            raise Stopped(stop)
+        # The HTTP server answers these with their message, as the client's own mistake.
+        if isinstance(error, ValueError) or stop.kind == "refused":
+            return str(error), ""
+        return stop.message, stop.signature
+
+    def first(self) -> Stop | None:
+        recorded = [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("*.stop"))]
+        return min(recorded, key=lambda stop: stop.lost_a_peer, default=None)
+
+    def explain(self, error: BaseException) -> Stop:
+        """An exception in the first process is often only the echo of another's."""
+        stop = self.first()
+        if stop is None and isinstance(error, Stopped):
+            stop = error.stop or Stop("crash", "a process of the engine died", locus=Locus(aspect="died"))
+        return replace(stop or self._stop_for(error), step=self.step)
+
+
+def _count_work() -> None:
+    runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
+    stock = runner.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        work["forward passes"] += 1
+        return stock(*args, **kwargs)
+
+    def note_launch(*_: Any) -> None:
+        work["launches"] += 1
+
+    runner.forward = forward
+    launches.listeners[:] = [note_launch]
+
+
+def _progress() -> object:
+    return (*work.values(), launches.current_program())
+
+
+def supervise(stops: Stops) -> None:
+    """Call in the engine's first process, before it starts the others."""
+    host, stock_run, stock_kill = os.getpid(), BaseProcess.run, os.kill
+
+    def give_up(*_: Any, **__: Any) -> NoReturn:
+        """SGLang does this while it handles the exception that is the reason."""
+        error = sys.exception()
+        if error and not isinstance(error, Stopped):
+            stops.record(error)
+        if os.getpid() == host:
+            raise Stopped
+        stock_kill(host, signal.SIGQUIT)
+        os._exit(1)
+
+    def kill(pid: int, number: int) -> None:
+        if number == signal.SIGQUIT:
+            give_up()
+        stock_kill(pid, number)
+
+    def run(process: BaseProcess) -> None:
+        die_with_parent()
+        try:
+            with watchdog.watching(_progress):
+                stock_run(process)
+        except (Exception, watchdog.Spinning):
+            give_up()
+
+    # A spawned process would import SGLang anew, and without the stand-ins.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    BaseProcess.run = run  # type: ignore[method-assign, assignment]
+    os.kill = kill
+    replace_everywhere({need("kill_process_tree", *_UTILS): give_up})
+    if watcher := find("SubprocessWatchdog", "sglang.srt.utils.watchdog"):
+        # Its thread would notice a death at a time of its own.
+        watcher.start = lambda _: None
+    _count_work()

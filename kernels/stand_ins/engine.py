@@ -1,0 +1,102 @@
+"""What SGLang's whole engine needs to start on a CPU, beyond what its layers need."""
+
+import functools
+import importlib
+import os
+import tempfile
+from multiprocessing import resource_tracker, shared_memory
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..bridge import startup
+from ..bridge.features import find, find_module, need, replace_everywhere
+from .usage import note
+
+_UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
+_GIGABYTES_FREE = 8.0
+_QUERIES_FOR_A_COPY = 3
+
+
+def _free_memory(*_: Any, **__: Any) -> float:
+    note("device-queries")
+    return _GIGABYTES_FREE
+
+
+def _unpadded(config: Any, *_: Any, **__: Any) -> Any:
+    """On a CPU alone, SGLang pads widths for its AMX kernels, and adapters then no longer fit."""
+    note("cpu-engine")
+    return config
+
+
+def _in_the_engines_folder(name: str) -> str:
+    """A killed engine would leave the file in shared memory."""
+    return str(Path(tempfile.gettempdir(), f"loads-{Path(name).name}"))
+
+
+def _keep_shared_memory_private() -> None:
+    def path_of(name: str) -> Path:
+        return Path(tempfile.gettempdir(), f"shm-{name.lstrip('/')}")
+
+    vars(shared_memory)["_posixshmem"] = SimpleNamespace(
+        shm_open=lambda name, flags, mode: os.open(path_of(name), flags, mode),
+        shm_unlink=lambda name: path_of(name).unlink(),
+    )
+    resource_tracker.register = resource_tracker.unregister = lambda *_: None
+
+
+def _leave_threads_unbound() -> None:
+    """SGLang wants a NUMA node for each rank."""
+    runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
+    runner.init_threads_binding, runner.local_omp_cpuid = lambda _: None, "all"
+    if binding := find("init_threads_binding", "sglang.srt.utils.numa_utils"):
+        replace_everywhere({binding: lambda *_, **__: "all"})
+
+
+def _delay_copies() -> None:
+    """Overlap loading asks CUDA whether a copy has ended. Here it says so when asked for the third time."""
+
+    def query(event: Any) -> bool:
+        note("copy-events")
+        event.queries = getattr(event, "queries", 0) + 1
+        return bool(event.queries >= _QUERIES_FOR_A_COPY)
+
+    loader = find_module("sglang.srt.lora.lora_overlap_loader")
+    stock = loader.LoRAOverlapLoader.__init__
+
+    def init(*args: Any, **kwargs: Any) -> None:
+        torch.cpu.Event.query = query  # type: ignore[method-assign, assignment]
+        torch.cuda.current_stream = torch.cpu.current_stream  # type: ignore[assignment]
+        stock(*args, **kwargs)
+
+    loader.LoRAOverlapLoader.__init__ = init
+
+
+def _adapt_attention() -> None:
+    backend = need("TorchNativeAttnBackend", "sglang.srt.layers.attention.torch_native_backend")
+    # DP attention pads an idle rank with this length.
+    backend.get_cuda_graph_seq_len_fill_value = lambda _: 1
+    handlers = find_module("sglang.srt.models.deepseek_common.attention_backend_handler")
+    # This backend reads keys from the cache, where only the absorbed form of latent attention puts them.
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
+
+
+@functools.cache
+def install() -> None:
+    """For good: a worker that has done this runs engines only."""
+    for uninstall in startup.layer_level_only:
+        uninstall()
+    for name in ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry"):
+        importlib.import_module(name)
+    _adapt_attention()
+    _keep_shared_memory_private()
+    _leave_threads_unbound()
+    _delay_copies()
+    replacements = {
+        need("get_available_gpu_memory", *_UTILS): _free_memory,
+        find("adjust_config_with_unaligned_cpu_tp", "sglang.srt.configs.update_config"): _unpadded,
+        find("shm_path_for", "sglang.srt.managers.load_snapshot"): _in_the_engines_folder,
+    }
+    replace_everywhere({old: new for old, new in replacements.items() if old})
