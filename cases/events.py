@@ -89,6 +89,8 @@ def rules(case: EngineCase) -> Rules:
     yield engine.prefill_chunk or not engine.mixed_chunk, "mixed chunks need a chunked prefill"
     yield engine.pp <= len(case.model.layers), "each stage of a pipeline needs a layer"
     yield engine.pp == 1 or not (engine.overlap_scheduler or engine.mixed_chunk), "a pipeline has its own schedule"
+    if engine.prefix_cache in ("host", "file"):
+        yield case.layout.tp * engine.pp == 1, "the hierarchical cache is stepped on one rank only"
     if engine.http_workers:
         yield all(a.source in ("safetensors", "bin") for a in adapters), "over HTTP, adapters come from folders"
         yield all(map(_suits_http, case.steps)), "over HTTP, each call waits for the last, unless it hangs up on it"

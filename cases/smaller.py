@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ..models.family import MOE
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .sites import targeted_sites
-from .types import Batch, Case, Compilation, Layout, Load, Model, Request, Server, ServingCase, Unload
+from .types import Adapter, Batch, Case, Compilation, Engine, EngineCase, Event, Generate, Layout, Load, Model, Request, Server, ServingCase, Unload
 from .validity import problem
 
 Path = tuple[str | int, ...]
@@ -176,8 +176,45 @@ def _leaps(case: ServingCase) -> Iterator[ServingCase]:
         )
 
 
+def _with_name_gone(case: EngineCase, gone: int) -> EngineCase:
+    def moved(index: int | None) -> Any:
+        return None if index is None else index - (index > gone)
+
+    steps: list[Event] = []
+    for step in case.steps:
+        if isinstance(step, Generate):
+            kept = [prompt for prompt in step.prompts if prompt.adapter != gone]
+            prompts = tuple(replace(p, adapter=moved(p.adapter), key_of=moved(p.key_of)) for p in kept)
+            steps += [replace(step, prompts=prompts)] if prompts else []
+        elif isinstance(step, Load) and gone not in (step.adapter, step.name_of):
+            steps.append(replace(step, adapter=moved(step.adapter), name_of=moved(step.name_of)))
+        elif isinstance(step, Unload) and step.adapter != gone:
+            steps.append(replace(step, adapter=moved(step.adapter)))
+        elif not isinstance(step, Load | Unload):
+            steps.append(step)
+    return replace(case, adapters=case.adapters[:gone] + case.adapters[gone + 1 :], steps=tuple(steps))
+
+
+def _engine_leaps(case: EngineCase) -> Iterator[tuple[object, EngineCase]]:
+    """A run takes a second, so the history goes first, in halves, and whole groups of settings after it."""
+    steps, size = case.steps, len(case.steps)
+    while size:
+        for start in reversed(range(0, len(steps), size)):
+            yield steps[start : start + size], replace(case, steps=steps[:start] + steps[start + size :])
+        size //= 2
+    yield "engine", replace(case, engine=Engine())
+    yield "layout", replace(case, layout=Layout())
+    yield "model", replace(case, model=Model())
+    for index in reversed(range(len(case.adapters))):
+        yield ("adapter", index, len(case.adapters)), _with_name_gone(case, index)
+    plain = Adapter(targets=("q_proj", "k_proj", "v_proj"))
+    yield "adapters", replace(case, adapters=tuple(replace(plain, at_startup=a.at_startup) for a in case.adapters))
+
+
 def _candidates(case: Case) -> Iterator[tuple[object, Case]]:
-    if isinstance(case, ServingCase):
+    if isinstance(case, EngineCase):
+        yield from ((edit, _fitted(leap)) for edit, leap in _engine_leaps(case))
+    elif isinstance(case, ServingCase):
         for position, leap in enumerate(_leaps(case)):
             yield (position, case), _fitted(leap)
     for path, new in _edits(case, (), msgspec.NODEFAULT):

@@ -21,7 +21,7 @@ _IDLE_ITERATIONS = 8
 # A case's limits keep its work below this.
 _MOST_ITERATIONS = 2000
 # Over HTTP there are no iterations to count. A call there takes well under a second.
-_MOST_SECONDS = 20
+_MOST_SECONDS = 15
 _HTTP_PACKAGES = ("fastapi", "httpx", "opentelemetry", "python_multipart", "starlette", "uvicorn", "uvloop")
 
 

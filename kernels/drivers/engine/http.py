@@ -77,7 +77,7 @@ class HttpClient:
             "skip_server_warmup": True,
             "tokenizer_worker_num": case.engine.http_workers,
         }
-        if "admin_api_key" in runtime.server_fields() and case.engine.http_workers == 1:
+        if "admin_api_key" in runtime.server_fields():
             arguments["admin_api_key"] = _KEY
         listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(case.engine.http_workers)]
         self._urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]

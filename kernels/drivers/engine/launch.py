@@ -12,8 +12,7 @@ from ....cases.types import EngineCase, Flaw
 from ....models.registry import family_of, hf_config
 from ...bridge import adapters, models, runtime
 from ...bridge.features import Absent, find_module, need
-
-_TIERS = {"enable_hierarchical_cache": True, "hicache_io_backend": "direct", "hicache_mem_layout": "layer_first", "hicache_storage_prefetch_policy": "wait_complete"}
+from ...stand_ins import cache_tiers
 
 
 def adapter_folder(case: EngineCase, folder: Path, index: int, flaw: Flaw | None = None) -> str:
@@ -89,9 +88,22 @@ def _scheduler_arguments(case: EngineCase) -> dict[str, Any]:
         "max_running_requests": (engine.most_running or 32) * case.layout.dp,
         "enable_mixed_chunk": engine.mixed_chunk,
         "disable_radix_cache": engine.prefix_cache == "none",
-        **(_TIERS | {"hicache_storage_backend": "file" * (engine.prefix_cache == "file")} if engine.prefix_cache in ("host", "file") else {}),
         **({"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": engine.drafts} if engine.drafts else {}),
         "disable_overlap_schedule": not engine.overlap_scheduler,
+    }
+
+
+def _tier_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
+    cache_tiers.install()
+    arguments = {"enable_hierarchical_cache": True, "hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
+    if case.engine.prefix_cache == "host":
+        return arguments
+    os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(folder / "storage")
+    return arguments | {
+        "hicache_storage_backend": "file",
+        "hicache_storage_prefetch_policy": "wait_complete",
+        # By default, no prompt below 256 tokens is looked for in the storage.
+        "hicache_storage_backend_extra_config": json.dumps({"prefetch_threshold": 1}),
     }
 
 
@@ -100,6 +112,8 @@ def server_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
     # The default store listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     asked = _layout_arguments(case) | _scheduler_arguments(case)
+    if case.engine.prefix_cache in ("host", "file"):
+        asked |= _tier_arguments(case, folder)
     if not case.engine.without_lora:
         asked |= _lora_arguments(case, folder)
     asked = {name: value for name, value in asked.items() if value}

@@ -11,7 +11,7 @@ from typing import Any
 import zmq
 
 from ...bridge.features import need
-from ...stand_ins import usage
+from ...stand_ins import cache_tiers, usage
 from .processes import work
 
 # Frames that this process has sent, by address, and has yet to report.
@@ -74,6 +74,7 @@ class _Gate:
 
     def _hold(self) -> None:
         assert self._connection
+        cache_tiers.run_storage_threads()
         counts = work["forward passes"], work["launches"]
         self._connection.send(
             Held(address_of(self._socket), self.is_scheduler, dict(sent), *counts, frozenset(usage.used))

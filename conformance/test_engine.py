@@ -1,0 +1,74 @@
+"""SGLang's whole engine, whatever its clients do and whenever they do it.
+
+Every history is held to the same four claims:
+
+1. Each logprob is the trainer's for that request's adapter, whatever else is in the batch or the cache.
+2. The engine stays alive. A bad request or load fails alone, with a message.
+3. Every call returns, and afterwards every adapter can be unloaded, loaded again and served.
+4. What the engine reports as loaded is what it serves.
+"""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lora_conformance.strategies import engine_histories as histories
+
+
+@pytest.mark.cases(36)
+@given(case=histories.busy_engines())
+def test_each_request_gets_its_own_adapter(conforms, case):
+    """With more adapters than slots, shared prefixes, chunked prefills and a KV pool that runs out."""
+    conforms(case)
+
+
+@pytest.mark.cases(32)
+@given(case=histories.troubled_engines())
+def test_an_aborted_or_bad_request_ends_alone(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(40)
+@given(case=histories.changing_engines())
+def test_adapters_come_and_go_beside_requests(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(14)
+@given(case=histories.training_engines())
+def test_an_rl_step_takes_effect(conforms, case):
+    """Pause in any mode, update the base weights or swap the adapter, flush, and continue."""
+    conforms(case)
+
+
+@pytest.mark.cases(8)
+@given(case=histories.tiered_engines())
+def test_the_cache_tiers_keep_adapters_apart(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(10)
+@given(case=histories.engines_on_any_backend())
+def test_any_backend_serves_a_history(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(8)
+@given(case=histories.engines_on_two_ranks())
+def test_two_ranks_serve_a_history(conforms, case):
+    """Under TP, EP, a pipeline and DP attention."""
+    conforms(case)
+
+
+@pytest.mark.cases(1)
+@given(case=histories.seed_contract_cases())
+def test_a_trainer_can_serve_its_shared_outer_adapter(conforms, case):
+    """On a latent-attention MoE under DP attention: a chunked update, then one payload for each rank."""
+    conforms(case)
+
+
+@pytest.mark.cases(2)
+@pytest.mark.parametrize("workers", [1, 2], ids=["one_worker", "two_workers"])
+@given(data=st.data())
+def test_the_http_server_serves_a_history(conforms, workers, data):
+    conforms(data.draw(histories.http_servers(workers)))

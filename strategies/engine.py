@@ -1,0 +1,125 @@
+"""Draws servers for SGLang's whole engine. `engine_histories.py` draws what their clients do."""
+
+from msgspec.structs import replace
+
+from ..cases.types import Adapter, Backend, Engine, EngineCase, Layout, Model, Server
+from ..models.family import DENSE, MOE
+from ..models.registry import FAMILIES, SIMPLEST_DENSE, families_that
+from . import adapters, serving, space
+from .space import Draw, one_in, pick
+
+WHOLE_FAMILIES = families_that(lambda family: family.whole_forward)
+_DENSE_FAMILIES = [name for name in WHOLE_FAMILIES if DENSE in FAMILIES[name].layer_kinds]
+MOE_FAMILIES = [name for name in WHOLE_FAMILIES if FAMILIES[name].may_have_experts]
+
+
+def small_model(family: str, moe: bool, layers: int = 1) -> Model:
+    """Widths are the kernels' matter, which the other chapters search. It divides among two ranks."""
+    model = Model(family, (MOE if moe else DENSE,) * layers, heads=2, kv_heads=2)
+    if moe:
+        shared = model.expert_inner if FAMILIES[family].needs_shared_expert else 0
+        model = replace(model, experts=2, top_k=1, shared_inner=shared)
+    return model
+
+
+def _adapters(draw: Draw, model: Model, count: int, max_rank: int, scope: adapters.Scope) -> list[Adapter]:
+    """All of them change the keys and values, so that a prefix from another's cache shows."""
+    first, *others = adapters.target_groups(model, serving.attention)
+    rest = [group for group in adapters.target_groups(model, scope) if group != first]
+    groups = (first, *space.some(draw, rest or others, 1, 2))
+    targets = tuple(target for group in groups for target in group)
+    ranks = [pick(draw, (max_rank, 1)) for _ in range(count)]
+    return [Adapter(rank, rank * pick(draw, (2.0, 1.0)), targets) for rank in ranks]
+
+
+def _placed(draw: Draw, drawn: list[Adapter], slots: int, host_slots: int) -> tuple[Adapter, ...]:
+    """Says which are there at start-up, which are pinned, and how the others arrive."""
+    at_startup = min(pick(draw, (len(drawn), len(drawn) - 1, 1, 0)), host_slots or len(drawn))
+    pinned = space.some(draw, range(len(drawn)), 1, slots - 1) if slots > 1 and one_in(draw, 4) else ()
+    return tuple(
+        replace(
+            adapter,
+            at_startup=index < at_startup,
+            pinned=index in pinned,
+            source="tensors" if index >= at_startup and one_in(draw, 3) else "safetensors",
+        )
+        for index, adapter in enumerate(drawn)
+    )
+
+
+def scheduling(draw: Draw, slots: int) -> Engine:
+    page_size = pick(draw, (1, 1, 1, 2, 4))
+    chunk = pick(draw, (0, 4, 4, 8))
+    host_slots = pick(draw, (0, 0, slots, slots + 1))
+    return Engine(
+        host_slots=host_slots,
+        prefill_chunk=chunk,
+        mixed_chunk=bool(chunk) and one_in(draw, 3),
+        kv_tokens=pick(draw, (512, 512, 36, 48)),
+        page_size=page_size,
+        most_running=pick(draw, (0, 0, 0, 2, 3)),
+        prefix_cache="none" if one_in(draw, 10) else "device",
+        overlap_scheduler=one_in(draw, 2),
+        overlap_loading=bool(host_slots) and one_in(draw, 3),
+        drainer=one_in(draw, 4),
+    )
+
+
+def server(
+    draw: Draw,
+    model: Model | None = None,
+    backend: Backend = "torch_native",
+    scope: adapters.Scope = serving.dense,
+) -> EngineCase:
+    """With more adapters than slots, as a rule, and no history yet. The default backend is by far the fastest."""
+    model = model or small_model(SIMPLEST_DENSE, moe=False)
+    slots, max_rank = pick(draw, (2, 1, 2, 3)), 2
+    engine = scheduling(draw, slots)
+    drawn = _adapters(draw, model, pick(draw, (3, 2, 3, 4)), max_rank, scope)
+    settings = Server(
+        "bfloat16" if backend == "triton_v2" else "float32",
+        backend,
+        max_rank=max_rank,
+        slots=slots,
+        eviction=pick(draw, ("lru", "fifo")),
+    )
+    placed = _placed(draw, drawn, slots, engine.host_slots)
+    return EngineCase(model=model, server=settings, adapters=placed, tier="real", seed=space.seed(draw), engine=engine)
+
+
+def any_backend(draw: Draw) -> EngineCase:
+    """On one rank: any family and backend, with adapters anywhere."""
+    moe = one_in(draw, 2)
+    backend: Backend = pick(draw, ("triton", "csgmv", "triton_v2", "torch_native"))
+    model = small_model(pick(draw, MOE_FAMILIES if moe else _DENSE_FAMILIES), moe)
+    scope = serving.experts if moe else pick(draw, (serving.dense, serving.vocabulary))
+    return _fewer(server(draw, model, backend, scope))
+
+
+def _fewer(case: EngineCase) -> EngineCase:
+    """Each adapter is served twice at the end, which takes long on interpreted kernels."""
+    return replace(case, adapters=case.adapters[:2])
+
+
+def all_pinned(case: EngineCase) -> EngineCase:
+    """DP attention asks for this."""
+    pinned = tuple(replace(adapter, pinned=True) for adapter in case.adapters)
+    return replace(
+        case,
+        adapters=pinned,
+        server=replace(case.server, slots=len(pinned) + 1),
+        engine=replace(case.engine, host_slots=0, overlap_loading=False),
+    )
+
+
+def two_ranks(draw: Draw) -> EngineCase:
+    way = pick(draw, ("tp", "pp", "ep", "dp"))
+    if way == "tp":
+        return replace(server(draw), layout=Layout(2))
+    if way == "pp":
+        case = server(draw, small_model(SIMPLEST_DENSE, moe=False, layers=2))
+        return replace(case, engine=replace(case.engine, pp=2, overlap_scheduler=False, mixed_chunk=False))
+    case = _fewer(server(draw, small_model(pick(draw, MOE_FAMILIES), moe=True), "triton", serving.experts))
+    if way == "ep":
+        return replace(case, layout=Layout(2, 2))
+    return all_pinned(replace(case, layout=Layout(2, pick(draw, (1, 2)), 2)))
