@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ..models.registry import family_of, sites
 from ..models.sites import Site
+from . import engine_controls
 from .adapter_files import key_of
 from .facts import OF_ADAPTERS, UNPLACED, holds
 from .limits import excess
@@ -160,7 +161,9 @@ def _without_updates(case: ServingCase) -> Case:
 
 
 def _with_whole_updates(case: ServingCase) -> Case:
-    return replace(case, steps=tuple(replace(s, chunks=1) if isinstance(s, Update) else s for s in case.steps))
+    return replace(
+        case, steps=tuple(replace(s, chunks=1) if isinstance(s, Update) else s for s in case.steps)
+    )
 
 
 def _without_flawed_loads(case: ServingCase) -> Case:
@@ -205,6 +208,7 @@ def _without_routes_past_end(case: AlignmentCase) -> Case:
 
 CONTROLS: dict[str, Edit] = {
     **{fact: _for_each_adapter(fact) for fact in _OF_ADAPTERS},
+    **engine_controls.CONTROLS,
     "!declared-shared-outer": _server(declare_shared_outer=True),
     "!shared-expert": lambda case: _model(shared_inner=case.model.expert_inner * case.layout.ep)(case),
     "attention-bias": _model(attention_bias=False),

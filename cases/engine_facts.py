@@ -1,8 +1,10 @@
 """Named facts about an engine's history, beside those that any serving case has."""
 
+import itertools
 from collections.abc import Callable
 
-from .types import Abort, Control, EngineCase, Generate, Load, Prompt, Unload
+from .events import is_paused_after
+from .types import Abort, Control, EngineCase, Event, Generate, Load, Prompt, Unload
 
 
 def requests(case: EngineCase) -> list[Generate]:
@@ -16,27 +18,70 @@ def _prompts(case: EngineCase) -> list[Prompt]:
 def is_too_long(case: EngineCase, request: Generate, prompt: Prompt) -> bool:
     """Or nearly so: SGLang keeps a few positions of the context and of the KV pool to itself."""
     engine = case.engine
-    return prompt.tokens + request.new_tokens > min(engine.context, engine.kv_tokens - 2 * engine.page_size) - 8
+    return (
+        prompt.tokens + request.new_tokens > min(engine.context, engine.kv_tokens - 2 * engine.page_size) - 8
+    )
 
 
 def _has(case: EngineCase, action: str) -> bool:
     return any(isinstance(event, Control) and event.action.startswith(action) for event in case.steps)
 
 
+def _bursts(case: EngineCase) -> list[list[Event]]:
+    """Calls that may overlap: the engine is neither idle nor running between them."""
+    bursts: list[list[Event]] = [[]]
+    for step, event in enumerate(case.steps):
+        if event.after.iterations is None and not is_paused_after(case.steps[:step]):
+            bursts.append([])
+        bursts[-1].append(event)
+    return bursts
+
+
+def is_instant_hang_up(event: Event) -> bool:
+    """It comes while the tokenizer manager may still be at work on the call before."""
+    return isinstance(event, Abort) and event.hangs_up and event.after.iterations == 0
+
+
+def _is_batch(event: Event) -> bool:
+    return isinstance(event, Generate) and (len(event.prompts) > 1 or event.samples > 1)
+
+
+def _has_a_batch_beside_an_unload(case: EngineCase) -> bool:
+    """An eviction from the host is an unload too, and any load or request can cause one."""
+    unloading = Unload | Load | Generate if case.engine.host_slots else Unload
+    return any(
+        _is_batch(first) and isinstance(second, unloading)
+        for burst in _bursts(case)
+        for first, second in itertools.permutations(burst, 2)
+    )
+
+
+def _aborts(case: EngineCase) -> bool:
+    later = [event for burst in _bursts(case) for event in burst[1:]]
+    by_pause = any(isinstance(event, Control) and event.action == "pause-abort" for event in later)
+    return by_pause or any(isinstance(event, Abort) and not event.hangs_up for event in case.steps)
+
+
+def _is_full_with_the_base(case: EngineCase, request: Generate) -> bool:
+    askers = {prompt.adapter for prompt in request.prompts}
+    return None in askers and len(askers) - 1 == case.engine.host_slots > 0
+
+
 OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
-    "abort": lambda c: any(isinstance(e, Abort) and not e.hangs_up for e in c.steps) or _has(c, "pause-abort"),
+    "abort": _aborts,
     "hang-up": lambda c: any(isinstance(e, Abort) and e.hangs_up for e in c.steps),
+    "instant-hang-up": lambda c: any(map(is_instant_hang_up, c.steps)),
+    "reload-on-request": lambda c: c.engine.host_slots or any(isinstance(e, Unload) for e in c.steps),
     "pause": lambda c: _has(c, "pause"),
     "flush": lambda c: _has(c, "flush"),
-    "batch-request": lambda c: any(len(r.prompts) > 1 or r.samples > 1 for r in requests(c)),
+    "batch-request": lambda c: any(map(_is_batch, c.steps)),
+    "batch-beside-an-unload": _has_a_batch_beside_an_unload,
     "samples": lambda c: any(r.samples > 1 for r in requests(c)),
-    "base-in-a-batch": lambda c: any(len({p.adapter is None for p in r.prompts}) > 1 for r in requests(c)),
+    "full-batch-with-the-base": lambda c: any(_is_full_with_the_base(c, r) for r in requests(c)),
     "streamed": lambda c: any(r.streamed for r in requests(c)),
     "prompt-logprobs": lambda c: any(r.scores_prompt for r in requests(c)),
     "over-long": lambda c: any(is_too_long(c, r, p) for r in requests(c) for p in r.prompts),
     "id-as-cache-key": lambda c: any(prompt.cache_key == "id" for prompt in _prompts(c)),
-    "overlapping-calls": lambda c: any(event.after.iterations is not None for event in c.steps[1:]),
-    "adapters-change": lambda c: c.engine.host_slots or any(isinstance(e, Load | Unload) for e in c.steps),
     "host-slots": lambda c: c.engine.host_slots,
     "chunked-prefill": lambda c: c.engine.prefill_chunk,
     "mixed-chunk": lambda c: c.engine.mixed_chunk,

@@ -4,11 +4,25 @@ from msgspec.structs import replace
 
 from ..models.family import Rules
 from . import noise
-from .types import Abort, Control, EngineCase, Event, Generate, Load, Prompt, TimedLoad, TimedUnload, Timing, Update
+from .types import (
+    Abort,
+    Control,
+    EngineCase,
+    Event,
+    Generate,
+    Load,
+    Prompt,
+    TimedLoad,
+    TimedUnload,
+    Timing,
+    Update,
+)
 
 
 def token_ids(case: EngineCase, prompt: Prompt) -> list[int]:
-    ids: list[int] = (noise.bits(case.seed, f"text/{prompt.text}", (prompt.tokens,)) % case.model.vocab).tolist()
+    ids: list[int] = (
+        noise.bits(case.seed, f"text/{prompt.text}", (prompt.tokens,)) % case.model.vocab
+    ).tolist()
     return ids
 
 
@@ -78,27 +92,48 @@ def rules(case: EngineCase) -> Rules:
     server, engine, adapters = case.server, case.engine, case.adapters
     layer_level = (server.graph_batch, server.graph_tokens, server.slots_before, server.absorb_prefill)
     yield not any(layer_level), "an engine on a CPU has no graphs or far slots, and chooses how it attends"
-    yield server.dtype == "float32" or server.backend == "triton_v2", "an engine runs in float32, apart from triton_v2"
+    yield (
+        server.dtype == "float32" or server.backend == "triton_v2",
+        "an engine runs in float32, apart from triton_v2",
+    )
     at_startup = [adapter for adapter in adapters if adapter.at_startup]
-    yield sum(adapter.pinned for adapter in at_startup) < server.slots, "pinned adapters must leave a slot free"
+    yield (
+        sum(adapter.pinned for adapter in at_startup) < server.slots,
+        "pinned adapters must leave a slot free",
+    )
     if engine.host_slots:
         yield engine.host_slots >= max(server.slots, len(at_startup)), "the host has too few slots"
     if engine.overlap_loading:
-        yield 0 < engine.host_slots <= 2 * server.slots, "overlap loading needs at most two host slots for each slot"
+        yield (
+            0 < engine.host_slots <= 2 * server.slots,
+            "overlap loading needs at most two host slots for each slot",
+        )
     yield engine.prefill_chunk % engine.page_size == 0, "a chunk of a prefill is a whole number of pages"
     yield engine.prefill_chunk or not engine.mixed_chunk, "mixed chunks need a chunked prefill"
     yield engine.pp <= len(case.model.layers), "each stage of a pipeline needs a layer"
-    yield engine.pp == 1 or not (engine.overlap_scheduler or engine.mixed_chunk), "a pipeline has its own schedule"
+    yield (
+        engine.pp == 1 or not (engine.overlap_scheduler or engine.mixed_chunk),
+        "a pipeline has its own schedule",
+    )
     if engine.prefix_cache in ("host", "file"):
         yield case.layout.tp * engine.pp == 1, "the hierarchical cache is stepped on one rank only"
     if engine.http_workers:
-        yield all(a.source in ("safetensors", "bin") for a in adapters), "over HTTP, adapters come from folders"
-        yield all(map(_suits_http, case.steps)), "over HTTP, each call waits for the last, unless it hangs up on it"
+        yield (
+            all(a.source in ("safetensors", "bin") for a in adapters),
+            "over HTTP, adapters come from folders",
+        )
+        yield (
+            all(map(_suits_http, case.steps)),
+            "over HTTP, each call waits for the last, unless it hangs up on it",
+        )
     for event in case.steps:
         if isinstance(event, Generate):
             yield event.prompts, "a request needs a prompt"
             is_plain = len(event.prompts) == 1 and not (event.streamed or event.scores_prompt)
-            yield not event.openai or (engine.http_workers and is_plain), "the OpenAI route takes one plain prompt"
+            yield (
+                not event.openai or (engine.http_workers and is_plain),
+                "the OpenAI route takes one plain prompt",
+            )
             keys = {(prompt.cache_key, prompt.key_of) for prompt in event.prompts}
             yield len(keys) == 1, "the prompts of one request have one cache key"
         elif isinstance(event, Load):

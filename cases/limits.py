@@ -98,7 +98,11 @@ def engine_sizes(case: EngineCase) -> Iterator[Size]:
     lengths = [p.tokens + r.new_tokens for r in requests for p in r.prompts for _ in range(r.samples)]
     yield Size("calls to an engine", len(case.steps), 1 << 7)
     yield Size("tokens through an engine, times its layers", sum(lengths) * len(case.model.layers), 1 << 12)
-    yield Size("tokens for an engine to generate", sum(r.new_tokens * r.samples * len(r.prompts) for r in requests), 1 << 10)
+    yield Size(
+        "tokens for an engine to generate",
+        sum(r.new_tokens * r.samples * len(r.prompts) for r in requests),
+        1 << 10,
+    )
     yield Size("ranks of an engine", case.layout.tp * case.engine.pp, 8)
 
 

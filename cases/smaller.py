@@ -15,7 +15,23 @@ from msgspec.structs import replace
 from ..models.family import MOE
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .sites import targeted_sites
-from .types import Adapter, Batch, Case, Compilation, Engine, EngineCase, Event, Generate, Layout, Load, Model, Request, Server, ServingCase, Unload
+from .types import (
+    Adapter,
+    Batch,
+    Case,
+    Compilation,
+    Engine,
+    EngineCase,
+    Event,
+    Generate,
+    Layout,
+    Load,
+    Model,
+    Request,
+    Server,
+    ServingCase,
+    Unload,
+)
 from .validity import problem
 
 Path = tuple[str | int, ...]
@@ -208,7 +224,10 @@ def _engine_leaps(case: EngineCase) -> Iterator[tuple[object, EngineCase]]:
     for index in reversed(range(len(case.adapters))):
         yield ("adapter", index, len(case.adapters)), _with_name_gone(case, index)
     plain = Adapter(targets=("q_proj", "k_proj", "v_proj"))
-    yield "adapters", replace(case, adapters=tuple(replace(plain, at_startup=a.at_startup) for a in case.adapters))
+    yield (
+        "adapters",
+        replace(case, adapters=tuple(replace(plain, at_startup=a.at_startup) for a in case.adapters)),
+    )
 
 
 def _candidates(case: Case) -> Iterator[tuple[object, Case]]:

@@ -7,7 +7,22 @@ import msgspec
 from msgspec.structs import fields
 
 from .adapter_files import adapter_name
-from .types import Abort, Batch, Case, Control, EngineCase, Event, Generate, Load, Prompt, Request, ServingCase, Step, Timing, Unload
+from .types import (
+    Abort,
+    Batch,
+    Case,
+    Control,
+    EngineCase,
+    Event,
+    Generate,
+    Load,
+    Prompt,
+    Request,
+    ServingCase,
+    Step,
+    Timing,
+    Unload,
+)
 
 _MOST_LISTED = 8
 
@@ -85,7 +100,9 @@ def _event(event: Event) -> str:
         prompts = listed([_prompt(prompt) for prompt in event.prompts])
         return f"generate from {prompts} {settings(event, never=('prompts', 'after'))}"
     if isinstance(event, Abort):
-        which = {None: "every request", 0: "the latest request"}.get(event.back, f"the request {event.back} before the latest")
+        which = {None: "every request", 0: "the latest request"}.get(
+            event.back, f"the request {event.back} before the latest"
+        )
         return f"{'hang up on' if event.hangs_up else 'abort'} {which}"
     if isinstance(event, Control):
         return event.action.replace("pause-", "pause in the mode ")

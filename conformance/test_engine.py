@@ -10,7 +10,6 @@ Every history is held to the same four claims:
 
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
 from lora_conformance.strategies import engine_histories as histories
 
@@ -67,8 +66,14 @@ def test_a_trainer_can_serve_its_shared_outer_adapter(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(2)
-@pytest.mark.parametrize("workers", [1, 2], ids=["one_worker", "two_workers"])
-@given(data=st.data())
-def test_the_http_server_serves_a_history(conforms, workers, data):
-    conforms(data.draw(histories.http_servers(workers)))
+@pytest.mark.cases(3)
+@given(case=histories.http_servers(workers=1))
+def test_the_http_server_serves_a_history(conforms, case):
+    """Its routes for loads and unloads, `model:adapter` names, and clients that hang up on a stream."""
+    conforms(case)
+
+
+@pytest.mark.cases(1)
+@given(case=histories.http_servers(workers=2))
+def test_two_tokenizer_workers_serve_alike(conforms, case):
+    conforms(case)

@@ -81,7 +81,9 @@ class Evaluator:
         self._pool = WorkerPool(home, self._hello, self._gpus)
         # A worker that has started an engine has undone stand-ins that other cases need. By `Hello.stock`.
         self._engine_pools = {
-            stock: WorkerPool(home, dataclasses.replace(self._hello, stock=stock or self._hello.stock), self._gpus)
+            stock: WorkerPool(
+                home, dataclasses.replace(self._hello, stock=stock or self._hello.stock), self._gpus
+            )
             for stock in (False, True)
         }
         self._compiler = compilation.Compiler(target.root)

@@ -23,6 +23,7 @@ Kind = Literal[
 ]
 # Of an adapter's tensors for modules that the reference has no site for.
 OTHER_TENSORS = Locus(aspect="other tensors")
+LOGPROBS = Locus(aspect="logprobs")
 
 
 class Failure(Struct, frozen=True):

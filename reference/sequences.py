@@ -22,7 +22,11 @@ class Sequences:
     def __init__(self, case: EngineCase, updates: int) -> None:
         self._trainer = Trainer(events.with_weights(case, updates))
         # SGLang's kernel for wrapped experts computes in float16.
-        dtype = "float16" if "wrapped-experts" in facts(case) and case.server.dtype == "float32" else case.server.dtype
+        dtype = (
+            "float16"
+            if "wrapped-experts" in facts(case) and case.server.dtype == "float32"
+            else case.server.dtype
+        )
         self.negligible = _FEW_ROUNDINGS[dtype] * 2.0 ** -SIGNIFICAND_BITS[dtype]
         self.logprobs = functools.cache(self._logprobs)
 

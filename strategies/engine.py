@@ -84,7 +84,9 @@ def server(
         eviction=pick(draw, ("lru", "fifo")),
     )
     placed = _placed(draw, drawn, slots, engine.host_slots)
-    return EngineCase(model=model, server=settings, adapters=placed, tier="real", seed=space.seed(draw), engine=engine)
+    return EngineCase(
+        model=model, server=settings, adapters=placed, tier="real", seed=space.seed(draw), engine=engine
+    )
 
 
 def any_backend(draw: Draw) -> EngineCase:

@@ -66,7 +66,9 @@ class _Clients:
         return [self._request([None if one_in(self._draw, 5) else self._name()], self._when())]
 
     def batch(self) -> list[Event]:
-        askers = [pick(self._draw, (self._name(), *self._names, None)) for _ in range(pick(self._draw, (2, 3, 3)))]
+        askers = [
+            pick(self._draw, (self._name(), *self._names, None)) for _ in range(pick(self._draw, (2, 3, 3)))
+        ]
         return [self._request(askers, self._when())]
 
     def crowd(self) -> list[Event]:
@@ -82,7 +84,9 @@ class _Clients:
         again = replace(prompt, adapter=second, cache_key=pick(draw, ("none", "word", "id")), key_of=name)
         if again.cache_key == "word" and one_in(draw, 2):
             prompt = replace(prompt, cache_key="word", key_of=name)
-        flush = [Control("flush")] if one_in(draw, 2 if self._case.engine.prefix_cache == "file" else 8) else []
+        flush = (
+            [Control("flush")] if one_in(draw, 2 if self._case.engine.prefix_cache == "file" else 8) else []
+        )
         return [Generate((prompt,), 2, after=self._when()), *flush, Generate((again,), 2)]
 
     def bad_request(self) -> list[Event]:
@@ -131,7 +135,15 @@ class _Clients:
         update: list[Event] = [TimedUpdate(pick(draw, (1, 2, 3)), pick(draw, (0, 1, 2)))]
         changes = pick(draw, (update, self._swap(name, _IDLE), []))
         gated = [self._request([self._name()], self._soon())] if one_in(draw, 3) else []
-        return [request, pause, *gated, *changes, Control("flush"), Control("continue"), replace(request, after=_IDLE)]
+        return [
+            request,
+            pause,
+            *gated,
+            *changes,
+            Control("flush"),
+            Control("continue"),
+            replace(request, after=_IDLE),
+        ]
 
     def first_loads(self) -> list[Event]:
         late = [index for index, adapter in enumerate(self._case.adapters) if not adapter.at_startup]
@@ -195,7 +207,9 @@ def engines_on_two_ranks(draw: Draw) -> EngineCase:
 def seed_contract_cases(draw: Draw) -> EngineCase:
     family = pick(draw, [name for name in engine.MOE_FAMILIES if FAMILIES[name].latent_attention])
     case = engine.server(draw, engine.small_model(family, moe=True), "triton", serving.experts)
-    adapter = replace(case.adapters[0], shared_outer=True, expert_format="packed", at_startup=False, source="tensors")
+    adapter = replace(
+        case.adapters[0], shared_outer=True, expert_format="packed", at_startup=False, source="tensors"
+    )
     request = Generate((Prompt(0, 5), Prompt(pick(draw, (0, None)), 3, 1)), 2, scores_prompt=True)
     steps = (
         Control(pick(draw, ("pause-abort", "pause-retract", "pause-in_place"))),
@@ -222,7 +236,11 @@ def http_servers(draw: Draw, workers: int) -> EngineCase:
             [Generate((prompt,), 2, openai=True)],
             [Generate((prompt, Prompt(0)), 2, streamed=one_in(draw, 2), scores_prompt=True)],
             [Generate((prompt,), 12, streamed=True), Abort(hangs_up=True, after=Timing(0))],
-            [TimedUnload(1), TimedLoad(0, name_of=1, flaw=pick(draw, (None, "missing-file"))), Generate((prompt,))],
+            [
+                TimedUnload(1),
+                TimedLoad(0, name_of=1, flaw=pick(draw, (None, "missing-file"))),
+                Generate((prompt,)),
+            ],
         )
         steps += pick(draw, scenes)
     settings = replace(case.engine, http_workers=workers, host_slots=0, overlap_loading=False)

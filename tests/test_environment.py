@@ -11,7 +11,6 @@ import pytest
 from lora_conformance.harness import environment
 from lora_conformance.harness.errors import CannotTest
 from lora_conformance.kernels.bridge import requirements
-from lora_conformance.kernels.bridge.features import SetUpError
 
 ROOT = Path(__file__).parents[1]
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -5,18 +5,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...cases.activations import BASE
-from ...cases.observations import Locus, Observation, Spot
+from ...cases.observations import Observation, Spot
 from ...cases.types import Batch, ServingCase
 from ...cases.wording import whose
 from ...models.family import Rules
-from ..failures import Drift, Failure, Outcome, WrongValues
+from ..failures import LOGPROBS, Drift, Failure, Outcome, WrongValues
 from .base import ServingCheck, something_runs
 from .shared.tensors import picture
 
 if TYPE_CHECKING:
     from ...reference.trainer import Prompt
-
-_LOCUS = Locus(aspect="logprobs")
 
 
 def _first_divergence(case: ServingCase, prompt: "Prompt", seen: Observation, spot: Spot) -> str:
@@ -33,7 +31,7 @@ def _compare_prompt(
     got, rank, step = seen.tensors[spot][prompt.local_rows], spot.rank, spot.step
     if got.shape != prompt.logprobs.shape:
         message = f"rank {rank}: logprobs are missing"
-        outcome.failures.append(Failure("wrong-shape", _LOCUS, message, rank=rank, step=step))
+        outcome.failures.append(Failure("wrong-shape", LOGPROBS, message, rank=rank, step=step))
         return Drift()
     difference = np.abs(got - prompt.logprobs)
     bounded = difference[np.isfinite(prompt.bounds)]
@@ -51,7 +49,7 @@ def _compare_prompt(
             f"largest difference {drift.largest:.3g}, mean {drift.mean:.3g}; "
             f"{_first_divergence(case, prompt, seen, spot)}"
         )
-        found = Failure("wrong-value", _LOCUS, message, adapter, rank, step, picture(wrong[None]))
+        found = Failure("wrong-value", LOGPROBS, message, adapter, rank, step, picture(wrong[None]))
         leeway = 2 * np.nan_to_num(prompt.bounds)
         outcome.add(found, (spot, prompt.local_rows.start), WrongValues(got, wrong, leeway))
     return drift

@@ -14,10 +14,11 @@ from ...cases.controls import CONTROLS
 from ...cases.facts import all_facts, holds, is_fact
 from ...cases.inputs import BadInput, read_toml
 from ...cases.types import Case, Frozen, ServingCase
-from ..failures import Failure, Kind
+from ..failures import LOGPROBS, Failure, Kind
 from ..targets import as_release
 
 FORMAT = 1
+_SPOILS_VALUES = {"wrong-value", "dropped-weights"}
 BUILT_IN = Path(__file__).parents[2] / "fixtures" / "known-findings.toml"
 
 
@@ -97,6 +98,9 @@ class Entry(Frozen, frozen=True):
         """Like `covers`. But where a control can decide, it does not matter in which function a case stopped."""
         if self.control and found.is_stop:
             return any(found.kind in s.kinds for s in self._symptoms_in(case, found.adapter))
+        if self.control and found.locus == LOGPROBS and found.kind == "wrong-value":
+            # A wrong value anywhere in a model ends up in its logprobs.
+            return any(_SPOILS_VALUES & set(s.kinds) for s in self._symptoms_in(case, found.adapter))
         return self.covers(case, found)
 
 

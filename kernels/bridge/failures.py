@@ -137,13 +137,21 @@ def device_fault(error: BaseException, rank: int) -> Stop | None:
     return Stop(kind, message, rank=rank, locus=Locus(aspect=fault[0]))
 
 
-def stop_for(error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool, lora_only: bool = True) -> Stop:
+def stop_for(
+    error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool, lora_only: bool = True
+) -> Stop:
     """`may_refuse` says that a server would survive the exception, or has yet to start.
 
     Without `lora_only`, any code of SGLang's is on trial. A control must then show that LoRA is to blame.
     """
     if isinstance(error, Absent):
-        return Stop("absent", str(error), symbol=error.symbol, bridge=bridging_file(error), environment_mismatch=error.is_environment)
+        return Stop(
+            "absent",
+            str(error),
+            symbol=error.symbol,
+            bridge=bridging_file(error),
+            environment_mismatch=error.is_environment,
+        )
     if fault := device_fault(error, rank):
         return fault
     if isinstance(error, Spinning):

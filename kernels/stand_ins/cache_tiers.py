@@ -61,9 +61,16 @@ def _transfer(src_layers: Any, dst_layers: Any, src_indices: Any, dst_indices: A
 def install() -> None:
     """Call in an engine's first process."""
     _let_joined_threads_finish()
-    torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0)
+    torch.cuda.cudart = lambda: SimpleNamespace(
+        cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0
+    )
     torch.cpu.Event.elapsed_time = lambda *_: 1.0  # type: ignore[attr-defined]
-    for name in ("managers.cache_controller", "mem_cache.memory_pool_host", "mem_cache.pool_host.mha", "mem_cache.pool_host.mla"):
+    for name in (
+        "managers.cache_controller",
+        "mem_cache.memory_pool_host",
+        "mem_cache.pool_host.mha",
+        "mem_cache.pool_host.mla",
+    ):
         find_module(f"sglang.srt.{name}")
     for module in sglang_modules():
         if "pool_host" in module.__name__:

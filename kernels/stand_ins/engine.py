@@ -1,8 +1,10 @@
 """What SGLang's whole engine needs to start on a CPU, beyond what its layers need."""
 
+import contextlib
 import functools
 import importlib
 import os
+import pkgutil
 import tempfile
 from multiprocessing import resource_tracker, shared_memory
 from pathlib import Path
@@ -11,13 +13,14 @@ from typing import Any
 
 import torch
 
+from ...models.registry import FAMILIES
 from ..bridge import startup
 from ..bridge.features import find, find_module, need, replace_everywhere
 from .usage import note
 
 _UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
 _GIGABYTES_FREE = 8.0
-_QUERIES_FOR_A_COPY = 3
+_ITERATIONS_FOR_A_COPY = 2
 
 
 def _free_memory(*_: Any, **__: Any) -> float:
@@ -56,13 +59,20 @@ def _leave_threads_unbound() -> None:
 
 
 def _delay_copies() -> None:
-    """Overlap loading asks CUDA whether a copy has ended. Here it says so when asked for the third time."""
+    """Overlap loading asks CUDA whether a copy has ended. Here one ends as the second batch after it is planned."""
+    scheduler, plans = need("Scheduler", "sglang.srt.managers.scheduler"), [0]
+    stock_plan = scheduler.get_next_batch_to_run
+
+    @functools.wraps(stock_plan)
+    def plan(*args: Any, **kwargs: Any) -> Any:
+        plans[0] += 1
+        return stock_plan(*args, **kwargs)
 
     def query(event: Any) -> bool:
         note("copy-events")
-        event.queries = getattr(event, "queries", 0) + 1
-        return bool(event.queries >= _QUERIES_FOR_A_COPY)
+        return bool(plans[0] >= vars(event).setdefault("ends", plans[0] + _ITERATIONS_FOR_A_COPY))
 
+    scheduler.get_next_batch_to_run = plan
     loader = find_module("sglang.srt.lora.lora_overlap_loader")
     stock = loader.LoRAOverlapLoader.__init__
 
@@ -83,13 +93,41 @@ def _adapt_attention() -> None:
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
+def _register_described_models_only() -> None:
+    """Importing all of SGLang's models takes longer than a dozen engines."""
+    wanted = {family.sglang.module.rpartition(".")[2] for family in FAMILIES.values()}
+    found = pkgutil.iter_modules(importlib.import_module("sglang.srt.models").__path__)
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({module.name for module in found} - wanted)
+    importlib.import_module("sglang.srt.models.registry")
+
+
+def _do_ahead() -> None:
+    """What every engine would do anew, for a third of its time."""
+    steps = find_module("sglang.srt.arg_groups")
+    late = [f"{steps.__name__}.{step.name}" for step in pkgutil.iter_modules(steps.__path__)] if steps else []
+    for name in (
+        *late,
+        "sglang.srt.managers.tp_worker",
+        "sglang.srt.mem_cache.unified_cache.unified_tree_core",
+    ):
+        # An engine that needs a module which fails here meets the failure again, and reports it.
+        with contextlib.suppress(Exception):
+            find_module(name)
+    if patch := find("monkey_patch_vllm_parallel_state", "sglang.srt.distributed.parallel_state"):
+        patch()
+        patch(reverse=True)
+    if load_plugins := find("load_plugins", "sglang.srt.plugins"):
+        load_plugins()
+
+
 @functools.cache
 def install() -> None:
     """For good: a worker that has done this runs engines only."""
     for uninstall in startup.layer_level_only:
         uninstall()
-    for name in ("sglang.srt.entrypoints.engine", "sglang.srt.models.registry"):
-        importlib.import_module(name)
+    _register_described_models_only()
+    importlib.import_module("sglang.srt.entrypoints.engine")
+    _do_ahead()
     _adapt_attention()
     _keep_shared_memory_private()
     _leave_threads_unbound()

@@ -33,7 +33,9 @@ class Ledger:
         self.case, self.calls, self.history = case, calls, events.whole_history(case)
         has_lora = not case.engine.without_lora
         # Those that have not failed.
-        self._loads = [(Load(i), _AT_STARTUP) for i, a in enumerate(case.adapters) if a.at_startup and has_lora]
+        self._loads = [
+            (Load(i), _AT_STARTUP) for i, a in enumerate(case.adapters) if a.at_startup and has_lora
+        ]
         self._loads += [(e, call) for e, call in self._made() if isinstance(e, Load) and call.error is None]
 
     def _made(self) -> list[tuple[Event, Call]]:
@@ -48,7 +50,9 @@ class Ledger:
         }
 
     def _latest_loads(self, name: int, call: Call) -> list[tuple[Load, Call]]:
-        loads = [(e, made) for e, made in self._loads if events.name_index(e) == name and made.started < _end(call)]
+        loads = [
+            (e, made) for e, made in self._loads if events.name_index(e) == name and made.started < _end(call)
+        ]
         done = [made for _, made in loads if _end(made) < call.started]
         return [(e, made) for e, made in loads if not any(_end(made) < later.started for later in done)]
 
@@ -65,7 +69,9 @@ class Ledger:
         if not updates:
             return 0
         first_start, last_end = min(call.started for call in updates), max(map(_end, updates))
-        one_by_one = all(_end(earlier) < later.started for earlier, later in zip(updates, updates[1:], strict=False))
+        one_by_one = all(
+            _end(earlier) < later.started for earlier, later in zip(updates, updates[1:], strict=False)
+        )
         is_cached = any(isinstance(e, Generate) and call.started < last_end for e, call in self._made())
         is_flushed = any(
             isinstance(e, Control) and e.action == "flush" and call.error is None
@@ -74,11 +80,19 @@ class Ledger:
         )
         is_clean = is_flushed or not is_cached or self.case.engine.prefix_cache == "none"
         succeeded = all(call.error is None for call in updates)
-        return len(updates) if first_start < last_end < own.started and one_by_one and is_clean and succeeded else None
+        return (
+            len(updates)
+            if first_start < last_end < own.started and one_by_one and is_clean and succeeded
+            else None
+        )
 
     def _pinned(self, call: Call) -> set[int]:
         names = {events.name_index(load) for load, _ in self._loads}
-        return {n for n in names if any(self.case.adapters[e.adapter].pinned for e, _ in self._latest_loads(n, call))}
+        return {
+            n
+            for n in names
+            if any(self.case.adapters[e.adapter].pinned for e, _ in self._latest_loads(n, call))
+        }
 
     def _may_be_evicted(self, step: int) -> bool:
         names = {events.name_index(load) for load, _ in self._loads}
@@ -90,12 +104,16 @@ class Ledger:
         loads = self._latest_loads(name, call)
         on_disk = all(self.case.adapters[e.adapter].source in ("safetensors", "bin") for e, _ in loads)
         unloads = [made for e, made in self._made() if isinstance(e, Unload) and e.adapter == name]
-        is_unloaded = any(made.started < _end(call) and _end(made) > load.started for made in unloads for _, load in loads)
+        is_unloaded = any(
+            made.started < _end(call) and _end(made) > load.started for made in unloads for _, load in loads
+        )
         return bool(loads) and on_disk and not is_unloaded
 
     def is_interrupted(self, step: int) -> bool:
         for other, event in self._beside(step).items():
-            if isinstance(event, Abort) and (event.back is None or step in events.aborted_steps(self.case, other)):
+            if isinstance(event, Abort) and (
+                event.back is None or step in events.aborted_steps(self.case, other)
+            ):
                 return True
             if isinstance(event, Control) and event.action == "pause-abort":
                 return True
@@ -128,7 +146,11 @@ class Ledger:
         others = {n for n in self._pinned(call) - {name} if adapter_name(n) in call.before or not is_alone}
         pinned = len(others) + self.case.adapters[event.adapter].pinned
         # SGLang keeps one slot for the base model and the adapters that are not pinned.
-        return True if pinned < self.case.server.slots and len(others) < (engine.host_slots or math.inf) else None
+        return (
+            True
+            if pinned < self.case.server.slots and len(others) < (engine.host_slots or math.inf)
+            else None
+        )
 
     def should_succeed(self, step: int) -> bool | None:
         """None if either is right."""
@@ -162,7 +184,12 @@ class Ledger:
             yield f"{min(gone)} is no longer registered"
         if call.error is None and is_unload and named & call.after:
             yield f"{min(named)} is still registered"
-        if call.error is None and isinstance(event, Load) and self.should_succeed(step) and not named <= call.after:
+        if (
+            call.error is None
+            and isinstance(event, Load)
+            and self.should_succeed(step)
+            and not named <= call.after
+        ):
             yield f"{min(named)} has not been registered"
         if slots and len(call.after) > slots and call.error is None and len(call.after) > len(call.before):
             yield f"the host holds {len(call.after)} adapters, and has room for {slots}"

@@ -11,11 +11,10 @@ from ....cases.observations import Locus, Reply
 from ....cases.types import Generate
 from ....cases.wording import whose
 from ....reference.sequences import Sequences
-from ...failures import Drift, Failure, Outcome, WrongValues
+from ...failures import LOGPROBS, Drift, Failure, Outcome, WrongValues
 from .calls import Ledger
 from .tensors import picture
 
-_LOGPROBS = Locus(aspect="logprobs")
 # An adapter's effect counts if it is this many times what is let pass unseen.
 _CLEAR_EFFECT = 16
 
@@ -54,7 +53,7 @@ class Replies:
         self._sequences = functools.cache(functools.partial(Sequences, ledger.case))
 
     def _wrong_shape(self, step: int, message: str) -> None:
-        self._outcome.failures.append(Failure("wrong-shape", _LOGPROBS, f"step {step}: {message}", step=step))
+        self._outcome.failures.append(Failure("wrong-shape", LOGPROBS, f"step {step}: {message}", step=step))
 
     def _compare(self, step: int, position: int, served: _Served, allowed: list[int]) -> None:
         outcome, adapter = self._outcome, min(allowed, key=served.distance)
@@ -78,7 +77,7 @@ class Replies:
             if served.is_that_of(other):
                 message += f"\nthese are the logprobs of the {whose(other)}"
                 break
-        found = Failure("wrong-value", _LOGPROBS, message, adapter, None, step, picture(wrong[None]))
+        found = Failure("wrong-value", LOGPROBS, message, adapter, None, step, picture(wrong[None]))
         outcome.add(found, (step, position), WrongValues(served.got, wrong, 2 * np.nan_to_num(bounds)))
 
     def judge(self, step: int, event: Generate) -> None:
@@ -95,10 +94,14 @@ class Replies:
             counts = len(reply.prompt_logprobs), len(reply.output_logprobs)
             wanted = (prompt.tokens - 1 if event.scores_prompt else 0), event.new_tokens
             if counts[0] != wanted[0] or (is_whole and ledger.fits(event) and counts != wanted):
-                self._wrong_shape(step, f"it has {counts} logprobs for its prompt and its output, not {wanted}")
+                self._wrong_shape(
+                    step, f"it has {counts} logprobs for its prompt and its output, not {wanted}"
+                )
             elif not (allowed := ledger.adapters_for(step, prompt)):
                 message = f"step {step}: the {whose(prompt.adapter)} is served, and was never loaded"
-                self._outcome.failures.append(Failure("wrong-state", Locus(aspect="generate succeeds"), message, step=step))
+                self._outcome.failures.append(
+                    Failure("wrong-state", Locus(aspect="generate succeeds"), message, step=step)
+                )
             elif updates is not None:
                 served = _Served(self._sequences(updates), events.token_ids(self._case, prompt), reply)
                 self._compare(step, position, served, allowed)

@@ -37,7 +37,9 @@ class EngineClient:
     def __init__(self, case: EngineCase, folder: Path) -> None:
         self._case, self._folder = case, folder
         _count_ids()
-        self._engine = need("Engine", "sglang.srt.entrypoints.engine")(**launch.server_arguments(case, folder))
+        self._engine = need("Engine", "sglang.srt.entrypoints.engine")(
+            **launch.server_arguments(case, folder)
+        )
         # The engine's blocking methods then hand back what they would have waited for.
         self._engine.loop = SimpleNamespace(run_until_complete=lambda awaitable: awaitable)
         self._manager = self._engine.tokenizer_manager
@@ -96,14 +98,20 @@ class EngineClient:
                 "this release's Engine cannot pin an adapter that it sends as tensors",
                 "load_lora_adapter_from_tensors(pinned)",
             )
-        tensors, config = adapters.tensors_of(case, event.adapter), adapters.config_of(case, event.adapter, event.flaw)
+        tensors, config = (
+            adapters.tensors_of(case, event.adapter),
+            adapters.config_of(case, event.adapter, event.flaw),
+        )
         _note_result(await call(from_tensors, name, tensors, config, pinned=adapter.pinned), made)
 
     async def unload(self, step: int, event: Unload, made: Call) -> None:
         _note_result(await self._engine.unload_lora_adapter(adapter_name(event.adapter)), made)
 
     async def update(self, step: int, event: Update, made: Call) -> None:
-        engine, newer = self._engine, events.with_weights(self._case, events.updates_before(self._case, step) + 1)
+        engine, newer = (
+            self._engine,
+            events.with_weights(self._case, events.updates_before(self._case, step) + 1),
+        )
         tensors = noise.reordered(models.checkpoint_tensors(newer), event.order)
         edges = [len(tensors) * edge // event.chunks for edge in range(event.chunks + 1)]
         has_sessions, results = hasattr(engine, "begin_weight_update"), []

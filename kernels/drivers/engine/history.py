@@ -103,7 +103,9 @@ class _SteppedPlayer(_Player):
 class _HttpPlayer(_Player):
     def __init__(self, case: EngineCase, folder: Path, stops: Stops, seen: Observation) -> None:
         if missing := [name for name in _HTTP_PACKAGES if not importlib.util.find_spec(name)]:
-            raise Absent(f"the HTTP server needs {missing[0]}: install lora-conformance[http]", is_environment=True)
+            raise Absent(
+                f"the HTTP server needs {missing[0]}: install lora-conformance[http]", is_environment=True
+            )
         from .http import HttpClient
 
         super().__init__(HttpClient(case, folder), asyncio.SelectorEventLoop(), stops, seen)

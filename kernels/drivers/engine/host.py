@@ -10,6 +10,7 @@ from pathlib import Path
 from ....cases.observations import Locus, Observation, Stop
 from ....cases.types import EngineCase
 from ...bridge.features import Absent
+from ...interpreter import launches
 from ...place import Place
 from ...stand_ins import engine, usage
 from . import history, processes
@@ -20,7 +21,7 @@ def _play(case: EngineCase, place: Place, folder: Path) -> Observation:
     stops = processes.Stops(folder, place.root)
     try:
         tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
-        processes.supervise(stops)
+        launches.listeners[:] = [processes.count_launch]
         history.play(case, folder, stops, seen)
     except BaseException as error:
         seen.stop = stops.explain(error)
@@ -38,7 +39,7 @@ def observe(case: EngineCase, place: Place) -> Observation:
     if place.device != "cpu":
         raise Absent("the engine chapter runs on a CPU only", is_environment=True)
     engine.install()
-    processes.adopt_orphans()
+    processes.supervise()
     with tempfile.TemporaryDirectory(dir=place.scratch, prefix="e") as name:
         result = Path(name, "observation")
         if not (host := os.fork()):

@@ -90,7 +90,9 @@ class HttpClient:
 
     def loaded(self) -> frozenset[str]:
         """What any worker lists, every worker must serve."""
-        cards: Iterable[Any] = (card for url in self._urls for card in self._blocking.get(f"{url}/v1/models").json()["data"])
+        cards: Iterable[Any] = (
+            card for url in self._urls for card in self._blocking.get(f"{url}/v1/models").json()["data"]
+        )
         return frozenset(card["id"] for card in cards) - {_MODEL}
 
     def _url(self, step: int, route: str) -> str:
@@ -110,7 +112,9 @@ class HttpClient:
         response = await self._http.post(self._url(step, "v1/completions"), json=body)
         made.error = _error_of(response, made)
         for scores in () if made.error else (choice["logprobs"] for choice in response.json()["choices"]):
-            made.replies.append(Reply(0, tuple(map(int, scores["tokens"])), (), tuple(scores["token_logprobs"])))
+            made.replies.append(
+                Reply(0, tuple(map(int, scores["tokens"])), (), tuple(scores["token_logprobs"]))
+            )
 
     async def generate(self, step: int, event: Generate, made: Call) -> None:
         _, has_begun = self._streams[step] = asyncio.current_task(), asyncio.Event()

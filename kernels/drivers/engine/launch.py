@@ -88,14 +88,22 @@ def _scheduler_arguments(case: EngineCase) -> dict[str, Any]:
         "max_running_requests": (engine.most_running or 32) * case.layout.dp,
         "enable_mixed_chunk": engine.mixed_chunk,
         "disable_radix_cache": engine.prefix_cache == "none",
-        **({"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": engine.drafts} if engine.drafts else {}),
+        **(
+            {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": engine.drafts}
+            if engine.drafts
+            else {}
+        ),
         "disable_overlap_schedule": not engine.overlap_scheduler,
     }
 
 
 def _tier_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
     cache_tiers.install()
-    arguments = {"enable_hierarchical_cache": True, "hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
+    arguments = {
+        "enable_hierarchical_cache": True,
+        "hicache_io_backend": "direct",
+        "hicache_mem_layout": "layer_first",
+    }
     if case.engine.prefix_cache == "host":
         return arguments
     os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(folder / "storage")

@@ -1,9 +1,12 @@
 """How an engine's processes start and end, and how the reason for an end gets out."""
 
 import ctypes
+import functools
+import gc
 import multiprocessing
 import os
 import pickle
+import posix
 import signal
 import sys
 import time
@@ -35,14 +38,14 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
-def adopt_orphans() -> None:
-    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
-
-
 class Stops:
     """Each process that fails leaves its reason in the engine's folder."""
 
+    current: "Stops"
+
     def __init__(self, folder: Path, root: Path) -> None:
+        """Make it in the engine's first process."""
+        Stops.current, self.host = self, os.getpid()
         self._folder, self._root = folder, root
         # The call that was started last. None during start-up.
         self.step: int | None = None
@@ -82,7 +85,7 @@ class Stops:
         return replace(stop or self._stop_for(error), step=self.step)
 
 
-def _count_work() -> None:
+def _count_forward_passes() -> None:
     runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
     stock = runner.forward
 
@@ -90,51 +93,59 @@ def _count_work() -> None:
         work["forward passes"] += 1
         return stock(*args, **kwargs)
 
-    def note_launch(*_: Any) -> None:
-        work["launches"] += 1
-
     runner.forward = forward
-    launches.listeners[:] = [note_launch]
+
+
+def count_launch(*_: Any) -> None:
+    work["launches"] += 1
 
 
 def _progress() -> object:
     return (*work.values(), launches.current_program())
 
 
-def supervise(stops: Stops) -> None:
-    """Call in the engine's first process, before it starts the others."""
-    host, stock_run, stock_kill = os.getpid(), BaseProcess.run, os.kill
+def _give_up(*_: Any, **__: Any) -> NoReturn:
+    """SGLang does this while it handles the exception that is the reason."""
+    error = sys.exception()
+    if error and not isinstance(error, Stopped):
+        Stops.current.record(error)
+    if os.getpid() == Stops.current.host:
+        raise Stopped
+    posix.kill(Stops.current.host, signal.SIGQUIT)
+    os._exit(1)
 
-    def give_up(*_: Any, **__: Any) -> NoReturn:
-        """SGLang does this while it handles the exception that is the reason."""
-        error = sys.exception()
-        if error and not isinstance(error, Stopped):
-            stops.record(error)
-        if os.getpid() == host:
-            raise Stopped
-        stock_kill(host, signal.SIGQUIT)
-        os._exit(1)
 
-    def kill(pid: int, number: int) -> None:
-        if number == signal.SIGQUIT:
-            give_up()
-        stock_kill(pid, number)
+def _kill(pid: int, number: int) -> None:
+    if number == signal.SIGQUIT:
+        _give_up()
+    posix.kill(pid, number)
 
+
+def _supervised(stock: Any) -> Any:
     def run(process: BaseProcess) -> None:
         die_with_parent()
         try:
             with watchdog.watching(_progress):
-                stock_run(process)
+                stock(process)
         except (Exception, watchdog.Spinning):
-            give_up()
+            _give_up()
 
+    return run
+
+
+@functools.cache
+def supervise() -> None:
+    """For good, in the worker that engines are forked from."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     # A spawned process would import SGLang anew, and without the stand-ins.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
-    BaseProcess.run = run  # type: ignore[method-assign, assignment]
-    os.kill = kill
-    replace_everywhere({need("kill_process_tree", *_UTILS): give_up})
+    BaseProcess.run = _supervised(BaseProcess.run)  # type: ignore[method-assign]
+    os.kill = _kill
+    replace_everywhere({need("kill_process_tree", *_UTILS): _give_up})
     if watcher := find("SubprocessWatchdog", "sglang.srt.utils.watchdog"):
         # Its thread would notice a death at a time of its own.
         watcher.start = lambda _: None
-    _count_work()
+    _count_forward_passes()
+    # The collector would touch every object, and so copy its page into each process.
+    gc.freeze()

@@ -71,7 +71,9 @@ class Stepper:
         self._await(connections)
 
     def _pass_on(self) -> None:
-        while relays := [c for c, held in self._held.items() if not held.is_scheduler and self._due[held.address]]:
+        while relays := [
+            c for c, held in self._held.items() if not held.is_scheduler and self._due[held.address]
+        ]:
             self._release(relays[:1])
 
     def _forward_passes(self) -> int:
