@@ -78,6 +78,9 @@ OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
     "batch-beside-an-unload": _has_a_batch_beside_an_unload,
     "samples": lambda c: any(r.samples > 1 for r in requests(c)),
     "full-batch-with-the-base": lambda c: any(_is_full_with_the_base(c, r) for r in requests(c)),
+    "long-run-of-one-adapter": lambda c: (
+        sum(prompt.tokens for prompt in _prompts(c)) > 256 and len(_prompts(c)) > 1
+    ),
     "streamed": lambda c: any(r.streamed for r in requests(c)),
     "prompt-logprobs": lambda c: any(r.scores_prompt for r in requests(c)),
     "over-long": lambda c: any(is_too_long(c, r, p) for r in requests(c) for p in r.prompts),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..cases import limits
 from ..cases.inputs import BadInput
+from ..cases.through_engine import through_engine
 from ..cases.wording import describe
 from ..harness import errors, known, targets
 from ..harness.evaluate import evaluator
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--sanitize", action="store_true", help="run under NVIDIA's compute-sanitizer")
     parser.add_argument("--trace", action="store_true", help="show SGLang's traceback, if there is one")
+    parser.add_argument("--engine", action="store_true", help="run the case through SGLang's whole engine")
     flags.add_report_dir(parser, default=None)
     flags.add_known(parser)
 
@@ -35,6 +37,8 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
         known.load(arguments.known),
         run.device,
     )
+    if arguments.engine:
+        case = through_engine(case)
     run.known = entries
     run.seed = getattr(case, "seed", 0)
     if arguments.sanitize and device != "cuda":

@@ -46,6 +46,12 @@ def test_the_cache_tiers_keep_adapters_apart(conforms, case):
     conforms(case)
 
 
+@pytest.mark.cases(4)
+@given(case=histories.speculating_engines())
+def test_speculation_keeps_each_requests_adapter(conforms, case):
+    conforms(case)
+
+
 @pytest.mark.cases(10)
 @given(case=histories.engines_on_any_backend())
 def test_any_backend_serves_a_history(conforms, case):

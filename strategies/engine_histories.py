@@ -194,6 +194,13 @@ def tiered_engines(draw: Draw) -> EngineCase:
 
 
 @st.composite
+def speculating_engines(draw: Draw) -> EngineCase:
+    case = engine.server(draw, backend=pick(draw, ("torch_native", "triton", "csgmv")))
+    settings = replace(case.engine, drafts=pick(draw, (2, 3)), mixed_chunk=False, page_size=1, kv_tokens=512)
+    return _with_history(draw, replace(case, engine=settings), (_Clients.crowd, _Clients.batch), 1)
+
+
+@st.composite
 def engines_on_any_backend(draw: Draw) -> EngineCase:
     return _with_history(draw, engine.any_backend(draw), _ANYTHING, 1)
 

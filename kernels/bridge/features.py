@@ -13,7 +13,7 @@ class Absent(Exception):
     """This release lacks what the case needs."""
 
     def __init__(self, message: str, symbol: str = "", is_environment: bool = False) -> None:
-        """`symbol` is what was looked for in vain, if anything was. `is_environment` says that no release is to blame."""
+        """`symbol` is what was looked for in vain, if anything was. `is_environment` clears the release."""
         super().__init__(message)
         self.symbol, self.is_environment = symbol, is_environment
 

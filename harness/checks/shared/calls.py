@@ -1,5 +1,6 @@
 """What an engine owes each call, given the calls before it and those that ran beside it."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -69,9 +70,7 @@ class Ledger:
         if not updates:
             return 0
         first_start, last_end = min(call.started for call in updates), max(map(_end, updates))
-        one_by_one = all(
-            _end(earlier) < later.started for earlier, later in zip(updates, updates[1:], strict=False)
-        )
+        one_by_one = all(_end(earlier) < later.started for earlier, later in itertools.pairwise(updates))
         is_cached = any(isinstance(e, Generate) and call.started < last_end for e, call in self._made())
         is_flushed = any(
             isinstance(e, Control) and e.action == "flush" and call.error is None

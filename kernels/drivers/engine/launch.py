@@ -12,7 +12,7 @@ from ....cases.types import EngineCase, Flaw
 from ....models.registry import family_of, hf_config
 from ...bridge import adapters, models, runtime
 from ...bridge.features import Absent, find_module, need
-from ...stand_ins import cache_tiers
+from ...stand_ins import cache_tiers, speculation
 
 
 def adapter_folder(case: EngineCase, folder: Path, index: int, flaw: Flaw | None = None) -> str:
@@ -88,11 +88,6 @@ def _scheduler_arguments(case: EngineCase) -> dict[str, Any]:
         "max_running_requests": (engine.most_running or 32) * case.layout.dp,
         "enable_mixed_chunk": engine.mixed_chunk,
         "disable_radix_cache": engine.prefix_cache == "none",
-        **(
-            {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": engine.drafts}
-            if engine.drafts
-            else {}
-        ),
         "disable_overlap_schedule": not engine.overlap_scheduler,
     }
 
@@ -122,6 +117,9 @@ def server_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
     asked = _layout_arguments(case) | _scheduler_arguments(case)
     if case.engine.prefix_cache in ("host", "file"):
         asked |= _tier_arguments(case, folder)
+    if case.engine.drafts:
+        speculation.install()
+        asked |= {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": case.engine.drafts}
     if not case.engine.without_lora:
         asked |= _lora_arguments(case, folder)
     asked = {name: value for name, value in asked.items() if value}

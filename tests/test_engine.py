@@ -1,0 +1,230 @@
+"""The engine replays exactly, leaves nothing behind, and each claim about it can fail."""
+
+import itertools
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from lora_conformance.cases import events, files, smaller
+from lora_conformance.cases.inputs import BadInput
+from lora_conformance.cases.through_engine import through_engine
+from lora_conformance.cases.types import (
+    Abort,
+    Adapter,
+    Engine,
+    EngineCase,
+    Generate,
+    Prompt,
+    Server,
+    ServingCase,
+    TimedLoad,
+    TimedUnload,
+    Timing,
+)
+from lora_conformance.cases.validity import problem
+from lora_conformance.fixtures import ci_cases
+from lora_conformance.harness import known
+from lora_conformance.harness.evaluate import Evaluator
+from lora_conformance.harness.workers.launcher import fork_server
+from lora_conformance.harness.workers.messages import Hello
+
+ADAPTER = Adapter(targets=("q_proj", "k_proj", "v_proj"))
+PLAIN = EngineCase(
+    server=Server("float32", "torch_native"),
+    adapters=(ADAPTER, ADAPTER),
+    steps=(Generate((Prompt(0, 9), Prompt(1, 9)), 2),),
+    tier="real",
+)
+# Runs in the worker. A case's seed says which fault its engine has.
+FAULTS = """
+import os
+from lora_conformance.kernels.drivers.engine import history
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.lora.lora_manager import LoRAManager
+from sglang.srt.lora.lora_registry import LoRARegistry
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+
+def swapped(stock):
+    async def acquire(self, names):
+        ids = await stock(self, names)
+        return ids[::-1] if isinstance(ids, list) else ids
+    return acquire
+
+async def nothing(*_):
+    pass
+
+def breaks_for(is_hit):
+    return lambda stock: lambda batch: stock(None if is_hit(batch) else batch)
+
+def lists_none(stock):
+    def result(*args, **kwargs):
+        answer = stock(*args, **kwargs)
+        answer.loaded_adapters = {}
+        return answer
+    return result
+
+FAULTS = {
+    1: (LoRARegistry, "acquire", swapped),
+    2: (ScheduleBatch, "prepare_for_decode", breaks_for(lambda batch: batch.reqs[0].lora_id)),
+    3: (LoRARegistry, "release", lambda _: nothing),
+    4: (LoRAManager, "create_lora_update_result", lists_none),
+    5: (ScheduleBatch, "prepare_for_decode", breaks_for(lambda _: True)),
+    6: (RMSNorm, "__init__", lambda stock: lambda self, size, eps, **k: stock(self, size, 1.0, **k)),
+    7: (LoRAManager, "prepare_lora_batch", lambda _: lambda *_: os.kill(os.getpid(), 11)),
+    8: (LoRAManager, "prepare_lora_batch", lambda _: lambda *_: __import__("time").sleep(60)),
+}
+
+def play(case, *rest, stock=history.play):
+    if case.seed in FAULTS:
+        owner, name, wrap = FAULTS[case.seed]
+        setattr(owner, name, wrap(getattr(owner, name)))
+    stock(case, *rest)
+
+history.play = play
+"""
+
+
+@pytest.fixture(scope="module")
+def faulty(pinned_release, tmp_path_factory):
+    prelude = tmp_path_factory.mktemp("faults") / "faults.py"
+    # What run_path has run loses its globals.
+    prelude.write_text(f"exec({FAULTS!r}, {{}})")
+    with fork_server(pinned_release.root, "cpu") as home:
+        judge = Evaluator(pinned_release, "cpu", home, hello=Hello(prelude=(str(prelude),)))
+        judge.home = home
+        yield judge
+        judge.close()
+
+
+@pytest.mark.parametrize(
+    ("fault", "keys"),
+    [
+        (0, []),
+        (1, [("wrong-value", "logprobs")] * 2),
+        (2, [("crash", "AttributeError in prepare_for_decode")]),
+        (3, [("hang", "unload never returns")]),
+        (4, [("wrong-state", "loaded adapters")]),
+        (7, [("crash", "died")]),
+    ],
+)
+def test_each_claim_can_fail(faulty, fault, keys):
+    outcome = faulty.evaluate(replace(PLAIN, seed=fault))
+    assert ([found.key for found in outcome.failures], outcome.reason) == (keys, "")
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [(5, "absent"), (6, "error")])
+def test_what_fails_without_lora_too_is_no_finding(faulty, fault, verdict):
+    outcome = faulty.evaluate(replace(PLAIN, seed=fault))
+    assert (outcome.verdict, "without LoRA too" in outcome.reason) == (verdict, True)
+
+
+def processes_of(judge):
+    def is_its(process):
+        return str(judge.home) in (process.info["cmdline"] or ()) and process.info["status"] != "zombie"
+
+    return set(filter(is_its, psutil.process_iter(["cmdline", "status"])))
+
+
+def files_of(judge):
+    return {*judge.home.glob("e*"), *Path("/dev/shm").glob("sglang_*"), *Path("/dev/shm").glob("multi_tok*")}
+
+
+@pytest.mark.parametrize("case", [replace(PLAIN, seed=7), replace(PLAIN, engine=Engine(http_workers=2))])
+def test_an_engine_leaves_nothing_behind(faulty, case):
+    faulty.observe(PLAIN)
+    before = processes_of(faulty), files_of(faulty)
+    assert faulty.observe(case).calls
+    assert (processes_of(faulty), files_of(faulty)) == before
+
+
+def test_an_engine_dies_with_its_worker(faulty):
+    faulty.observe(PLAIN)
+    before, started = processes_of(faulty), set()
+
+    def kill_the_worker():
+        deadline = time.monotonic() + 30
+        while not list(faulty.home.glob("e*/started")) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        started.update(processes_of(faulty) - before)
+        os.kill(min(started, key=lambda process: len(process.parents())).ppid(), signal.SIGKILL)
+
+    threading.Thread(target=kill_the_worker).start()
+    assert faulty.observe(replace(PLAIN, seed=8)).stop.kind == "error"
+    psutil.wait_procs(started, timeout=1)
+    assert (len(started), processes_of(faulty) & started) == (3, set())
+
+
+def test_a_history_replays_bit_for_bit(faulty):
+    drawn = (cases for name, cases in ci_cases.by_property(0, scale=0.1) if name.startswith("engine/"))
+    for case in (replace(next(iter(cases)), seed=0) for cases in itertools.islice(drawn, 3)):
+        first, second = faulty.observe(case), faulty.observe(case)
+        assert [(c.started, c.ended, c.replies) for c in first.calls.values()] == [
+            (c.started, c.ended, c.replies) for c in second.calls.values()
+        ]
+        assert any(call.replies for call in first.calls.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("rslora-ignored", "wrong-value"),
+        ("strict-loading-kills", "crash"),
+        ("update-skips-experts", "wrong-value"),
+    ],
+)
+def test_a_finding_of_the_layers_shows_through_the_engine(faulty, pinned_case, name, kind):
+    case = replace(through_engine(pinned_case(name)), seed=0)
+    (found,) = faulty.evaluate(case).failures
+    assert (found.kind, known.load().entry(name).resembles(case, found)) == (kind, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("foreign-token-sentinel", "no model"), ("torch-graph-rank", "graphs")]
+)
+def test_a_case_that_the_engine_cannot_run_is_told_why(pinned_case, name, reason):
+    with pytest.raises(BadInput, match=reason):
+        through_engine(pinned_case(name))
+
+
+def test_a_history_shrinks_to_the_calls_that_matter():
+    noise = (Generate((Prompt(0), Prompt(None)), 4, after=Timing(2)), Abort(), TimedLoad(0))
+    steps = (*noise, Generate((Prompt(1, 9), Prompt(0)), 3, 2), TimedUnload(1, Timing(0)), *noise)
+    case = replace(PLAIN, steps=steps, engine=Engine(prefill_chunk=4, drainer=True))
+
+    def races(case):
+        return any(
+            isinstance(first, Generate)
+            and first.samples > 1
+            and second == TimedUnload(first.prompts[0].adapter, Timing(0))
+            for first, second in itertools.pairwise(case.steps)
+        )
+
+    small = smaller.reduce(case, races, 120)
+    assert (small.steps, small.engine) == ((Generate(samples=2), TimedUnload(0, Timing(0))), Engine())
+
+
+def test_a_saved_history_keeps_its_tokens(tmp_path):
+    (tmp_path / "case.json").write_bytes(files.dumps(PLAIN))
+    case = files.load(tmp_path / "case.json")
+    assert (case, events.token_ids(case, Prompt(0, 4))) == (PLAIN, [0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (ServingCase("history", adapters=(ADAPTER,)), "of the type engine"),
+        (replace(PLAIN, check="layers"), "of the type serving"),
+        (replace(PLAIN, steps=(TimedLoad(2),)), "not there"),
+        (replace(PLAIN, steps=(Generate(()),)), "needs a prompt"),
+        (replace(PLAIN, engine=Engine(host_slots=1)), "too few slots"),
+        (replace(PLAIN, engine=Engine(pp=2)), "needs a layer"),
+    ],
+)
+def test_an_invalid_history_is_told_why(case, reason):
+    assert reason in problem(case)
