@@ -41,24 +41,28 @@ def test_an_rl_step_takes_effect(conforms, case):
 
 
 @pytest.mark.cases(8)
+@pytest.mark.not_in_smoke
 @given(case=histories.tiered_engines())
 def test_the_cache_tiers_keep_adapters_apart(conforms, case):
     conforms(case)
 
 
 @pytest.mark.cases(4)
+@pytest.mark.not_in_smoke
 @given(case=histories.speculating_engines())
 def test_speculation_keeps_each_requests_adapter(conforms, case):
     conforms(case)
 
 
 @pytest.mark.cases(10)
+@pytest.mark.not_in_smoke
 @given(case=histories.engines_on_any_backend())
 def test_any_backend_serves_a_history(conforms, case):
     conforms(case)
 
 
 @pytest.mark.cases(8)
+@pytest.mark.not_in_smoke
 @given(case=histories.engines_on_two_ranks())
 def test_two_ranks_serve_a_history(conforms, case):
     """Under TP, EP, a pipeline and DP attention."""
@@ -66,6 +70,7 @@ def test_two_ranks_serve_a_history(conforms, case):
 
 
 @pytest.mark.cases(1)
+@pytest.mark.not_in_smoke
 @given(case=histories.seed_contract_cases())
 def test_a_trainer_can_serve_its_shared_outer_adapter(conforms, case):
     """On a latent-attention MoE under DP attention: a chunked update, then one payload for each rank."""
@@ -73,6 +78,7 @@ def test_a_trainer_can_serve_its_shared_outer_adapter(conforms, case):
 
 
 @pytest.mark.cases(3)
+@pytest.mark.not_in_smoke
 @given(case=histories.http_servers(workers=1))
 def test_the_http_server_serves_a_history(conforms, case):
     """Its routes for loads and unloads, `model:adapter` names, and clients that hang up on a stream."""
@@ -80,6 +86,14 @@ def test_the_http_server_serves_a_history(conforms, case):
 
 
 @pytest.mark.cases(1)
+@pytest.mark.not_in_smoke
 @given(case=histories.http_servers(workers=2))
 def test_two_tokenizer_workers_serve_alike(conforms, case):
     conforms(case)
+
+
+@pytest.mark.cases(12)
+@pytest.mark.needs("pinned")
+@pytest.mark.not_in_smoke
+def test_pinned_histories_conform_or_are_known(conforms):
+    conforms.in_every_pinned_history()

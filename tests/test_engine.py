@@ -212,7 +212,7 @@ def test_a_history_shrinks_to_the_calls_that_matter():
 def test_a_saved_history_keeps_its_tokens(tmp_path):
     (tmp_path / "case.json").write_bytes(files.dumps(PLAIN))
     case = files.load(tmp_path / "case.json")
-    assert (case, events.token_ids(case, Prompt(0, 4))) == (PLAIN, [0, 0, 0, 0])
+    assert (case, events.token_ids(case, Prompt(0, 4))) == (PLAIN, [16, 12, 53, 59])
 
 
 @pytest.mark.parametrize(

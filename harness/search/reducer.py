@@ -16,7 +16,7 @@ from ..known.on_target import controlled
 from .results import Finding
 from .verdicts import Sighting, Verdicts
 
-# Each try at a smaller hang waits for the hang, and each try at a far slot builds a huge pool.
+# For tries that wait for a hang or build a huge pool, and for those that start an engine for an excused fault.
 _SLOW_REDUCTIONS = 3
 # A fault that the base has too is not what the run is about.
 _INHERITED_REDUCTIONS = 25
@@ -30,6 +30,13 @@ class _OutOfTime(Exception):
 def _is_at_a_site(case: Case, found: Failure) -> bool:
     sites = targeted_sites(case) if isinstance(case, ServingCase) else ()
     return any(site.goes_by(found.locus.site) for site in sites)
+
+
+def _is_slow(finding: Finding) -> bool:
+    if finding.case.kind.starts_engine:
+        # An engine's hang is counted in iterations, and costs no more than any other history.
+        return finding.is_allowed
+    return finding.failure.kind == "hang" or "far-slot" in facts(finding.case)
 
 
 def _stays_the_same(finding: Finding, seen: Sighting, fresh: bool) -> bool:
@@ -106,7 +113,7 @@ class Reducer:
             if still_fails(smaller.reduce(finding.case, on_paper, _PAPER_REDUCTIONS)):
                 return
         budget = self._reductions
-        if finding.failure.kind == "hang" or "far-slot" in facts(finding.case):
+        if _is_slow(finding):
             budget = min(budget, _SLOW_REDUCTIONS)
         elif finding.standing == "inherited" and finding.is_allowed:
             budget = min(budget, _INHERITED_REDUCTIONS)

@@ -38,7 +38,8 @@ class _Served:
         negligible = np.full(len(self.got), self._sequences.negligible)
         if self.distance(adapter) <= self._sequences.negligible:
             return negligible
-        return np.maximum(negligible, self._sequences.bounds(adapter, self.ids, self.scored))
+        bounds: Floats = np.maximum(negligible, self._sequences.bounds(adapter, self.ids, self.scored))
+        return bounds
 
     def is_that_of(self, adapter: int) -> bool:
         return self.distance(adapter) <= self._sequences.negligible
