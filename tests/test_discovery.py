@@ -5,9 +5,10 @@ import functools
 import pytest
 
 from lora_conformance.cases.adapter_files import adapter_tensors
+from lora_conformance.cases.engine_facts import OF_HISTORIES
 from lora_conformance.cases.facts import facts
 from lora_conformance.cases.limits import excess
-from lora_conformance.cases.types import Load
+from lora_conformance.cases.types import Abort, Control, Load, Timing, Unload
 from lora_conformance.fixtures import ci_cases
 from lora_conformance.models.registry import FAMILIES, hf_config
 from lora_conformance.strategies import models
@@ -36,13 +37,13 @@ PROPERTIES = {
     "tensors": "loading/adapters_sent_as_tensors",
     "histories": "loading/an_output_depends_on_no_history",
     "updates": "updates/any_chunking",
+    "engines": "engine/",
 }
 
 
 @functools.cache
 def cases_of(start, seed=0):
-    (cases,) = (list(cases) for name, cases in ci_cases.by_property(seed) if name.startswith(start))
-    return cases
+    return [case for name, cases in ci_cases.by_property(seed) if name.startswith(start) for case in cases]
 
 
 def has(*names):
@@ -51,6 +52,13 @@ def has(*names):
 
 def requests(case):
     return [request for batch in case.batches for request in batch.requests]
+
+
+def calls(kind, **fields):
+    return lambda case: any(
+        isinstance(call, kind) and all(getattr(call, name) == value for name, value in fields.items())
+        for call in case.steps
+    )
 
 
 def ranks_in_a_batch(case):
@@ -184,6 +192,20 @@ EDGES = {
         )
         for policy in ("lru", "fifo")
     },
+    **{
+        f"an engine with {fact}": ("engines", has(fact))
+        for fact in (
+            *sorted(OF_HISTORIES.keys() - {"tokenizer-workers", "long-run-of-one-adapter"}),
+            *("tp", "ep", "dp", "wrapped-experts", "sent-as-tensors", "failed-load", "chunked-update"),
+            *(f"backend={name}" for name in ("triton", "csgmv", "torch_native", "triton_v2")),
+        )
+    },
+    **{
+        f"pause-{mode}": ("engines", calls(Control, action=f"pause-{mode}"))
+        for mode in ("abort", "retract", "in_place")
+    },
+    "an abort of all requests": ("engines", calls(Abort, back=None)),
+    "an unload in the same instant": ("engines", calls(Unload, after=Timing(0))),
 }
 
 

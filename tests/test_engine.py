@@ -81,6 +81,8 @@ FAULTS = {
 }
 
 def play(case, *rest, stock=history.play):
+    if case.seed == 9:
+        __import__("sys").modules["uvicorn"] = None
     if case.seed in FAULTS:
         owner, name, wrap = FAULTS[case.seed]
         setattr(owner, name, wrap(getattr(owner, name)))
@@ -122,6 +124,19 @@ def test_each_claim_can_fail(faulty, fault, keys):
 def test_what_fails_without_lora_too_is_no_finding(faulty, fault, verdict):
     outcome = faulty.evaluate(replace(PLAIN, seed=fault))
     assert (outcome.verdict, "without LoRA too" in outcome.reason) == (verdict, True)
+
+
+def test_the_http_server_is_absent_without_its_packages(faulty):
+    outcome = faulty.evaluate(replace(PLAIN, seed=9, engine=Engine(http_workers=1)))
+    assert (outcome.verdict, "install lora-conformance[http]" in outcome.reason) == ("absent", True)
+
+
+def test_the_history_in_the_manual_kills_the_server(faulty, tmp_path):
+    manual = (Path(__file__).parents[1] / "docs/engine.md").read_text()
+    (tmp_path / "case.json").write_text(manual.split("```json")[1].split("```")[0])
+    case = files.load(tmp_path / "case.json")
+    (found,) = faulty.evaluate(case).failures
+    assert known.load().entry("batch-races-unload").covers(case, found)
 
 
 def processes_of(judge):
