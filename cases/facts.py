@@ -122,7 +122,7 @@ def _is_up_without_gate(
 
 def _has_an_embedding_under_another_name(case: ServingCase, adapter: Adapter) -> bool:
     name = family_of(case.model).embedding.rpartition(".")[2]
-    renamed = any("embed_tokens" in new for _, new in adapter.renames)
+    renamed = any(f".{name}." in old and "embed_tokens" in new for old, new in adapter.renames)
     return name != "embed_tokens" and name in adapter.targets and not renamed
 
 

@@ -49,6 +49,12 @@ def test_one_side_of_inklings_shared_experts_is_a_known_fault_and_no_error(judge
     assert (problem(case), names) == (None, [["one-sided-experts"]])
 
 
+def test_another_layers_renamed_keys_leave_the_embeddings_fault_known(pinned_case):
+    renames = (("base_model.model.lm_head.lora_A.weight", "base_model.model.unembed_tokens.lora_A.weight"),)
+    case = adapter(renames=renames)(pinned_case("nemotron-embeddings"))
+    assert KNOWN.entry("nemotron-embeddings").has_its_cause(case)
+
+
 def test_stray_ids_do_not_overrun_what_the_suite_gives_the_naive_aligner(judge):
     case = AlignmentCase(
         "naive", slots=2, segments=(Segment(1, 5),), remote_routes=True, routes_past_end=True

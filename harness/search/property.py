@@ -60,7 +60,7 @@ class Search:
     def finished(self) -> bool:
         """Whether more cases would only cost time."""
         return any(
-            finding.failure.kind == "hang" or (self._effort.stop_at_first and not finding.is_allowed)
+            finding.takes_a_wait or (self._effort.stop_at_first and not finding.is_allowed)
             for finding in self.result.findings
             if not finding.known
         )

@@ -16,10 +16,10 @@ from ..known.on_target import controlled
 from .results import Finding
 from .verdicts import Sighting, Verdicts
 
-# For tries that wait for a hang or build a huge pool, and for those that start an engine for an excused fault.
+# Each try at a smaller hang waits for the hang, and each try at a far slot builds a huge pool.
 _SLOW_REDUCTIONS = 3
-# A fault that the base has too is not what the run is about.
-_INHERITED_REDUCTIONS = 25
+# A known fault, or one that the base has too, is not what the run is about.
+_EXCUSED_REDUCTIONS = 25
 _PAPER_REDUCTIONS = 300
 
 
@@ -30,13 +30,6 @@ class _OutOfTime(Exception):
 def _is_at_a_site(case: Case, found: Failure) -> bool:
     sites = targeted_sites(case) if isinstance(case, ServingCase) else ()
     return any(site.goes_by(found.locus.site) for site in sites)
-
-
-def _is_slow(finding: Finding) -> bool:
-    if finding.case.kind.starts_engine:
-        # An engine's hang is counted in iterations, and costs no more than any other history.
-        return finding.is_allowed
-    return finding.failure.kind == "hang" or "far-slot" in facts(finding.case)
 
 
 def _stays_the_same(finding: Finding, seen: Sighting, fresh: bool) -> bool:
@@ -54,6 +47,7 @@ class Reducer:
     ) -> None:
         """A case keeps clear of every fault `on_record`, fixed ones too, so that it can be bisected."""
         self._verdicts, self._entries = verdicts, on_record.entries
+        self._pinned = on_record.pinned
         self._reductions, self._deadline = reductions, deadline
         # Of the failures that the finding's case has so far.
         self._keys: set[tuple[str, str]] = set()
@@ -100,6 +94,10 @@ class Reducer:
                 if control != finding.case and (own is None or self._might_show(own, finding, control)):
                     still_fails(control)
 
+        if own and finding.is_allowed and finding.case.kind.starts_engine:
+            # Each try starts several engines, which an excused fault is not worth: its entry has a small case.
+            any(map(still_fails, self._pinned[own.id]))
+            return
         take_other_causes_away()
         if own:
             # An entry says what its fault needs. So a case can shrink on paper first, and run only once.
@@ -113,10 +111,10 @@ class Reducer:
             if still_fails(smaller.reduce(finding.case, on_paper, _PAPER_REDUCTIONS)):
                 return
         budget = self._reductions
-        if _is_slow(finding):
+        if finding.takes_a_wait or "far-slot" in facts(finding.case):
             budget = min(budget, _SLOW_REDUCTIONS)
-        elif finding.standing == "inherited" and finding.is_allowed:
-            budget = min(budget, _INHERITED_REDUCTIONS)
+        elif finding.is_allowed:
+            budget = min(budget, _EXCUSED_REDUCTIONS)
         smaller.reduce(finding.case, still_fails, budget, lambda case: is_worth_trying(case, finding.case))
 
     def reduce(self, finding: Finding) -> None:

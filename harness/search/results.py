@@ -48,6 +48,11 @@ class Finding(Struct):
     is_excused: bool = False
 
     @property
+    def takes_a_wait(self) -> bool:
+        """An engine's hang is counted in iterations, and costs no more than any other history."""
+        return self.failure.kind == "hang" and not self.case.kind.starts_engine
+
+    @property
     def is_allowed(self) -> bool:
         return self.is_excused or self.known is not None
 
