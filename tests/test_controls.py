@@ -1,6 +1,8 @@
 """A control is a case with only a fault's cause taken away. That it passes rules out our own code."""
 
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -72,3 +74,8 @@ def test_the_cuda_aligner_is_given_only_ids_that_sglang_would_give_it(judge):
     segments = (Segment(1, 7), Segment(0, 7))
     case = AlignmentCase("virtual", 2, 1, 64, 2, segments, remote_routes=True, routes_past_end=True, seed=92)
     assert judge.evaluate(case).verdict == "pass"
+
+
+def test_the_manual_lists_the_open_findings():
+    manual = (Path(__file__).parents[1] / "docs/findings.md").read_text()
+    assert sorted(re.findall(r"^\| `([\w-]+)`", manual, re.MULTILINE)) == sorted(entry.id for entry in OPEN)

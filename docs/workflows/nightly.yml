@@ -37,7 +37,7 @@ jobs:
             ~/.triton/cache
           key: lora-conformance-${{ github.run_id }}
           restore-keys: lora-conformance-
-      - run: pip install -c suite/constraints.txt ./suite
+      - run: pip install -c suite/constraints.txt "./suite[http]"
       # With no base, a fault counts unless it is on record, however old it is.
       # With `exec`, a cancellation reaches the suite and not its shell, and the report says so.
       - run: >-

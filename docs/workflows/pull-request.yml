@@ -42,7 +42,7 @@ jobs:
             ~/.triton/cache
           key: lora-conformance-${{ github.run_id }}
           restore-keys: lora-conformance-
-      - run: pip install -c suite/constraints.txt ./suite
+      - run: pip install -c suite/constraints.txt "./suite[http]"
       # With `exec`, a cancellation reaches the suite and not its shell, and the report says so.
       - run: >-
           exec lora-conformance run --sglang sglang --base HEAD^1 --profile ci
