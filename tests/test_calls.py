@@ -90,6 +90,11 @@ def test_an_adapter_that_the_host_evicted_must_come_back():
     ]
 
 
+def test_a_request_may_fail_while_its_adapter_is_still_loading():
+    made = (TimedLoad(1), call(0, 3, after=(0, 1))), (Generate((Prompt(1),)), call(1, 2, error="no"))
+    assert complaints(ledger(*made, host_slots=2)) == []
+
+
 @pytest.mark.parametrize(("start", "adapters"), [(3, [0, 1]), (5, [1])])
 def test_only_a_request_beside_a_reload_may_get_the_old_weights(start, adapters):
     books = ledger((UNLOAD, call(0, 1)), (TimedLoad(1, name_of=0), call(2, 4)), (ASK, call(start, 6)))

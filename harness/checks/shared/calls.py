@@ -106,7 +106,8 @@ class Ledger:
         is_unloaded = any(
             made.started < _end(call) and _end(made) > load.started for made in unloads for _, load in loads
         )
-        return bool(loads) and on_disk and not is_unloaded
+        has_returned = all(_end(load) < call.started for _, load in loads)
+        return bool(loads) and on_disk and has_returned and not is_unloaded
 
     def is_interrupted(self, step: int) -> bool:
         for other, event in self._beside(step).items():
