@@ -94,10 +94,11 @@ class Reducer:
                 if control != finding.case and (own is None or self._might_show(own, finding, control)):
                     still_fails(control)
 
-        if own and finding.is_allowed and finding.case.kind.starts_engine:
-            # Each try starts several engines, which an excused fault is not worth: its entry has a small case.
-            any(map(still_fails, self._pinned[own.id]))
-            return
+        if own and finding.is_allowed:
+            # The entry has small cases already. Without one, an excused fault is not worth many engines.
+            pinned = (case for case in self._pinned[own.id] if case.check == finding.case.check)
+            if any(map(still_fails, pinned)) or finding.case.kind.starts_engine:
+                return
         take_other_causes_away()
         if own:
             # An entry says what its fault needs. So a case can shrink on paper first, and run only once.

@@ -14,6 +14,8 @@ from .messages import Hello, RunCase
 from .worker import Worker
 
 _POLL = 0.1
+# A look at the workers reads the whole process table, so a busy one is left alone for this long.
+_UNWATCHED = 1.0
 # Ranks that all sleep for this long are waiting for each other.
 _DEADLOCK = 10.0
 # Once a rank has failed, the others can only be waiting for it.
@@ -72,8 +74,8 @@ class WorkerPool:
                     replies[rank] = workers[rank].connection.recv()
                 except (EOFError, OSError):
                     replies[rank], intact = Observation(stop=workers[rank].death(rank)), False
-            now = time.monotonic()
-            if not waiting or now - quiet_since < _POLL:
+            now, failed = time.monotonic(), any(reply.stop for reply in replies.values())
+            if not waiting or now - quiet_since < (_POLL if failed else _UNWATCHED):
                 continue
             activity = [worker.activity() for worker in workers]
             total = sum(seconds for seconds, _ in activity)
@@ -83,7 +85,6 @@ class WorkerPool:
                 busy for _, busy in activity
             ):
                 used, quiet_since = total, now
-            failed = any(reply.stop for reply in replies.values())
             if self._gpus:
                 overdue = now - started > _MOST_GPU_SECONDS
             else:
