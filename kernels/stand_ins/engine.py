@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import importlib.util
 import os
 import pkgutil
 import tempfile
@@ -19,6 +20,7 @@ from ..bridge.features import find, find_module, need, replace_everywhere
 from .usage import note
 
 _UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
+_RUST_TREE = "sglang.srt.mem_cache.rust_tree_core"
 _GIGABYTES_FREE = 8.0
 _ITERATIONS_FOR_A_COPY = 2
 
@@ -101,13 +103,23 @@ def _register_described_models_only() -> None:
     importlib.import_module("sglang.srt.models.registry")
 
 
+def _never_build_rust() -> None:
+    """In a checkout, SGLang would build its prefix tree with cargo. It has the same tree in Python."""
+    os.environ["SGLANG_RUST_BUILD_MODE"] = "never"
+    if not (find_module(_RUST_TREE) and importlib.util.find_spec(f"{_RUST_TREE}.mem_cache")):
+        os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
+
+
 def _do_ahead() -> None:
     """What every engine would do anew, for a third of its time."""
     steps = find_module("sglang.srt.arg_groups")
     late = [f"{steps.__name__}.{step.name}" for step in pkgutil.iter_modules(steps.__path__)] if steps else []
     for name in (
         *late,
+        "sglang.srt.dllm.algorithm",
+        "sglang.srt.function_call.function_call_parser",
         "sglang.srt.managers.tp_worker",
+        f"{_RUST_TREE}.adapter",
         "sglang.srt.mem_cache.unified_cache.unified_tree_core",
     ):
         # An engine that needs a module which fails here meets the failure again, and reports it.
@@ -126,6 +138,7 @@ def install() -> None:
     for uninstall in startup.layer_level_only:
         uninstall()
     _register_described_models_only()
+    _never_build_rust()
     importlib.import_module("sglang.srt.entrypoints.engine")
     _do_ahead()
     _adapt_attention()

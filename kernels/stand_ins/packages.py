@@ -95,6 +95,14 @@ def _guarded_lines(filename: str) -> list[range]:
     return [range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1) for node in guards]
 
 
+def _is_guarded(importer: FrameType) -> bool:
+    """Most imports have no handler at all, which the bytecode tells without parsing the file."""
+    handlers = dis.Bytecode(importer.f_code).exception_entries  # type: ignore[attr-defined]
+    return any(entry.start <= importer.f_lasti < entry.end for entry in handlers) and any(
+        importer.f_lineno in lines for lines in _guarded_lines(importer.f_code.co_filename)
+    )
+
+
 def _skip_missing_operators() -> None:
     """SGLang describes a missing package's operators to torch, which would raise."""
     stock = torch.library.register_fake
@@ -135,8 +143,7 @@ def install() -> None:
                 if package in sys.modules:
                     raise
                 _missing[package] = error.with_traceback(None)
-        importer = sys._getframe(1)
-        if any(importer.f_lineno in lines for lines in _guarded_lines(importer.f_code.co_filename)):
+        if _is_guarded(sys._getframe(1)):
             raise ModuleNotFoundError(str(_missing[package]), name=package)
         note("missing-packages")
         return placeholder(name if fromlist else package)
