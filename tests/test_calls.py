@@ -29,14 +29,14 @@ def call(started, ended, before=(0,), after=None, error=None):
     return Call(started, *names, ended, error)
 
 
-def ledger(*made, host_slots=0):
+def ledger(*made, **settings):
     """Adapter 0 is there at start-up, and adapter 1 is not."""
     events, calls = zip(*made, strict=True)
     case = EngineCase(
         server=Server(slots=1),
         adapters=(Adapter(), Adapter(at_startup=False)),
         steps=events,
-        engine=Engine(host_slots=host_slots),
+        engine=Engine(**settings),
     )
     return Ledger(case, dict(enumerate(calls)))
 
@@ -108,3 +108,8 @@ def test_only_a_request_beside_a_reload_may_get_the_old_weights(start, adapters)
 def test_values_are_judged_unless_the_cache_may_be_stale(before, updates):
     books = ledger(*((event, call(2 * step, 2 * step + 1)) for step, event in enumerate((*before, ASK))))
     assert books.weight_updates(len(before)) == updates
+
+
+def test_a_flush_leaves_the_file_cache_stale():
+    made = ((event, call(2 * step, 2 * step + 1)) for step, event in enumerate((ASK, UPDATE, FLUSH, ASK)))
+    assert ledger(*made, prefix_cache="file").weight_updates(3) is None

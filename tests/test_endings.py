@@ -20,6 +20,8 @@ EARLIER = {"exit_code": 0, "properties": [{"verdict": "pass"}]}
 
 class Started:
     def __init__(self, folder, words, **options):
+        # The tests themselves may run under nohup, whose ignoring of SIGHUP a run would respect.
+        options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
         self.folder, self.log = folder / "conformance-report", folder / "output.txt"
         with self.log.open("wb") as log:
             self.process = psutil.Popen(

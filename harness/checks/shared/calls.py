@@ -77,7 +77,9 @@ class Ledger:
             for e, call in self._made()
             if last_end < call.started and _end(call) < own.started
         )
-        is_clean = is_flushed or not is_cached or self.case.engine.prefix_cache == "none"
+        cache = self.case.engine.prefix_cache
+        # A flush does not reach the hierarchical cache's files.
+        is_clean = (is_flushed and cache != "file") or not is_cached or cache == "none"
         succeeded = all(call.error is None for call in updates)
         return (
             len(updates)
