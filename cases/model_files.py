@@ -39,6 +39,8 @@ def checkpoint(case: ServingCase) -> dict[str, Floats]:
         for name, shape in _norms_and_routers(case.model).items():
             values = noise.dense(case.base_seed, name, shape, "real", case.server.dtype)
             tensors[name] = np.abs(values) if "norm" in name else values / 4
-            if name.endswith(".gate.weight") and family_of(case.model).router == "sigmoid":
+            # An engine loads from a file, and would leave a tensor that the file lacks uninitialized.
+            is_biased = name.endswith(".gate.weight") and family_of(case.model).router == "sigmoid"
+            if is_biased and case.kind.starts_engine:
                 tensors[name.replace(".weight", ".e_score_correction_bias")] = np.zeros(shape[:1])
     return tensors

@@ -75,7 +75,10 @@ FAMILY = DeepseekV3(
     complexity=40,
     architectures=("DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration"),
     other_model_types=("kimi_k2", "kimi_k25"),
-    sglang=InSglang("sglang.srt.models.deepseek_v2"),
+    sglang=InSglang(
+        "sglang.srt.models.deepseek_v2",
+        attention_forms="sglang.srt.models.deepseek_common.attention_backend_handler",
+    ),
     layer_kinds=(MOE, DENSE),
     shared_expert="shared_experts",
     latent_attention=True,

@@ -39,6 +39,8 @@ class InSglang:
     vision_tower: str | None = None
     # A function that looks for a quantization config in the checkpoint's folder, which a case does not have.
     quantization_lookup: str | None = None
+    # The module that picks the form of latent attention for each attention backend.
+    attention_forms: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Each edge that the strategies must reach is reached, by the very cases that the ci profile draws."""
 
 import functools
+from typing import get_args
 
 import pytest
 
@@ -8,7 +9,7 @@ from lora_conformance.cases.adapter_files import adapter_tensors
 from lora_conformance.cases.engine_facts import OF_HISTORIES
 from lora_conformance.cases.facts import facts
 from lora_conformance.cases.limits import excess
-from lora_conformance.cases.types import Abort, Control, Load, Timing, Unload
+from lora_conformance.cases.types import Abort, Backend, Control, Load, Timing, Unload
 from lora_conformance.fixtures import ci_cases
 from lora_conformance.models.registry import FAMILIES, hf_config
 from lora_conformance.strategies import models
@@ -197,7 +198,6 @@ EDGES = {
         for fact in (
             *sorted(OF_HISTORIES.keys() - {"tokenizer-workers", "long-run-of-one-adapter"}),
             *("tp", "ep", "dp", "wrapped-experts", "sent-as-tensors", "failed-load", "chunked-update"),
-            *(f"backend={name}" for name in ("triton", "csgmv", "torch_native", "triton_v2")),
         )
     },
     **{
@@ -220,6 +220,10 @@ def test_a_propertys_cases_are_distinct_and_within_the_limits(name):
     cases = cases_of(name)
     assert len(set(cases)) == len(cases) > 0
     assert {excess(case) for case in cases} == {None}
+
+
+def test_the_engine_runs_on_every_backend():
+    assert {case.server.backend for case in cases_of(PROPERTIES["engines"])} == set(get_args(Backend))
 
 
 def test_a_seed_decides_the_cases():

@@ -96,7 +96,7 @@ class Reducer:
 
         if own and finding.is_allowed:
             # The entry has small cases already. Without one, an excused fault is not worth many engines.
-            pinned = (case for case in self._pinned[own.id] if case.check == finding.case.check)
+            pinned = (case for case in self._pinned[own.id] if case.kind is finding.case.kind)
             if any(map(still_fails, pinned)) or finding.case.kind.starts_engine:
                 return
         take_other_causes_away()

@@ -90,9 +90,10 @@ def _adapt_attention() -> None:
     backend = need("TorchNativeAttnBackend", "sglang.srt.layers.attention.torch_native_backend")
     # DP attention pads an idle rank with this length.
     backend.get_cuda_graph_seq_len_fill_value = lambda _: 1
-    handlers = find_module("sglang.srt.models.deepseek_common.attention_backend_handler")
-    # This backend reads keys from the cache, where only the absorbed form of latent attention puts them.
-    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
+    for home in filter(None, (family.sglang.attention_forms for family in FAMILIES.values())):
+        # This backend reads keys from the cache, where only the absorbed form of latent attention puts them.
+        absorbed = need("AttnForwardMethod", home).MLA
+        need("AttentionBackendRegistry", home).register("torch_native", lambda *_, form=absorbed: form)
 
 
 def _register_described_models_only() -> None:
