@@ -7,11 +7,9 @@ python benchmarks/engine_faults.py [FAULT ...]
 """
 
 import contextlib
-import functools
 import itertools
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +17,6 @@ from lora_conformance.cases.types import Case
 from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import targets
 from lora_conformance.harness.evaluate import Evaluator
-from lora_conformance.harness.failures import Outcome
 from lora_conformance.harness.search.sameness import is_inherited
 from lora_conformance.harness.workers.launcher import fork_server
 from lora_conformance.harness.workers.messages import Hello
@@ -107,12 +104,16 @@ def with_fault(root: Path, fault: Fault, folder: str) -> Hello:
     return Hello(prelude=(_MUTATOR, "mutate", str(path), f"{folder}/faulty.py", str(line)))
 
 
-def first_catch(faulty: Evaluator, on_release: Callable[[Case], Outcome], cases: list[Case]) -> str | None:
+def first_catch(faulty: Evaluator, release: Evaluator, cases: list[Case]) -> str | None:
     for number, case in enumerate(cases, 1):
         outcome = faulty.evaluate(case)
+        if not outcome.failures:
+            continue
+        base = release.evaluate(case)
         for found in outcome.failures:
-            if not is_inherited(found, outcome, on_release(case)):
-                return f"caught by case {number}, as {found.kind} at {found.signature}"
+            if not is_inherited(found, outcome, base):
+                on_release = [other.key for other in base.failures] or base.verdict
+                return f"caught by case {number}, as {found.key}; on the release: {on_release}"
     return None
 
 
@@ -124,12 +125,11 @@ def main(names: list[str]) -> None:
         fork_server(target.root, "cpu") as home,
         contextlib.closing(Evaluator(target, "cpu", home)) as release,
     ):
-        on_release = functools.cache(release.evaluate)
         for name in names:
             with tempfile.TemporaryDirectory() as folder:
                 hello = with_fault(target.root, FAULTS[name], folder)
                 with contextlib.closing(Evaluator(target, "cpu", home, hello=hello)) as faulty:
-                    catch = first_catch(faulty, on_release, cases)
+                    catch = first_catch(faulty, release, cases)
             caught += bool(catch)
             print(f"{name}: {catch or 'missed'}", flush=True)
     print(f"{caught} of {len(names)} caught, by {len(cases)} cases")

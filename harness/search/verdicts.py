@@ -71,9 +71,13 @@ class Verdicts:
         first = self.base.outcome(case)
         if is_inherited(found, outcome, first):
             return True
-        # A fault that races, or reads stale memory, does not even give the base the same values twice.
+        if not first.failures:
+            return False
+        # A fault that races, or reads stale memory, does not even fail the base in the same way twice.
+        second = self.base.run(case)
         alike = [other for other in first.failures if other.key == found.key]
-        return bool(alike) and not is_inherited(alike[0], first, self.base.run(case))
+        is_unsteady = bool(alike) and not is_inherited(alike[0], first, second)
+        return is_unsteady or is_inherited(found, outcome, second)
 
     def sighting(self, case: Case, found: Failure, outcome: Outcome) -> Sighting | None:
         """Of this case alone. None for a refusal that says nothing against the target."""
