@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -104,6 +105,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     # Masked-off lanes may hold anything.
     np.seterr(all="ignore")
     torch.set_num_threads(1)
+    # After a fork torch makes a new thread pool on first use, and SGLang's loader threads would race for that.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     sys.path.insert(0, str(root))
     bytecode.install(root, cache)
     packages.install()
