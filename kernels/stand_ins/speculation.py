@@ -64,15 +64,16 @@ def _attend_to_chains() -> None:
 
 def install() -> None:
     """Call in an engine's first process."""
-    if not find("reconstruct_indices_from_tree_mask_triton", f"{_KERNELS}.reconstruct_tree"):
-        raise Absent(
-            "this release verifies drafts with CUDA kernels only", "reconstruct_indices_from_tree_mask_triton"
-        )
+    symbol = "reconstruct_indices_from_tree_mask_triton"
+    if not (in_triton := find(symbol, f"{_KERNELS}.reconstruct_tree")):
+        raise Absent("this release verifies drafts with CUDA kernels only", symbol)
     for name in ("cache_locs", "reconstruct_tree", "spec_tree", "eagle"):
         if module := find_module(f"{_KERNELS}.{name}"):
             # That device takes the Triton kernels, which the interpreter can run.
             module._is_xpu = True
     # The kernel for this reads through a table of pointers, which the bounds check cannot follow.
     os.environ["SGLANG_NATIVE_MOVE_KV_CACHE"] = "1"
-    find_module("sglang.srt.speculative.ngram_worker").NgramCorpus = _Corpus
+    worker = find_module("sglang.srt.speculative.ngram_worker")
+    # Some releases choose this kernel as the worker is imported.
+    worker.NgramCorpus, worker.reconstruct_indices_from_tree_mask = _Corpus, in_triton
     _attend_to_chains()
