@@ -87,6 +87,8 @@ def serving_sizes(case: ServingCase, device: str) -> Iterator[Size]:
     if case.live:
         weights = sum(site.rows * site.inputs * (site.experts or 1) for site in sites(model))
         yield Size("base weights, over all ranks and updates", weights * ranks * (1 + updates), 1 << 26)
+        # SGLang's loaders look each matrix up in a list of all the experts.
+        yield Size("matrices, times the experts of a layer", matrices * model.experts, 1 << 24)
     pooled = sites(model) if case.server.targets == "all" else targeted_sites(case)
     one_slot = case.max_rank * sum(_pool_values(case, site) for site in pooled)
     yield Size("pool values", case.server.slots * one_slot, 1 << 30)
