@@ -64,7 +64,7 @@ def _batch_sizes(case: ServingCase, device: str) -> Iterator[Size]:
     run = sites(model) if whole_model else targeted_sites(case)
     widths = sum((model.top_k + 1 if site.experts else 1) * (site.inputs + site.rows) for site in run)
     rows = sum(_rows(case, batch) for batch in case.batches)
-    yield Size("activation values", rows * (widths + model.experts), 1 << 26)
+    yield Size("activation values", rows * (widths + model.experts), 1 << (26 if device == "cpu" else 27))
     if whole_model:
         yield Size("tokens through a whole model, times its layers", rows * len(model.layers), 1 << 9)
     if device == "cpu":

@@ -13,6 +13,8 @@ from hypothesis import given
 
 from lora_conformance.strategies import engine_histories as histories
 
+pytestmark = pytest.mark.needs("cpu")
+
 
 @pytest.mark.cases(36)
 @given(case=histories.busy_engines())

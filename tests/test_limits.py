@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import find
 from msgspec.structs import replace
 
 from lora_conformance.cases import adapter_files, files, limits
@@ -28,6 +29,7 @@ from lora_conformance.cases.types import (
     ServingCase,
 )
 from lora_conformance.models.family import MOE
+from lora_conformance.strategies.kernels import production_cases
 
 MILLION = 1 << 20
 DENSE = ServingCase("layers", adapters=(Adapter(targets=("o_proj",)),), steps=(Batch(),))
@@ -83,6 +85,12 @@ def test_the_longest_mapping_case_runs_under_the_cap(tmp_path):
 def test_a_strategy_that_draws_too_large_a_case_gets_an_error(judge):
     outcome = judge.evaluate(TOO_LARGE["positions"])
     assert (outcome.verdict, "the limit is" in outcome.reason) == ("error", True)
+
+
+@pytest.mark.parametrize("name", ["Kimi-K2.5", "Qwen3.5-35B-A3B"])
+def test_the_production_cases_are_within_a_gpus_limits(name):
+    case = find(production_cases(name, virtual=True), lambda _: True)
+    assert limits.excess(case, "cuda") is None
 
 
 def test_the_docs_state_every_limit():
