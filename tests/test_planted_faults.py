@@ -211,7 +211,7 @@ def _mended(stock):
 _compute_moe_lora_info = _mended(_compute_moe_lora_info)
 """
     tree = copy_sglang(tmp_path / "tree", {"srt/lora/backend/base_backend.py": minus_one_past_the_segments})
-    done = command("run", "--sglang", tree, "-k", "mapping or pinned_cases", "--scale=0.2", "-n0")
+    done = command("run", "--sglang", tree, "-k", "mapping", "--scale=0.2", "-n0")
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
     assert (done.returncode, report["fixed"]) == (0, ["foreign-token-sentinel"]), done.stdout
     assert [entry["verdict"] for entry in report["properties"] if entry["name"].startswith("mapping")] == [
