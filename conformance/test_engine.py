@@ -94,6 +94,13 @@ def test_two_tokenizer_workers_serve_alike(conforms, case):
     conforms(case)
 
 
+@pytest.mark.cases(3)
+@pytest.mark.not_in_smoke
+@given(case=histories.engines_with_an_odd_adapter())
+def test_an_odd_adapter_is_served_or_turned_down(conforms, case):
+    conforms(case)
+
+
 @pytest.mark.cases(12)
 @pytest.mark.needs("pinned")
 @pytest.mark.not_in_smoke

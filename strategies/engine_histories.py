@@ -14,6 +14,7 @@ from ..cases.types import (
     Generate,
     Layout,
     Prompt,
+    Stray,
     TimedLoad,
     TimedUnload,
     TimedUpdate,
@@ -179,6 +180,16 @@ def troubled_engines(draw: Draw) -> EngineCase:
 @st.composite
 def changing_engines(draw: Draw) -> EngineCase:
     return _with_history(draw, engine.server(draw), _CHANGES, pick(draw, (3, 2, 4)))
+
+
+@st.composite
+def engines_with_an_odd_adapter(draw: Draw) -> EngineCase:
+    """It comes late, with a tensor for a module that the model lacks, and the server may be strict about that."""
+    case = engine.server(draw)
+    stray = Stray("base_model.model.model.layers.0.mlp.router.lora_A.weight", (1, case.model.hidden))
+    odd = replace(case.adapters[-1], strays=(stray,), at_startup=False)
+    server = replace(case.server, strict_loading=not one_in(draw, 4))
+    return _with_history(draw, replace(case, server=server, adapters=(*case.adapters[:-1], odd)), _CHANGES, 1)
 
 
 @st.composite

@@ -198,6 +198,7 @@ EDGES = {
         for fact in (
             *sorted(OF_HISTORIES.keys() - {"tokenizer-workers", "long-run-of-one-adapter"}),
             *("tp", "ep", "dp", "wrapped-experts", "sent-as-tensors", "failed-load", "chunked-update"),
+            "strict-loading",
         )
     },
     **{

@@ -144,6 +144,8 @@ class Ledger:
             return None
         if adapter_name(name) in call.before:
             return False
+        if self.case.adapters[event.adapter].strays:
+            return None
         is_alone = not any(map(_names, self._beside(step).values()))
         others = {n for n in self._pinned(call) - {name} if adapter_name(n) in call.before or not is_alone}
         pinned = len(others) + self.case.adapters[event.adapter].pinned
