@@ -184,11 +184,11 @@ def changing_engines(draw: Draw) -> EngineCase:
 
 @st.composite
 def engines_with_an_odd_adapter(draw: Draw) -> EngineCase:
-    """It comes late, with a tensor for a module that the model lacks, and the server may be strict about that."""
+    """It comes late, with a tensor for a module that the model lacks, to a server that loads strictly."""
     case = engine.server(draw)
     stray = Stray("base_model.model.model.layers.0.mlp.router.lora_A.weight", (1, case.model.hidden))
     odd = replace(case.adapters[-1], strays=(stray,), at_startup=False)
-    server = replace(case.server, strict_loading=not one_in(draw, 4))
+    server = replace(case.server, strict_loading=True)
     return _with_history(draw, replace(case, server=server, adapters=(*case.adapters[:-1], odd)), _CHANGES, 1)
 
 
