@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .engine_facts import is_instant_hang_up, is_too_long
+from .engine_facts import calls_beside_a_swap, is_instant_hang_up, is_too_long
 from .types import Abort, Control, EngineCase, Event, Generate, Timing
 
 Edit = Callable[[EngineCase], EngineCase]
@@ -48,6 +48,14 @@ def _without_hang_ups(case: EngineCase) -> EngineCase:
     return replace(case, steps=tuple(e for e in case.steps if not (isinstance(e, Abort) and e.hangs_up)))
 
 
+def _waiting_for_swaps(case: EngineCase) -> EngineCase:
+    early = calls_beside_a_swap(case)
+    steps = (
+        replace(event, after=Timing()) if step in early else event for step, event in enumerate(case.steps)
+    )
+    return replace(case, steps=tuple(steps))
+
+
 def _shortened(case: EngineCase, request: Generate) -> Generate:
     prompts = tuple(replace(p, tokens=3) if is_too_long(case, request, p) else p for p in request.prompts)
     return replace(request, prompts=prompts)
@@ -63,6 +71,7 @@ CONTROLS: dict[str, Edit] = {
     "batch-beside-an-unload": _one_by_one,
     "batch-request": _one_by_one,
     "cache-storage": _engine(prefix_cache="host"),
+    "call-beside-a-swap": _waiting_for_swaps,
     "chunked-prefill": _engine(prefill_chunk=0, mixed_chunk=False),
     "drainer": _engine(drainer=False),
     "full-batch-with-the-base": lambda case: _engine(host_slots=0, overlap_loading=False)(case),

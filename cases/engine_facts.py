@@ -56,6 +56,18 @@ def _has_a_batch_beside_an_unload(case: EngineCase) -> bool:
     )
 
 
+def calls_beside_a_swap(case: EngineCase) -> list[int]:
+    """The steps that do not wait for the load before them, which gives a name other weights."""
+    return [
+        step
+        for step, (load, event) in enumerate(itertools.pairwise(case.steps), 1)
+        if isinstance(load, Load)
+        and load.name_of not in (None, load.adapter)
+        and event.after.iterations is not None
+        and (case.engine.host_slots or any(isinstance(later, Unload) for later in case.steps[step:]))
+    ]
+
+
 def _aborts(case: EngineCase) -> bool:
     later = [event for burst in _bursts(case) for event in burst[1:]]
     by_pause = any(isinstance(event, Control) and event.action == "pause-abort" for event in later)
@@ -76,6 +88,7 @@ OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
     "flush": lambda c: _has(c, "flush"),
     "batch-request": lambda c: any(map(_is_batch, c.steps)),
     "batch-beside-an-unload": _has_a_batch_beside_an_unload,
+    "call-beside-a-swap": calls_beside_a_swap,
     "samples": lambda c: any(r.samples > 1 for r in requests(c)),
     "full-batch-with-the-base": lambda c: any(_is_full_with_the_base(c, r) for r in requests(c)),
     "long-run-of-one-adapter": lambda c: (
