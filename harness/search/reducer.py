@@ -95,10 +95,13 @@ class Reducer:
                     still_fails(control)
 
         if own and finding.is_allowed:
-            # The entry has small cases already. Without one, an excused fault is not worth many engines.
+            # The entry has small cases already.
             pinned = (case for case in self._pinned[own.id] if case.kind is finding.case.kind)
-            if any(map(still_fails, pinned)) or finding.case.kind.starts_engine:
+            if any(map(still_fails, pinned)):
                 return
+        if finding.is_allowed and finding.case.kind.starts_engine:
+            # An excused fault is not worth many engines.
+            return
         take_other_causes_away()
         if own:
             # An entry says what its fault needs. So a case can shrink on paper first, and run only once.

@@ -79,7 +79,7 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
         try:
             return model_class(config=config, quant_config=None)
         except AssertionError as error:
-            if case.layout.dp > 1 and "Tensor parallel world size must divide" in str(error):
+            if case.layout.dp > 1 and "tensor parallel world size" in str(error).lower():
                 raise Absent(f"this release has no DP attention for {architecture}") from None
             in_deep_gemm = traceback.extract_tb(error.__traceback__)[-1].filename.endswith("deep_gemm.py")
             if in_deep_gemm and not family_of(case.model).gated:
