@@ -25,6 +25,8 @@ class CheckKind(ABC, Generic[C]):
     live = False
     # SGLang's engine runs, in processes of its own.
     starts_engine = False
+    # SGLang and transformers may disagree on the base model, which then says nothing about either.
+    may_lack_a_base_model = False
     # Only the pool is looked at, so no step is taken.
     pool_only = False
     # Nothing is written, so a model can have its true size.

@@ -125,6 +125,8 @@ class Reply:
     output_logprobs: tuple[float, ...] = ()
     # Why it ended early.
     aborted: str | None = None
+    # The logprob of every token of the vocabulary, at each place that was scored.
+    table: tuple[tuple[float, ...], ...] = ()
 
 
 @dataclass
@@ -143,6 +145,18 @@ class Call:
     replies: list[Reply] = field(default_factory=list)
     # The names that the answer to a load or an unload lists.
     reported: frozenset[str] | None = None
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A module that SGLang has wrapped for LoRA, on one rank."""
+
+    rank: int
+    name: str
+    # Of each matrix that it adapts: the base weight's shape, its A buffer's and its B buffer's.
+    shapes: tuple[tuple[tuple[int, ...], ...], ...]
+    # Tells apart the buffers of one rank. None if it has been given none.
+    buffer: int | None
 
 
 @dataclass
@@ -166,6 +180,11 @@ class Observation:
     buffers: dict[str, dict[str, str]] = field(default_factory=dict)
     # Of an engine, by step.
     calls: dict[int, Call] = field(default_factory=dict)
+    wrappers: list[Wrapper] = field(default_factory=list)
+    # The constants of stray tensors that some rank's pool has held.
+    markers: set[float] = field(default_factory=set)
+    # What SGLang has made of the flags for the case's card, by the fields of ServerArgs.
+    resolved: dict[str, Any] = field(default_factory=dict)
 
     def absorb(self, other: "Observation") -> None:
         self.tensors |= other.tensors
@@ -179,3 +198,6 @@ class Observation:
         self.specialisations |= other.specialisations
         self.buffers |= other.buffers
         self.calls |= other.calls
+        self.wrappers += other.wrappers
+        self.markers |= other.markers
+        self.resolved |= other.resolved

@@ -414,6 +414,46 @@ class EngineCase(ServingCase, frozen=True, tag="engine", tag_field="type"):
         return self.seed + (self.version << 32)
 
 
+class SavedTensor(Frozen, frozen=True):
+    """One tensor of a file. Its values come from the case's seed and its key."""
+
+    key: str
+    shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=1 << 26)], ...], Meta(max_length=6)]
+    # noise: of either sign. scale: around 1. router: sends each token to one of two blocks of experts.
+    fill: Literal["noise", "scale", "router", "constant"] = "noise"
+    # About the standard deviation, the constant, or a router's experts for each token.
+    size: Annotated[float, Meta(ge=0, le=1 << 20)] = 1.0
+    # It stands for this many tensors, with an expert's number in place of the key's "{}".
+    copies: Index = 0
+
+
+class SavedAdapter(Frozen, frozen=True):
+    # The text of adapter_config.json.
+    config: str
+    tensors: tuple[SavedTensor, ...]
+    # With --lora-paths, by a later load of its folder, or by a later load of its tensors.
+    loaded: Literal["at-start-up", "late", "as-tensors"] = "at-start-up"
+    pinned: bool = False
+    adds_a_token: bool = False
+
+
+class ArchitectureCase(AnyCase, frozen=True, tag="architecture", tag_field="type"):
+    """A launch of SGLang's engine: any model's files, adapters' files, and flags. With no adapter, LoRA is off."""
+
+    check: str
+    # The text of config.json.
+    config: str
+    checkpoint: tuple[SavedTensor, ...] = ()
+    adapters: tuple[SavedAdapter, ...] = ()
+    # Fields of SGLang's ServerArgs, each with its value as JSON.
+    flags: tuple[tuple[str, str], ...] = ()
+    # The card whose defaults SGLang resolves.
+    gpu: str = "H100"
+    # Each prompt has an image in it.
+    image: bool = False
+    seed: Seed = 0
+
+
 class Segment(Frozen, frozen=True):
     slot: Index = 0
     tokens: Index = 1
@@ -462,4 +502,4 @@ class AlignmentCase(AnyCase, frozen=True, tag="alignment", tag_field="type"):
     seed: Seed = 0
 
 
-Case = ServingCase | EngineCase | MappingCase | AlignmentCase
+Case = ServingCase | EngineCase | ArchitectureCase | MappingCase | AlignmentCase

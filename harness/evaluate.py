@@ -46,7 +46,7 @@ def judge(case: Case, seen: Observation) -> Outcome:
     return outcome
 
 
-def _unless_lora_plays_no_part(outcome: Outcome, control: Outcome) -> Outcome:
+def _unless_lora_plays_no_part(case: Case, outcome: Outcome, control: Outcome) -> Outcome:
     if control.verdict == "pass":
         return outcome
     if not control.failures:
@@ -54,7 +54,7 @@ def _unless_lora_plays_no_part(outcome: Outcome, control: Outcome) -> Outcome:
     found = control.failures[0]
     # Wrong values from the base model put the reference in doubt. A stop is SGLang's own, or a stand-in's.
     return Outcome(
-        "absent" if found.is_stop else "error",
+        "absent" if found.is_stop or case.kind.may_lack_a_base_model else "error",
         reason=f"the engine fails without LoRA too: {found.kind} at {found.signature}: {one_line(found.message)}",
         trace=found.trace,
         stand_ins=outcome.stand_ins,
@@ -133,8 +133,14 @@ class Evaluator:
     def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
         outcome = judge(case, self.observe(case, fresh))
         assert isinstance(case.kind, Check)
-        if outcome.failures and (control := case.kind.without_lora(case)):
-            return _unless_lora_plays_no_part(outcome, self._controls(control))
+        is_any_model = case.kind.may_lack_a_base_model
+        in_doubt = outcome.failures or (is_any_model and outcome.verdict in ("error", "refused"))
+        if in_doubt and (plain := case.kind.without_lora(case)):
+            control = self._controls(plain)
+            if is_any_model and control.verdict == "error":
+                reason = f"the model cannot run here without LoRA either: {control.reason}"
+                return dataclasses.replace(control, verdict="absent", reason=reason)
+            return _unless_lora_plays_no_part(case, outcome, control)
         return outcome
 
     def confirmed(self, case: Case) -> Outcome:

@@ -24,6 +24,7 @@ Kind = Literal[
 # Of an adapter's tensors for modules that the reference has no site for.
 OTHER_TENSORS = Locus(aspect="other tensors")
 LOGPROBS = Locus(aspect="logprobs")
+WRAPPERS = Locus(aspect="wrapped modules")
 
 
 class Failure(Struct, frozen=True):
@@ -102,6 +103,11 @@ class Outcome:
     # For a case that is absent or an error: what the suite looked for in vain, and its file that did.
     symbol: str = ""
     bridge: str = ""
+    # Of an architecture case: an adapter's modules whose loss would not have shown, what SGLang has made of
+    # the flags, and how near to the bound the engine came.
+    unseen: set[tuple[int, str]] = field(default_factory=set)
+    resolved: dict[str, Any] = field(default_factory=dict)
+    share_of_bound: float = 0.0
     # A refusal, as the failure that it is where the base serves the case.
     refusal: Failure | None = None
     # By a failure's locus and adapter, and then by where the tensor was seen.

@@ -142,7 +142,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     layer_level_only.append(attention.install())
     for family in families:
         if family.vision_tower:
-            vision.install(family.vision_tower)
+            layer_level_only.append(vision.install(family.vision_tower))
     collectives.install()
     adapters.keep_load_errors()
     if device == "cpu":

@@ -1,5 +1,6 @@
 """Picks a case's driver, and starts it on each rank that this worker plays."""
 
+import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -7,12 +8,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...cases.observations import Observation
-from ...cases.types import EngineCase, ServingCase
+from ...cases.types import ArchitectureCase, EngineCase, ServingCase
 from ..bridge.runtime import RankContext
 from ..place import Place
-from .engine import host
+from .engine import history, host
 from .hooks import HooksDriver
 from .interface import Driver
+from .launch import serving, start_up
 from .manager.driver import ManagerDriver
 
 DRIVERS: tuple[type[Driver], ...] = (HooksDriver, ManagerDriver)
@@ -20,7 +22,12 @@ DRIVERS: tuple[type[Driver], ...] = (HooksDriver, ManagerDriver)
 
 def drive_engine(case: EngineCase, place: Place, seen: Observation) -> None:
     """The engine starts its own ranks, and has no layers to look into."""
-    seen.absorb(host.observe(case, place))
+    seen.absorb(host.observe(functools.partial(history.play, case), place))
+
+
+def drive_launch(case: ArchitectureCase, place: Place, seen: Observation) -> None:
+    play = start_up.play if case.kind.allocates_only else serving.play
+    seen.absorb(host.observe(functools.partial(play, case), place))
 
 
 def drive(case: ServingCase, place: Place, seen: Observation, observe: Callable[[Driver], None]) -> None:

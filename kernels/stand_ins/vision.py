@@ -1,7 +1,9 @@
-"""An empty module in place of a vision tower, which no case runs or adapts."""
+"""An empty module in place of a vision tower, which no case for the layers runs or adapts."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -16,8 +18,11 @@ class _NoTower(torch.nn.Module):
         self.deepstack_visual_indexes: list[int] = []
 
 
-def install(tower: str) -> None:
+def install(tower: str) -> Callable[[], None]:
+    """Returns the way back, for an engine, which has real towers."""
+    undo = contextlib.ExitStack()
     module, _, name = tower.rpartition(".")
     # A case that needs the model meets any failure to import it again, and reports it.
     with contextlib.suppress(Exception):
-        setattr(find_module(module), name, _NoTower)
+        undo.enter_context(mock.patch.object(find_module(module), name, _NoTower))
+    return undo.close

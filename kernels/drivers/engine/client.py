@@ -27,7 +27,7 @@ def _count_ids() -> None:
     vars(__import__(registry.__module__, fromlist=["_"]))["uuid4"] = uuid.uuid4
 
 
-def _note_result(result: Any, made: Call) -> None:
+def note_result(result: Any, made: Call) -> None:
     made.error = None if result.success else str(result.error_message or "")
     if result.success:
         made.reported = frozenset(result.loaded_adapters or ())
@@ -91,7 +91,7 @@ class EngineClient:
         adapter, from_tensors = case.adapters[event.adapter], self._engine.load_lora_adapter_from_tensors
         if adapter.source in ("safetensors", "bin"):
             path = launch.adapter_folder(case, self._folder, event.adapter, event.flaw)
-            _note_result(await self._engine.load_lora_adapter(name, path, adapter.pinned), made)
+            note_result(await self._engine.load_lora_adapter(name, path, adapter.pinned), made)
             return
         if adapter.pinned and "pinned" not in parameters(from_tensors):
             raise Absent(
@@ -102,10 +102,10 @@ class EngineClient:
             adapters.tensors_of(case, event.adapter),
             adapters.config_of(case, event.adapter, event.flaw),
         )
-        _note_result(await call(from_tensors, name, tensors, config, pinned=adapter.pinned), made)
+        note_result(await call(from_tensors, name, tensors, config, pinned=adapter.pinned), made)
 
     async def unload(self, step: int, event: Unload, made: Call) -> None:
-        _note_result(await self._engine.unload_lora_adapter(adapter_name(event.adapter)), made)
+        note_result(await self._engine.unload_lora_adapter(adapter_name(event.adapter)), made)
 
     async def update(self, step: int, event: Update, made: Call) -> None:
         engine, newer = (

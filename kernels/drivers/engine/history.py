@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -72,11 +73,12 @@ class _Player(ABC):
         self._wait(Timing())
 
 
-class _SteppedPlayer(_Player):
-    def __init__(self, case: EngineCase, folder: Path, stops: Stops, seen: Observation) -> None:
+class SteppedPlayer(_Player):
+    def __init__(self, start: Callable[[], Any], dp_ranks: int, folder: Path, stops: Stops, seen: Observation) -> None:
+        """`start` starts the engine, and returns its client."""
         self._stepper = Stepper(folder, seen)
-        super().__init__(EngineClient(case, folder), self._stepper.loop, stops, seen)
-        self._stepper.take_over(case.layout.dp)
+        super().__init__(start(), self._stepper.loop, stops, seen)
+        self._stepper.take_over(dp_ranks)
 
     def _until_idle(self) -> None:
         """While the engine is paused, calls may rightly wait."""
@@ -119,5 +121,8 @@ class _HttpPlayer(_Player):
 
 def play(case: EngineCase, folder: Path, stops: Stops, seen: Observation) -> None:
     sockets.keep_private(folder)
-    player = _HttpPlayer if case.engine.http_workers else _SteppedPlayer
-    player(case, folder, stops, seen).play(events.whole_history(case))
+    if case.engine.http_workers:
+        player: _Player = _HttpPlayer(case, folder, stops, seen)
+    else:
+        player = SteppedPlayer(lambda: EngineClient(case, folder), case.layout.dp, folder, stops, seen)
+    player.play(events.whole_history(case))

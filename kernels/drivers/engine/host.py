@@ -5,24 +5,27 @@ import os
 import pickle
 import signal
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from ....cases.observations import Locus, Observation, Stop
-from ....cases.types import EngineCase
 from ...bridge.features import Absent
 from ...interpreter import launches
 from ...place import Place
 from ...stand_ins import engine, usage
-from . import history, processes
+from . import processes
+
+# Starts an engine with its files in the folder, and notes what it does.
+Play = Callable[[Path, processes.Stops, Observation], None]
 
 
-def _play(case: EngineCase, place: Place, folder: Path) -> Observation:
+def _play(play: Play, place: Place, folder: Path) -> Observation:
     seen = Observation()
     stops = processes.Stops(folder, place.root)
     try:
         tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
         launches.listeners[:] = [processes.count_launch]
-        history.play(case, folder, stops, seen)
+        play(folder, stops, seen)
     except BaseException as error:
         seen.stop = stops.explain(error)
     seen.stand_ins |= usage.used
@@ -35,7 +38,7 @@ def _reap_all() -> None:
             os.wait()
 
 
-def observe(case: EngineCase, place: Place) -> Observation:
+def observe(play: Play, place: Place) -> Observation:
     if place.device != "cpu":
         raise Absent("the engine chapter runs on a CPU only", is_environment=True)
     engine.install()
@@ -45,7 +48,7 @@ def observe(case: EngineCase, place: Place) -> Observation:
         if not (host := os.fork()):
             try:
                 processes.die_with_parent()
-                result.write_bytes(pickle.dumps(_play(case, place, Path(name))))
+                result.write_bytes(pickle.dumps(_play(play, place, Path(name))))
             finally:
                 os._exit(0)
         code = os.waitstatus_to_exitcode(os.waitpid(host, 0)[1])

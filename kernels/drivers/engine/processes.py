@@ -46,7 +46,7 @@ class Stops:
     def __init__(self, folder: Path, root: Path) -> None:
         """Make it in the engine's first process."""
         Stops.current, self.host = self, os.getpid()
-        self._folder, self._root = folder, root
+        self._folder, self.root = folder, root
         # The call that was started last. None during start-up.
         self.step: int | None = None
         self._started = folder / "started"
@@ -56,16 +56,19 @@ class Stops:
 
     def _stop_for(self, error: BaseException) -> Stop:
         may_refuse = not self._started.exists()
-        return failures.stop_for(error, self._root, 0, None, may_refuse, lora_only=False)
+        return failures.stop_for(error, self.root, 0, None, may_refuse, lora_only=False)
 
-    def record(self, error: BaseException) -> None:
-        draft = self._folder / f"{os.getpid()}.draft"
-        draft.write_bytes(pickle.dumps(self._stop_for(error)))
+    def record(self, error: BaseException, may_be_about_sizes: bool = False) -> None:
+        """With `may_be_about_sizes`, as while flags are checked, any words of SGLang's own are a refusal."""
+        stop, draft = self._stop_for(error), self._folder / f"{os.getpid()}.draft"
+        if may_be_about_sizes and stop.kind == "crash" and isinstance(error, ValueError | AssertionError):
+            stop = replace(stop, kind="refused")
+        draft.write_bytes(pickle.dumps(stop))
         draft.rename(self._folder / f"{time.monotonic_ns():020}.stop")
 
     def answer_to(self, error: Exception) -> tuple[str, str]:
         """For a call that raised: its message, and its exception unless SGLang turned it down on purpose."""
-        stop = failures.stop_for(error, self._root, 0, None, may_refuse=True, lora_only=False)
+        stop = failures.stop_for(error, self.root, 0, None, may_refuse=True, lora_only=False)
         if stop.kind in ("absent", "error"):
             raise Stopped(stop)
         # The HTTP server answers these with their message, as the client's own mistake.

@@ -1,0 +1,2 @@
+def of(case, adapter): return set()
+def possible(): return set()

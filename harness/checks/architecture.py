@@ -1,0 +1,42 @@
+"""The real engine, on a small twin of any architecture, gives PEFT's logprobs or turns the adapter down."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from ...cases import launches
+from ...cases.checks import Size
+from ...cases.observations import Observation
+from ...cases.types import ArchitectureCase, Dtype
+from ...models.family import Rules
+from ..failures import Outcome
+from .shared.launches import LaunchCheck, values_in, wiring_failures
+
+MOST_RANKS = 16
+
+
+class Architecture(LaunchCheck):
+    name = "architecture"
+    whole_model = True
+
+    def rules(self, case: Any) -> Rules:
+        yield from super().rules(case)
+        yield launches.flag(case, "dtype") in get_args(Dtype), "the flags must name a dtype"
+        vocab = launches.text_config(case).get("vocab_size")
+        yield type(vocab) is int and 32 <= vocab <= 1024, "the vocabulary must have 32 to 1,024 tokens"
+
+    def sizes(self, case: ArchitectureCase, device: str) -> Iterator[Size]:
+        yield from super().sizes(case, device)
+        yield Size("ranks of an engine", launches.ranks(case), MOST_RANKS)
+        yield Size("base weights", values_in(case.checkpoint), 1 << 26)
+        yield Size("adapter values", sum(values_in(adapter.tensors) for adapter in case.adapters), 1 << 27)
+
+    def judge(self, case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
+        outcome.failures += wiring_failures(case, seen)
+        if seen.calls:
+            # Imported here because it brings in torch, transformers and PEFT.
+            from .shared.tables import judge_answers
+
+            judge_answers(case, seen, outcome)
+
+
+CHECK = Architecture()

@@ -1,0 +1,93 @@
+"""What the checks of architecture cases share."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ....cases import launch_facts, launches, wording
+from ....cases.checks import Size
+from ....cases.observations import Locus, Observation, Wrapper
+from ....cases.types import ArchitectureCase, SavedTensor
+from ....models.family import Rules
+from ....models.keys import is_elsewhere, layer_of, module_name
+from ...errors import printable
+from ...failures import WRAPPERS, Failure
+from ..base import Check
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
+
+
+def values_in(tensors: tuple[SavedTensor, ...]) -> int:
+    return sum(math.prod(tensor.shape) * max(tensor.copies, 1) for tensor in tensors)
+
+
+def _misfit(wrapper: Wrapper, ranks: int) -> Failure | None:
+    for weight, a, b in wrapper.shapes:
+        # Some releases share out the B of a layer whose outputs are summed, though the layer has them all.
+        for side, has, needs in (("A", a[-1], {weight[-1]}), ("B", b[-2], {weight[-2], weight[-2] / ranks})):
+            if has not in needs:
+                name = module_name(wrapper.name)
+                message = (
+                    f"rank {wrapper.rank}: the {side} buffer of {wrapper.name} has shape "
+                    f"{list(a if side == 'A' else b)}, and the layer's weight {list(weight)}"
+                )
+                return Failure("wrong-shape", Locus(name.rpartition(".")[2], side), message, rank=wrapper.rank)
+    return None
+
+
+def wiring_failures(case: ArchitectureCase, seen: Observation) -> Iterator[Failure]:
+    """Each wrapper is in the language model, and has buffers of its own that fit it."""
+    users: dict[tuple[int, int | None], list[str]] = defaultdict(list)
+    for wrapper in seen.wrappers:
+        sharing = users[wrapper.rank, wrapper.buffer]
+        sharing.append(wrapper.name)
+        if is_elsewhere(wrapper.name):
+            message = f"{wrapper.name} is wrapped, and is no part of the language model"
+        elif wrapper.buffer is not None and len(sharing) > 1 and layer_of(wrapper.name):
+            message = f"{wrapper.name} is wrapped with the buffers of {sharing[0]}"
+        else:
+            yield from filter(None, [_misfit(wrapper, launches.flag(case, "tp_size", 1))])
+            continue
+        yield Failure("wrong-state", WRAPPERS, f"rank {wrapper.rank}: {printable(message)}", rank=wrapper.rank)
+
+
+class LaunchCheck(Check[ArchitectureCase]):
+    live = True
+    may_lack_a_base_model = True
+    starts_engine = True
+
+    def rules(self, case: Any) -> Rules:
+        yield isinstance(case, ArchitectureCase), f"the {self.name} check takes a case of the type architecture"
+        yield _is_object(case.config), "the config must be the text of a JSON object"
+        listed = launches.parsed(case.config).get("architectures")
+        yield isinstance(listed, list) and listed, "the config must name its architecture"
+        yield all(_is_object(adapter.config) for adapter in case.adapters), "an adapter's config must be JSON"
+        yield all(_is_object(f'{{"": {value}}}') for _, value in case.flags), "a flag's value must be JSON"
+        yield case.gpu in launches.CARDS, f"the card must be one of {', '.join(launches.CARDS)}"
+        sizes = [launches.flag(case, name, 1) for name in ("tp_size", "pp_size", "ep_size", "attn_dp_size")]
+        yield all(type(size) is int and size > 0 for size in sizes), "a number of ranks is a whole number from 1"
+
+    def sizes(self, case: ArchitectureCase, device: str) -> Iterator[Size]:
+        tensors = [*case.checkpoint, *(tensor for adapter in case.adapters for tensor in adapter.tensors)]
+        yield Size("tensors", sum(max(tensor.copies, 1) for tensor in tensors), 1 << 17)
+        yield Size("adapters", len(case.adapters), 32)
+
+    def facts(self, case: ArchitectureCase, adapter: int | None) -> set[str]:
+        return launch_facts.of(case, adapter)
+
+    def possible_facts(self) -> set[str]:
+        return launch_facts.possible()
+
+    def describe(self, case: ArchitectureCase) -> Iterator[str]:
+        return wording.describe_launch(case)
+
+    def without_lora(self, case: ArchitectureCase) -> ArchitectureCase | None:
+        plain = launches.without_lora(case)
+        return None if plain == case else plain

@@ -1,0 +1,93 @@
+"""Answers SGLang's questions about the GPU as a named card would, while it makes its decisions."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ...cases.launches import CARDS, Card
+from ..bridge.features import find, replace_everywhere, sglang_modules
+from .usage import note
+
+_UTILS = ("sglang.srt.utils", "sglang.srt.utils.common", "sglang.srt.utils.device")
+_FUSION_DECISIONS = ("shared_experts_fusion_disable_reason", "determine_num_fused_shared_experts")
+
+
+def _answers(name: str, card: Card) -> dict[str, Any]:
+    major, minor = card.capability
+    return {
+        "is_cuda": True,
+        "is_cuda_alike": True,
+        "is_flashinfer_available": True,
+        "is_sm80_supported": major == 8,
+        "is_sm90_supported": major == 9,
+        "is_hopper_with_cuda_12_3": major == 9,
+        "is_sm100_supported": major == 10,
+        "is_sm100_or_sm110_supported": major in (10, 11),
+        "is_sm120_supported": major == 12,
+        "is_blackwell_supported": major >= 10,
+        "is_blackwell": major >= 10,
+        "get_device": "cuda",
+        "get_device_sm": 10 * major + minor,
+        "get_device_capability": card.capability,
+        "get_device_name": f"NVIDIA {name}",
+        "get_device_memory_capacity": card.gigabytes * 1024,
+        "get_nvgpu_memory_capacity": card.gigabytes * 1024,
+        "get_cuda_version": (13, 0),
+        "cpu_has_amx_support": False,
+    }
+
+
+@contextlib.contextmanager
+def pretending(name: str) -> Iterator[None]:
+    note("card")
+    card = CARDS[name]
+    found = ((find(question, *_UTILS), answer) for question, answer in _answers(name, card).items())
+    answering = {asked: (lambda *_, answer=answer, **__: answer) for asked, answer in found if asked}
+    major, minor = card.capability
+    properties = SimpleNamespace(major=major, minor=minor, total_memory=card.gigabytes << 30, name=name)
+    with contextlib.ExitStack() as stack:
+        replace_everywhere(answering)
+        stack.callback(replace_everywhere, {new: old for old, new in answering.items()})
+        for module in sglang_modules():
+            if "_is_cuda" in vars(module):
+                stack.enter_context(mock.patch.object(module, "_is_cuda", True))
+        stack.enter_context(mock.patch.object(torch.cuda, "get_device_capability", lambda *_: card.capability))
+        stack.enter_context(mock.patch.object(torch.cuda, "get_device_properties", lambda *_: properties))
+        yield
+
+
+def _quantization(settings: dict[str, Any] | None) -> Any:
+    """A twin's weights are plain, but whether SGLang fuses depends on the real ones' format."""
+    # Several formats cannot be set up without their packages. SGLang then decides as for plain weights.
+    with contextlib.suppress(Exception):
+        kind = find("get_quantization_config", "sglang.srt.layers.quantization")
+        return settings and kind(settings["quant_method"]).from_config(dict(settings))
+    return None
+
+
+def fuse_as_on(name: str, quantization: dict[str, Any] | None) -> None:
+    """For good: each model class that has been imported decides on shared-expert fusion as on that card."""
+
+    def on_the_card(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def decide(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(stock).bind(*args, **kwargs)
+            with pretending(name):
+                if given.arguments.get("quant_config", False) is None:
+                    given.arguments["quant_config"] = _quantization(quantization)
+                return stock(*given.args, **given.kwargs)
+
+        return decide
+
+    modules = (module for module in sglang_modules() if ".models." in module.__name__)
+    for kind in {value for module in modules for value in vars(module).values() if isinstance(value, type)}:
+        for method in set(_FUSION_DECISIONS) & vars(kind).keys():
+            stock = vars(kind)[method]
+            is_bound = isinstance(stock, classmethod | staticmethod)
+            setattr(kind, method, type(stock)(on_the_card(stock.__func__)) if is_bound else on_the_card(stock))

@@ -1,0 +1,55 @@
+"""What PEFT makes of an adapter's config."""
+
+import dataclasses
+import math
+from typing import Any
+
+import peft
+from peft.utils.other import get_pattern_key
+
+from ..family import Config
+from . import configs
+from .anatomy import Anatomy
+from .matching import Placement, Shape
+
+PREFIX = "base_model.model."
+_FIELDS = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+
+
+def unknown(config: Config) -> list[str]:
+    return sorted(name for name, value in config.items() if value and name not in _FIELDS)
+
+
+def as_object(config: Config) -> Any:
+    return peft.LoraConfig(**{name: value for name, value in config.items() if name in _FIELDS})
+
+
+def path_for_patterns(module: str, placement: Placement) -> str:
+    return placement.matrix.path if placement.form in ("whole", "folded") else module.removeprefix(PREFIX)
+
+
+def rank_and_alpha(config: Config, path: str) -> tuple[int, float]:
+    def value(pattern: str, default: str) -> Any:
+        overrides = config.get(pattern) or {}
+        return overrides.get(get_pattern_key(overrides.keys(), path), config[default])
+
+    return value("rank_pattern", "r"), value("alpha_pattern", "lora_alpha")
+
+
+def scale(config: Config, path: str) -> float:
+    rank, alpha = rank_and_alpha(config, path)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def written_by_peft(anatomy: Anatomy, asked: Config) -> tuple[Config, dict[str, Shape]]:
+    """The config and the tensors' shapes that PEFT saves, for a LoraConfig of these arguments."""
+    with configs.asking_transformers("take this adapter from PEFT"):
+        model = peft.get_peft_model(anatomy.on_meta(), as_object(asked), low_cpu_mem_usage=True)
+        state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        saved = model.peft_config["default"].to_dict()
+    config = {
+        name: sorted(value) if isinstance(value, set) else getattr(value, "value", value)
+        for name, value in saved.items()
+        if value and name != "peft_version"
+    }
+    return {"target_modules": []} | config, {key: tuple(value.shape) for key, value in state.items()}
