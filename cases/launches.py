@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..models.family import Config
 from ..models.keys import keys_of
-from . import noise
+from . import images, noise
 from .types import ArchitectureCase, SavedAdapter, SavedTensor
 
 PROMPTS = 3
@@ -145,7 +145,8 @@ def prompts(case: ArchitectureCase, asker: int | None) -> list[list[int]]:
     ordinary = [token for token in range(4, text["vocab_size"] * 3 // 4) if token not in special]
     length = SCORED + 1 + (asker is not None and asker % 2)
     drawn = noise.bits(case.seed, f"prompts/{asker}", (PROMPTS, length)) % len(ordinary)
-    return [[ordinary[position] for position in row] for row in drawn]
+    image = images.tokens(parsed(case.config)) if case.image else []
+    return [[*image, *(ordinary[position] for position in row)] for row in drawn]
 
 
 def calls(case: ArchitectureCase) -> list[tuple[int | None, list[int] | None]]:

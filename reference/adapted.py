@@ -50,7 +50,7 @@ def base_model(case: ArchitectureCase) -> Any:
 
 class Adapted:
     def __init__(self, case: ArchitectureCase, index: int | None) -> None:
-        self.model = self._plain = base_model(case)
+        self.model = self.plain = base_model(case)
         # By the module as the adapter's keys name it, for any expert.
         self.updates: dict[str, list[Update]] = defaultdict(list)
         if index is None:
@@ -71,7 +71,7 @@ class Adapted:
                     self._merge(module, placement, a, b)
 
     def _peft_config(self, paths: list[str]) -> Config:
-        parameters = dict(self._plain.named_parameters())
+        parameters = dict(self.plain.named_parameters())
         modules = "|".join(re.escape(path) for path in paths if path not in parameters)
         return {name: value for name, value in self._config.items() if name not in _CHOICES} | {
             "target_modules": modules or [],
@@ -84,10 +84,10 @@ class Adapted:
             return
         torch.manual_seed(0)
         config = settings.as_object(self._peft_config([placement.matrix.path for _, placement, _, _ in found]))
-        self.model = peft.get_peft_model(self._plain, config).eval()
+        self.model = peft.get_peft_model(self.plain, config).eval()
         layers = {
             ".".join(filter(None, (name.replace(".base_layer", ""), getattr(layer, "parameter_name", "")))): layer
-            for name, layer in self._plain.named_modules()
+            for name, layer in self.plain.named_modules()
             if isinstance(layer, LoraLayer)
         }
         for module, placement, a, b in found:
@@ -103,7 +103,7 @@ class Adapted:
     def _weight(self, path: str) -> torch.Tensor:
         """With a row for each output."""
         owner, _, name = path.rpartition(".")
-        parent = self._plain.get_submodule(owner)
+        parent = self.plain.get_submodule(owner)
         parent = parent.get_base_layer() if isinstance(parent, LoraLayer) else parent
         found = getattr(parent, name)
         if isinstance(found, torch.nn.Module):

@@ -4,13 +4,14 @@ No formula bounds an unknown model. So the model also runs with noise of the dty
 """
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..cases import launches
+from ..cases import images, launches
 from ..cases.noise import Floats
 from ..cases.types import ArchitectureCase
 from ..models.derived import configs
@@ -35,15 +36,26 @@ class Scores:
     def __init__(self, case: ArchitectureCase, asker: int | None, sequences: list[list[int]]) -> None:
         torch.set_num_threads(1)
         self._adapted, self._ids = Adapted(case, asker), torch.tensor(sequences)
+        config = launches.parsed(case.config)
+        self._image = images.inputs(config, case.seed) if case.image else {}
+        self._image_token = images.token(config)
         self.modules = list(self._adapted.updates)
         self.expected = self._table(1)[0]
         with self._noisy(_ROUNDINGS * _UNIT[launches.flag(case, "dtype")]):
             self.bounds: Floats = distance(self._table(_NOISY_RUNS), self.expected).max(axis=0) + _LOG_SOFTMAX
 
+    def _inputs(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        offered = {name: torch.cat([torch.tensor(values)] * len(ids)) for name, values in self._image.items()}
+        if offered:
+            offered["mm_token_type_ids"] = (ids == self._image_token).long()
+        taken = inspect.signature(self._adapted.plain.forward).parameters
+        shown = {name: values for name, values in offered.items() if name in taken}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **shown}
+
     def _table(self, runs: int) -> Floats:
         ids = self._ids[:, :-1].repeat(runs, 1)
         with configs.asking_transformers("run the twin"), torch.no_grad():
-            logits = self._adapted.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+            logits = self._adapted.model(**self._inputs(ids), use_cache=False).logits
         scored = logits[:, -(launches.SCORED + launches.NEW_TOKENS) :].double().log_softmax(-1)
         table: Floats = scored.unflatten(0, (runs, -1)).numpy()
         return table

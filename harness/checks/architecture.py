@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from ...cases import launches
+from ...cases import images, launches
 from ...cases.checks import Size
 from ...cases.observations import Observation
 from ...cases.types import ArchitectureCase, Dtype
@@ -21,6 +21,7 @@ class Architecture(LaunchCheck):
     def rules(self, case: Any) -> Rules:
         yield from super().rules(case)
         yield launches.flag(case, "dtype") in get_args(Dtype), "the flags must name a dtype"
+        yield not case.image or images.can_show(launches.parsed(case.config)), "this model takes no image"
         vocab = launches.text_config(case).get("vocab_size")
         yield type(vocab) is int and 32 <= vocab <= 1024, "the vocabulary must have 32 to 1,024 tokens"
 

@@ -6,6 +6,7 @@ import math
 import re
 from typing import Any
 
+from ...cases import images
 from ..family import Config
 from .configs import text_of
 
@@ -166,6 +167,13 @@ def narrowed(config: Config, ranks: int) -> Config:
     for owner, key, value in outside:
         if owner[key] == value and value in widths and not _OF_A_HEAD.fullmatch(key):
             owner[key] = widths[value]
+    if images.can_show(config):
+        tower = config["vision_config"]
+        for owner, key, value in _fields(config):
+            if key == "image_size" and type(value) is int:
+                owner[key] = tower["patch_size"] * images.patches_a_side(config)
+            elif key in ("mm_tokens_per_image", "image_seq_length"):
+                owner[key] = 1
     _rewrite(config, _VOCAB, dict.fromkeys(_values(config, _VOCAB), VOCAB))
     beyond = [token for token in special_tokens(config) if token >= VOCAB]
     free = (token for token in reversed(range(VOCAB)) if token not in special_tokens(config))

@@ -49,7 +49,6 @@ class _Client:
             return_logprob=True,
             logprob_start_len=len(ids) - launches.SCORED - 1,
             token_ids_logprob=list(range(launches.text_config(self._case)["vocab_size"])),
-            **({"image_data": [str(step)]} if self._case.image else {}),
         )
         details = (await anext(self._engine.tokenizer_manager.generate_request(request, None)))["meta_info"]
         table = _table(details.get("input_token_ids_logprobs")) + _table(details.get("output_token_ids_logprobs"))
