@@ -422,7 +422,7 @@ class SavedTensor(Frozen, frozen=True):
     # noise: of either sign. scale: around 1. router: sends each token to one of two blocks of experts.
     fill: Literal["noise", "scale", "router", "constant"] = "noise"
     # About the standard deviation, the constant, or a router's experts for each token.
-    size: Annotated[float, Meta(ge=0, le=1 << 20)] = 1.0
+    size: Annotated[float, Meta(ge=-(1 << 20), le=1 << 20)] = 1.0
     # It stands for this many tensors, with an expert's number in place of the key's "{}".
     copies: Index = 0
 

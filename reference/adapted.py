@@ -17,7 +17,7 @@ from ..cases.types import ArchitectureCase
 from ..models.derived import anatomy, configs, settings
 from ..models.derived.matching import Matcher, Placement
 from ..models.family import Config
-from ..models.keys import expert_of, for_any_expert, pairs_among
+from ..models.keys import expert_of, for_any_expert, is_elsewhere, pairs_among
 from ..models.published import CannotBuild
 
 # Subtracting the second from the first takes a module's update out again.
@@ -43,7 +43,7 @@ def base_model(case: ArchitectureCase) -> Any:
             experts_implementation="eager",
             output_loading_info=True,
         )
-    if missing := sorted(loading["missing_keys"]):
+    if missing := sorted(key for key in loading["missing_keys"] if case.image or not is_elsewhere(key)):
         raise CannotBuild(f"transformers finds no {missing[0]} in the twin's checkpoint")
     return model.eval()
 

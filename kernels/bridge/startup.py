@@ -35,6 +35,7 @@ from . import adapters, bytecode, requirements
 from .features import MovedSeam, find_module
 
 _MANAGER = "sglang.srt.lora.lora_manager"
+_RUNNER = "sglang.srt.model_executor.model_runner"
 _MOE_KERNEL_HOMES = ("sglang.kernels.ops.lora.moe", "sglang.kernels.ops.moe", "sglang.srt.lora.triton_ops")
 # SGLang imports these on first use. Done once here, every forked rank inherits them.
 _IMPORTED_LATE = (
@@ -43,7 +44,6 @@ _IMPORTED_LATE = (
     "sglang.srt.lora.backend.chunked_backend",
     "sglang.srt.lora.backend.torch_backend",
     "sglang.srt.managers.schedule_batch",
-    "sglang.srt.model_executor.model_runner",
     "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
     "sglang.srt.layers.moe.fused_moe_triton.moe_align_block_size",
     "torch.testing._internal.distributed.fake_pg",
@@ -121,6 +121,9 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         cpu.prepare_torch()
     try:
         importlib.import_module("sglang")
+        # As a server does. Some commits have a cycle of imports that only this order gets through.
+        with contextlib.suppress(Exception):
+            find_module(_RUNNER)
         manager = find_module(_MANAGER)
     except BaseException as error:
         raise CannotImport(requirements.explained(error, root)) from error

@@ -1,11 +1,84 @@
 """What the engine needs on a CPU for models beyond the described families."""
 
+import contextlib
+from typing import Any
+
+import torch
+from triton.runtime.autotuner import Autotuner
+
 from ...cases import launches
 from ...cases.types import ArchitectureCase
+from ..bridge.features import find, find_module, need, replace_everywhere, sglang_modules
+from ..interpreter import loops
 from . import cards, images
+from .usage import note
+
+# Several models accept no attention backend that runs on a CPU, and all accept this one.
+_ACCEPTED = "fa3"
+_CONVOLUTIONS = ("sglang.kernels.ops.mamba.causal_conv1d_triton", "sglang.srt.layers.attention.mamba.causal_conv1d_triton")
+
+
+def attention_backend(case: ArchitectureCase) -> str:
+    # Latent attention hands its queries over in another form to a backend of that name.
+    return "torch_native" if launches.text_config(case).get("kv_lora_rank") else _ACCEPTED
+
+
+def _attend_in_torch() -> None:
+    """SGLang's own torch backend, under that name. It knows no sinks, and a twin's have no weight."""
+    note("torch-attention")
+    backends = need("ATTENTION_BACKENDS", "sglang.srt.layers.attention.attention_registry")
+    backends[_ACCEPTED] = backends["torch_native"]
+    kind = need("TorchNativeAttnBackend", "sglang.srt.layers.attention.torch_native_backend")
+
+    def without_sinks(stock: Any) -> Any:
+        return lambda *args, sinks=None, **kwargs: stock(*args, **kwargs)
+
+    kind.forward_extend, kind.forward_decode = map(without_sinks, (kind.forward_extend, kind.forward_decode))
+    replace_everywhere({need("support_triton", "sglang.srt.utils", "sglang.srt.utils.common"): lambda _: False})
+
+
+def _interpret_state_kernels() -> None:
+    """State-space layers run on SGLang's Triton kernels, each with the first tiles that it would have timed."""
+    Autotuner._bench = lambda *_, **__: [0.0] * 3
+    loops.for_plain_ranges_too()
+    vars(torch.cpu)["device"] = contextlib.nullcontext
+    home = find_module(*_CONVOLUTIONS)
+    for module in sglang_modules():
+        if home and module.__name__.endswith("attention.mamba.mamba"):
+            for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+                vars(module).update(dict.fromkeys((name, f"{name}_triton"), getattr(home, name)))
+
+
+def _compute_as_cuda_does() -> None:
+    """Models rely on two things that the CPU's code lacks: rotation in place, and a product in a wider dtype."""
+    rotary = need("RotaryEmbedding", "sglang.srt.layers.rotary_embedding")
+    rotate, multiply = rotary.forward_native, torch.mm
+
+    def in_place(module: Any, positions: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+        rotated = rotate(module, positions, query, key, *args, **kwargs)
+        return query.copy_(rotated[0]), key.copy_(rotated[1])
+
+    def widening(left: Any, right: Any, out_dtype: Any = None, **kwargs: Any) -> Any:
+        return multiply(left.to(out_dtype or left.dtype), right.to(out_dtype or right.dtype), **kwargs)
+
+    rotary.forward_native, vars(torch)["mm"] = in_place, widening
+
+
+def _attend_to_every_token(case: ArchitectureCase) -> None:
+    """A sparse attention's indexer picks all tokens of so short a prompt. Its kernels need a GPU."""
+    is_sparse = find("is_deepseek_dsa", "sglang.srt.configs.model_config") or find(
+        "is_deepseek_nsa", "sglang.srt.configs.model_config"
+    )
+    if is_sparse and launches.text_config(case).get("index_topk"):
+        note("no-indexer")
+        replace_everywhere({is_sparse: lambda _: False})
 
 
 def install(case: ArchitectureCase) -> None:
     """For good, in an engine's first process, once the model's class has been imported."""
     images.install(case)
+    _attend_in_torch()
+    _interpret_state_kernels()
+    _compute_as_cuda_does()
+    _attend_to_every_token(case)
     cards.fuse_as_on(case.gpu, launches.text_config(case).get("quantization_config"))

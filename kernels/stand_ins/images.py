@@ -1,5 +1,6 @@
 """In place of a model's image processor, which needs the model's own files. The tower itself is real."""
 
+import hashlib
 import inspect
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from ...cases import images, launches
 from ...cases.types import ArchitectureCase
 from ..bridge.features import find, find_module, need
+from .packages import supplied
 from .usage import note
 
-_BATCH = "sglang.srt.managers.schedule_batch"
+_TYPES = ("sglang.srt.managers.req_types", "sglang.srt.multimodal.modality", "sglang.srt.managers.schedule_batch")
 _MANAGER = "sglang.srt.managers.tokenizer_manager"
 _SET_UP = ("import_processors", "get_mm_processor", "get_processor_wrapper", "_get_processor_wrapper")
 
@@ -20,8 +22,8 @@ def _processed(case: ArchitectureCase, ids: list[int]) -> Any:
     config = launches.parsed(case.config)
     inputs = {name: torch.tensor(values) for name, values in images.inputs(config, case.seed).items()}
     token, (start, end) = images.token(config), images.bounds(config)
-    item = need("MultimodalDataItem", _BATCH)(
-        modality=need("Modality", _BATCH).IMAGE,
+    item = need("MultimodalDataItem", *_TYPES)(
+        modality=need("Modality", *_TYPES).IMAGE,
         offsets=[(ids.index(token or 0),) * 2],
         feature=inputs.pop("pixel_values"),
         model_specific_data=inputs,
@@ -31,13 +33,14 @@ def _processed(case: ArchitectureCase, ids: list[int]) -> Any:
         # An image of one token has the same place on all three axes.
         fields["mrope_positions"] = torch.arange(len(ids)).repeat(3, 1)
         fields["mrope_position_delta"] = torch.zeros(1, 1, dtype=torch.long)
-    return (find("MultimodalProcessorOutput", _BATCH) or dict)(**fields)
+    return (find("MultimodalProcessorOutput", *_TYPES) or dict)(**fields)
 
 
 def install(case: ArchitectureCase) -> None:
     for module in (find_module(_MANAGER), find_module("sglang.srt.managers.scheduler")):
         for name in set(_SET_UP) & vars(module).keys():
             setattr(module, name, lambda *_, **__: None)
+    supplied["blake3.blake3"] = lambda data=b"", **_: hashlib.blake2s(data)
     manager = need("TokenizerManager", _MANAGER)
     stock = manager._create_tokenized_object
 

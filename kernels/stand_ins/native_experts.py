@@ -1,5 +1,6 @@
-"""A MoE layer that no adapter targets runs on SGLang's torch path here. This fills that path's two gaps."""
+"""A MoE layer that no adapter targets runs on SGLang's torch path here. This fills that path's gaps."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -22,14 +23,18 @@ def install() -> None:
     def forward(layer: Any, x: Any, routes: Any, config: Any) -> Any:
         note("native-experts")
         run = _squared_relu_experts if config.activation == "relu2" else stock
+        on_input = config.apply_router_weight_on_input
+        config = dataclasses.replace(config, apply_router_weight_on_input=False)
+
+        def routed(ids: Any, weights: Any) -> Any:
+            inputs, weights = ((x * weights).to(x.dtype), torch.ones_like(weights)) if on_input else (x, weights)
+            return run(layer, inputs, routes._replace(topk_ids=ids, topk_weights=weights), config)
+
         # The torch path knows no expert -1, so such a route goes to expert 0 with no weight.
         local = routes.topk_ids >= 0
         columns = zip(
             (routes.topk_ids * local).split(1, 1), (routes.topk_weights * local).split(1, 1), strict=True
         )
-        return sum(
-            run(layer, x, routes._replace(topk_ids=ids, topk_weights=weights), config)
-            for ids, weights in columns
-        )
+        return sum(routed(ids, weights) for ids, weights in columns)
 
     replace_everywhere({stock: forward})

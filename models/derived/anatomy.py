@@ -17,6 +17,8 @@ from ..keys import is_elsewhere, layer_of, with_copies
 from . import configs, shrinking
 
 _ROUTER = re.compile(r"(.*\.)?(gate|router)(\.(layer|proj|classifier|wg))?\.weight")
+# They would change a router's picks. SGLang also leaves out the bias of some models' LM head.
+_LEFT_AT_ZERO = re.compile(r"correction_bias|expert_bias|(router|lm_head)\.bias")
 _TOP_K = re.compile(r"num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k")
 
 
@@ -91,13 +93,16 @@ class Anatomy:
         shape = tuple(value.shape)
         text = configs.text_of(self.config)
         picks = next((v for k, v in text.items() if _TOP_K.fullmatch(k) and type(v) is int), 0)
-        if not value.is_floating_point() or re.search("correction_bias|expert_bias|router.bias", key):
+        if not value.is_floating_point() or _LEFT_AT_ZERO.search(key):
             return SavedTensor(key, shape, "constant", 0)
         if picks and len(shape) == 2 and _ROUTER.fullmatch(key):
             return SavedTensor(key, shape, "router", picks)
         if bound := re.search(r"_(min|max)$", key):
             return SavedTensor(key, shape, "constant", 0 if bound[1] == "min" else 64)
-        if key.endswith(("bias", "A_log", "sinks")):
+        if key.endswith("sinks"):
+            # They then draw no attention, and SGLang's backend for the CPU has none.
+            return SavedTensor(key, shape, "constant", -1024)
+        if key.endswith(("bias", "A_log")):
             return SavedTensor(key, shape, "noise", 0.25)
         if len(shape) < 2 or "norm" in key.rpartition(".")[0].rpartition(".")[2]:
             return SavedTensor(key, shape, "scale")
@@ -114,7 +119,17 @@ class Anatomy:
         with configs.asking_transformers("save the model"):
             state = modeling_utils.remove_tied_weights_from_state_dict(self._model.state_dict(), self._model)
             state = core_model_loading.revert_weight_conversion(self._model, state)
+        published = configs.corrections("checkpoint", self.config.get("model_type"))
+        for old, new in published.get("renamed", {}).items():
+            state = {re.sub(old, new, key): value for key, value in state.items()}
+        if turned := published.get("transposed"):
+            state |= {key: value.mT for key, value in state.items() if re.search(turned, key)}
         return tuple(with_copies(self._saved(key, value) for key, value in state.items()))
+
+    @property
+    def without_towers(self) -> tuple[SavedTensor, ...]:
+        """The checkpoint, as far as a prompt of text needs it."""
+        return tuple(tensor for tensor in self.checkpoint if not is_elsewhere(tensor.key))
 
 
 @functools.lru_cache(maxsize=8)

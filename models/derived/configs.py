@@ -94,7 +94,7 @@ def _merged(lower: Config, upper: Config) -> Config:
     return lower | upper | {key: _merged(lower[key], upper[key]) for key in both}
 
 
-def _corrections(table: str, kind: object) -> Config:
+def corrections(table: str, kind: object) -> Config:
     rows = [row for row in _CORRECTIONS[table] if kind in row["for"]]
     return functools.reduce(_merged, (copy.deepcopy(row["set"]) for row in rows), {})
 
@@ -110,24 +110,27 @@ def _without_code(config: Config) -> Config:
 def completed(given: Config) -> Config:
     """With every default written out, since SGLang has config classes and defaults of its own."""
     given = _without_code(given) | {"architectures": [architecture_of(given)]}
+    given = _merged(corrections("sections", model_class(architecture_of(given)).config_class.model_type), given)
     written = _without_code(json.loads(json.dumps(as_object(given).to_dict(), default=str)))
     config = _merged(_merged(written, given), {"model_type": given.get("model_type") or written["model_type"]})
-    text = text_of(config)
-    for name, value in _corrections("missing", text.get("model_type")).items():
-        if text.get(name) is None:
-            text[name] = text.get(value[1:]) if isinstance(value, str) and value[0] == "=" else value
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for name, value in corrections("missing", section.get("model_type")).items():
+            if section.get(name) is None:
+                section[name] = section.get(value[1:]) if str(value).startswith("=") else value
     return config
 
 
 def default(architecture: str) -> Config:
     """transformers' defaults, which are mostly those of a published model."""
     kind = model_class(architecture).config_class.model_type
-    return completed(_corrections("default", kind) | {"architectures": [architecture]})
+    return completed(corrections("default", kind) | {"architectures": [architecture]})
 
 
 def for_twin(config: Config) -> Config:
     """Without what keeps the two base models from agreeing, and that has no bearing on LoRA."""
     config = copy.deepcopy(config)
     text = text_of(config)
-    text.update(_corrections("twin", text.get("model_type")))
+    text.update(corrections("twin", text.get("model_type")))
+    # Triton's interpreter cannot run SGLang's kernel for these.
+    text.update({name: None for name in text if name.endswith("logit_softcapping") and text[name]})
     return config

@@ -12,10 +12,11 @@ from .configs import text_of
 
 VOCAB = 256
 _HEAD_SIZE = 8
-_TOWER_DEPTH = 2
+# Some language models take features from three of a tower's layers.
+_TOWER_DEPTH = 3
 _LONGEST_CONTEXT = 1 << 15
 
-_DEPTH = re.compile(r"num_hidden_layers|num_layers|n_layers?|depth")
+_DEPTH = re.compile(r"(vt_)?num_hidden_layers|num_layers|n_layers?|depth")
 _HIDDEN = re.compile(r"hidden_size|n_embd|d_model|embed_dim")
 _HEADS = re.compile(r"num_attention_heads|num_heads|n_heads?")
 _LAYER_NUMBERS = re.compile(r".*(_layers|_idxs|_indices|_indexes)")
@@ -24,11 +25,12 @@ _VOCAB = re.compile(r"(unpadded_)?vocab_size(_per_layer_input)?")
 # These shrink by one factor, so that their ratios stay.
 _OF_A_HEAD = re.compile(r"(?!mamba|linear|index).*head_dim|rotary_dim|query_pre_attn_scalar")
 # These keep their order and their equalities.
-_INNER = re.compile(r".*(intermediate_size|ffn_hidden_size|ffn_dim|expert_dim|n_inner|ff_dim)(_mlp)?")
+_INNER = re.compile(r".*(intermediate_size|ffn_hidden_size|ffn_dim|expert_dim|n_inner|ff_dim)(_mlp)?|projector_\w+_(dim|size)")
 _SMALL = re.compile(
     r".*_lora_rank|.*state_size|mamba_d_state|(mamba|linear|index).*head_dim|moe_latent_size|time_step_rank"
     r"|laurel_rank|hidden_size_per_layer_input|(mamba_)?chunk_size"
 )
+_STATE_HEADS = (("linear_num_key_heads", "linear_num_value_heads"), ("n_groups", "mamba_num_heads"))
 # These follow the hidden size that they equal.
 _LIKE_HIDDEN = re.compile(r".*(hidden_size|_dim)|d_model")
 
@@ -38,7 +40,7 @@ def _field(config: Config, pattern: re.Pattern[str]) -> int | None:
 
 
 def depth_of(config: Config) -> int:
-    return _field(text_of(config), _DEPTH) or 1
+    return _field(text_of(config), _DEPTH) or len(text_of(config).get("layers_block_type") or "-")
 
 
 def per_layer_settings(config: Config) -> list[tuple[str, ...]]:
@@ -53,10 +55,12 @@ def per_layer_settings(config: Config) -> list[tuple[str, ...]]:
 
 
 def _cut(section: Config, depth: int) -> None:
-    before = _field(section, _DEPTH) or depth
+    before = depth_of(section)
     for key, value in section.items():
         is_pattern = isinstance(value, str) and key.endswith("_pattern") and len(value) == before
-        if _DEPTH.fullmatch(key) and type(value) is int:
+        if key == "deepstack_visual_indexes":
+            section[key] = list(range(len(value)))
+        elif _DEPTH.fullmatch(key) and type(value) is int:
             section[key] = min(value, depth)
         elif key == "per_layer_config" and isinstance(value, dict):
             section[key] = {layer: own for layer, own in value.items() if int(layer) < depth}
@@ -64,7 +68,7 @@ def _cut(section: Config, depth: int) -> None:
             numbers = _LAYER_NUMBERS.fullmatch(key) and len(set(value)) == len(value)
             section[key] = [n for n in value if n < depth] if numbers else value[:depth]
         elif isinstance(value, list) and _LAYER_NUMBERS.fullmatch(key):
-            section[key] = [number for number in value if number < depth] or ([0] if "vis" in key else [])
+            section[key] = [number for number in value if number < depth]
 
 
 def _towers(config: Config) -> list[Config]:
@@ -120,6 +124,15 @@ def _fit_rotation(section: Config, factor: float) -> None:
             owner[key] = [round(sum(value) * factor) - sum(rest), *rest]
 
 
+def _fewer_state_heads(section: Config, ranks: int) -> None:
+    """The interpreter takes them one by one. Each rank keeps whole groups, with up to two heads in each."""
+    for groups, heads in _STATE_HEADS:
+        if section.get(groups) and section.get(heads):
+            kept = math.gcd(section[groups], max(ranks, 2))
+            section[heads] = math.lcm(kept * min(2, section[heads] // section[groups]), math.gcd(section[heads], ranks))
+            section.update({key: kept for key in section if key.endswith(groups)})
+
+
 def _narrow_hidden(hidden: int, heads: int) -> int:
     step = math.lcm(heads, 16) if hidden % heads == 0 and heads > 1 else 64
     return next(width for width in itertools.count(step, step) if width >= 32)
@@ -143,9 +156,11 @@ def _narrow(section: Config, ranks: int) -> tuple[int, int]:
     follow = [(o, k) for o, k in follow if not (_INNER.fullmatch(k) or _OF_A_HEAD.fullmatch(k))]
     _rewrite(section, _OF_A_HEAD, scaled)
     _fit_rotation(section, factor)
+    # No matrix is square, so that a transposed one does not fit.
     unit = max(16, 8 * ranks)
-    inner = _values(section, _INNER)
-    _rewrite(section, _INNER, {n: unit * (place + 1) for place, n in enumerate(inner)})
+    widths = (width for width in itertools.count(unit, unit) if narrow not in (width, 2 * width))
+    _rewrite(section, _INNER, dict(zip(_values(section, _INNER), widths, strict=False)))
+    _fewer_state_heads(section, ranks)
     _rewrite(section, _SMALL, {n: min(n, 16) for n in _values(section, _SMALL)})
     for owner, key in (*follow, *((section, key) for key in section if section[key] == hidden and _HIDDEN.fullmatch(key))):
         owner[key] = narrow
@@ -170,7 +185,9 @@ def narrowed(config: Config, ranks: int) -> Config:
     if images.can_show(config):
         tower = config["vision_config"]
         for owner, key, value in _fields(config):
-            if key == "image_size" and type(value) is int:
+            if key in ("out_hidden_size", "text_hidden_size"):
+                owner[key] = _field(text, _HIDDEN)
+            elif key == "image_size" and type(value) is int:
                 owner[key] = tower["patch_size"] * images.patches_a_side(config)
             elif key in ("mm_tokens_per_image", "image_seq_length"):
                 owner[key] = 1

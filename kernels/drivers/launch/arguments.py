@@ -11,7 +11,7 @@ from ....cases.adapter_files import adapter_name
 from ....cases.types import ArchitectureCase
 from ...bridge import runtime, server_flags
 from ...bridge.features import Absent, find, need
-from ...stand_ins import cards
+from ...stand_ins import any_model, cards
 from ..engine.processes import Stopped, Stops
 from . import files
 
@@ -67,7 +67,7 @@ def on_a_cpu(case: ArchitectureCase, folder: Path, decided: dict[str, Any]) -> d
     wanted = {
         "model_path": files.write_model(case, folder),
         "device": "cpu",
-        "attention_backend": "torch_native",
+        "attention_backend": any_model.attention_backend(case),
         "skip_tokenizer_init": True,
         "random_seed": 0,
         "log_level": "error",

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,8 +24,15 @@ _CAPTURE_MODE = (
 )
 
 
-def capture_mode() -> Any:
-    return need("model_capture_mode", *_CAPTURE_MODE)()
+@contextlib.contextmanager
+def capture_mode() -> Iterator[None]:
+    """Some releases stay in it after an exception. A server then ends, but a worker goes on to the next case."""
+    mode = need("model_capture_mode", *_CAPTURE_MODE)()
+    mode.__enter__()
+    try:
+        yield
+    finally:
+        mode.__exit__(None, None, None)
 
 
 def padded(server: Server, batch: Batch) -> Batch | None:
