@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..models.registry import family_of, sites
 from ..models.sites import Site
-from . import engine_controls
+from . import engine_controls, launch_controls
 from .adapter_files import key_of
 from .facts import OF_ADAPTERS, UNPLACED, holds
 from .limits import excess
@@ -17,6 +17,7 @@ from .sites import targeted_sites
 from .types import (
     Adapter,
     AlignmentCase,
+    ArchitectureCase,
     Batch,
     Case,
     Layout,
@@ -241,9 +242,16 @@ CONTROLS: dict[str, Edit] = {
 }
 
 
+def has_a_control(condition: str) -> bool:
+    return condition in CONTROLS or condition in launch_controls.CONTROLS
+
+
 def without(case: Case, condition: str) -> Case | None:
     """The case with the condition made false, or None if no case that can be run comes of that."""
     if not holds(condition, case):
         return case
-    controlled = CONTROLS[condition](case)
+    edits = launch_controls.CONTROLS if isinstance(case, ArchitectureCase) else CONTROLS
+    if condition not in edits:
+        return None
+    controlled = edits[condition](case)
     return None if problem(controlled) or excess(controlled) or holds(condition, controlled) else controlled

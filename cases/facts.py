@@ -7,6 +7,7 @@ from typing import get_args
 
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .checks import kinds
+from .launch_facts import ARCHITECTURE
 from .sites import targeted_sites
 from .types import (
     Adapter,
@@ -223,7 +224,7 @@ def all_facts() -> frozenset[str]:
 
 
 def is_fact(text: str) -> bool:
-    return text in all_facts()
+    return text in all_facts() or text.startswith(ARCHITECTURE)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 from ..models.registry import family_of
 from .facts import OF_ADAPTERS, facts
 from .sites import targeted_sites
-from .types import Case, ServingCase
+from .types import ArchitectureCase, Case, ServingCase
 
 # Adapters in these forms are ordinary. In any other, a refusal is a right answer.
 _ORDINARY = {
@@ -23,6 +23,8 @@ _ODD_SERVERS = {"weight-update", "far-slot", "fused-shared-expert", "odd-max-ran
 
 def oddities(case: Case) -> set[str]:
     """Each reason that a release might have to decline the case."""
+    if isinstance(case, ArchitectureCase):
+        return {"any architecture"}
     if not isinstance(case, ServingCase):
         return set()
     holding, server, layout, family = facts(case), case.server, case.layout, family_of(case.model)

@@ -15,7 +15,9 @@ from msgspec.structs import replace
 from ..models.family import MOE
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .sites import targeted_sites
+from . import launch_controls
 from .types import (
+    ArchitectureCase,
     Adapter,
     Batch,
     Case,
@@ -231,6 +233,9 @@ def _engine_leaps(case: EngineCase) -> Iterator[tuple[object, EngineCase]]:
 
 
 def _candidates(case: Case) -> Iterator[tuple[object, Case]]:
+    if isinstance(case, ArchitectureCase):
+        yield from launch_controls.simpler(case)
+        return
     if isinstance(case, EngineCase):
         yield from ((edit, _fitted(leap)) for edit, leap in _engine_leaps(case))
     elif isinstance(case, ServingCase):

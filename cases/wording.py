@@ -1,14 +1,18 @@
 """A case in plain terms."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec.structs import fields
 
+from ..models.keys import module_name
+from . import launches
 from .adapter_files import adapter_name
 from .types import (
     Abort,
+    ArchitectureCase,
     Batch,
     Case,
     Control,
@@ -25,6 +29,10 @@ from .types import (
 )
 
 _MOST_LISTED = 8
+_TELLING_SETTINGS = (
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    *("alora_invocation_tokens", "layer_replication"),
+)
 
 
 def whose(adapter: int | None) -> str:
@@ -122,3 +130,14 @@ def describe_engine(case: EngineCase) -> Iterator[str]:
 
 def describe(case: Case) -> list[str]:
     return list(case.kind.describe(case))
+
+
+def describe_launch(case: ArchitectureCase) -> Iterator[str]:
+    size = f"at its true widths on an {case.gpu}" if case.kind.allocates_only else "as a small twin"
+    yield f"{launches.architecture(case)} {size}" + (", with an image" if case.image else "")
+    yield "server: " + " ".join(name if value == "true" else f"{name}={_text(json.loads(value))}" for name, value in case.flags)
+    for index, adapter in enumerate(case.adapters):
+        config = launches.parsed(adapter.config)
+        shown = " ".join(f"{name}={config[name]}" for name in _TELLING_SETTINGS if config.get(name))
+        names = sorted({module_name(tensor.key) for tensor in adapter.tensors})
+        yield f"{whose(index)}, loaded {adapter.loaded}: {shown} on {listed(names)}"

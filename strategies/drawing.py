@@ -9,6 +9,7 @@ from unittest import mock
 import hypothesis
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 
+from ..cases.recipes import Recipe
 from ..cases.types import Case
 
 # Hypothesis remembers every example of a run. Short runs keep memory flat.
@@ -57,13 +58,13 @@ class Drawer:
     def __init__(self, name: str, seed: int) -> None:
         self._name, self._seed = name, seed
         self._seen: set[int] = set()
-        self._round: list[Case] = []
-        self._opening: list[Case] = []
+        self._round: list[Case | Recipe] = []
+        self._opening: list[Case | Recipe] = []
         self._wanted = 0
         # The seed of the current round.
         self.seed = 0
 
-    def offer(self, case: Case) -> None:
+    def offer(self, case: Case | Recipe) -> None:
         if len(self._opening) < _OPENING:
             self._opening.append(case)
         elif hash(case) not in self._seen:
@@ -72,7 +73,7 @@ class Drawer:
         if len(self._round) >= self._wanted:
             raise _Enough
 
-    def rounds(self, generate: Callable[[], object], total: int | None) -> Iterator[list[Case]]:
+    def rounds(self, generate: Callable[[], object], total: int | None) -> Iterator[list[Case | Recipe]]:
         """`generate` runs the test with `self.seed`, and the test calls `offer`."""
         number = 0
         while total is None or len(self._seen) < total:

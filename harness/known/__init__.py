@@ -9,11 +9,11 @@ from typing import Literal
 import msgspec
 from packaging.version import Version
 
-from ...cases import files
-from ...cases.controls import CONTROLS
+from ...cases import files, launch_controls, launches
+from ...cases.controls import has_a_control, without
 from ...cases.facts import all_facts, holds, is_fact
 from ...cases.inputs import BadInput, read_toml
-from ...cases.types import Case, Frozen, ServingCase
+from ...cases.types import ArchitectureCase, Case, Frozen, ServingCase
 from ..failures import LOGPROBS, Failure, Kind
 from ..targets import as_release
 
@@ -51,6 +51,13 @@ class Cause(Frozen, frozen=True):
     function: str
 
 
+class Modules(Frozen, frozen=True):
+    """Regular expressions for whole names: an architecture's class, and the last part of a module's path."""
+
+    architectures: str
+    names: str
+
+
 class Entry(Frozen, frozen=True):
     id: str
     summary: str
@@ -69,6 +76,28 @@ class Entry(Frozen, frozen=True):
     control: str | None = None
     cause: Cause | None = None
     effect: Effect | None = None
+    # The fault is in how these models' modules are wired. Its control is then to leave those modules out.
+    modules: tuple[Modules, ...] = ()
+
+    @property
+    def has_a_control(self) -> bool:
+        return bool(self.control or self.modules)
+
+    def _miswired(self, case: Case) -> str | None:
+        """The entry's names of modules, if the case has any of them."""
+        if not isinstance(case, ArchitectureCase):
+            return None
+        own = (row for row in self.modules if re.fullmatch(row.architectures, launches.architecture(case)))
+        names = "|".join(row.names for row in own)
+        return names if names and launch_controls.has_modules(case, names) else None
+
+    def without_its_cause(self, case: Case) -> Case | None:
+        """None if the entry has no control, or none that suits the case."""
+        if self.control:
+            return without(case, self.control)
+        if isinstance(case, ArchitectureCase) and (names := self._miswired(case)):
+            return launch_controls.without_modules(case, names)
+        return None
 
     def applies_to(self, version: Version | None) -> bool:
         """A target with no version is newer than every release."""
@@ -79,6 +108,8 @@ class Entry(Frozen, frozen=True):
 
     def _symptoms_in(self, case: Case, adapter: int | None) -> list[Symptom]:
         """Those whose conditions hold."""
+        if self.modules and not self._miswired(case):
+            return []
         if not all(holds(condition, case, adapter) for condition in self.when):
             return []
         return [s for s in self.symptoms if all(holds(condition, case, adapter) for condition in s.when)]
@@ -87,7 +118,7 @@ class Entry(Frozen, frozen=True):
         """Whether the entry's condition holds, of one and the same adapter as far as it is about adapters."""
         if not all(holds(fact, case) for fact in self.when if not fact.startswith("!")):
             return False
-        adapters = range(len(case.adapters)) if isinstance(case, ServingCase) else [None]
+        adapters = range(len(case.adapters)) if isinstance(case, ServingCase | ArchitectureCase) else [None]
         return any(self._symptoms_in(case, adapter) for adapter in adapters)
 
     def covers(self, case: Case, found: Failure) -> bool:
@@ -96,9 +127,9 @@ class Entry(Frozen, frozen=True):
 
     def resembles(self, case: Case, found: Failure) -> bool:
         """Like `covers`. But where a control can decide, it does not matter in which function a case stopped."""
-        if self.control and found.is_stop:
+        if self.has_a_control and found.is_stop:
             return any(found.kind in s.kinds for s in self._symptoms_in(case, found.adapter))
-        if self.control and found.locus == LOGPROBS and found.kind == "wrong-value":
+        if self.has_a_control and found.locus == LOGPROBS and found.kind in _SPOILS_VALUES:
             # A wrong value anywhere in a model ends up in its logprobs.
             return any(_SPOILS_VALUES & set(s.kinds) for s in self._symptoms_in(case, found.adapter))
         return self.covers(case, found)
@@ -138,8 +169,8 @@ def _problem(entry: Entry) -> str | None:
         return "it needs a symptom and a pinned case"
     if entry.control is not None and entry.control not in entry.when:
         return f"its control {entry.control!r} must be one of the facts in its `when`"
-    if entry.control is not None and entry.control not in CONTROLS:
-        usable = [fact for fact in entry.when if fact in CONTROLS]
+    if entry.control is not None and not has_a_control(entry.control):
+        usable = [fact for fact in entry.when if has_a_control(fact)]
         return f"the suite cannot take {entry.control!r} out of a case" + (
             f"; it can {usable[0]!r}" if usable else ""
         )
@@ -147,11 +178,13 @@ def _problem(entry: Entry) -> str | None:
         return f"first_seen = {entry.first_seen!r} is not a release"
     if entry.fixed_in is not None and as_release(entry.fixed_in) is None:
         return f"fixed_in = {entry.fixed_in!r} is not a release; leave it out while the fault is open"
-    for symptom in entry.symptoms:
+    patterns = [("signature", symptom.signature) for symptom in entry.symptoms]
+    patterns += [("name", pattern) for row in entry.modules for pattern in (row.architectures, row.names)]
+    for what, pattern in patterns:
         try:
-            re.compile(symptom.signature)
+            re.compile(pattern)
         except re.error as error:
-            return f"the signature {symptom.signature!r} is not a regular expression: {error}"
+            return f"the {what} {pattern!r} is not a regular expression: {error}"
     return None
 
 

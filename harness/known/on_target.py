@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from ...cases.controls import without
 from ...cases.types import Case
 from ..evaluate import Evaluator
 from ..failures import Failure, Outcome
@@ -19,8 +18,8 @@ _OUTCOMES_KEPT = 16
 def controlled(case: Case, entries: Iterable[Entry]) -> Case:
     """Takes away each entry's cause, as far as it has a control that suits the case."""
     for entry in entries:
-        if entry.control and entry.has_its_cause(case):
-            case = without(case, entry.control) or case
+        if entry.has_a_control and entry.has_its_cause(case):
+            case = entry.without_its_cause(case) or case
     return case
 
 
@@ -47,7 +46,7 @@ class KnownOnTarget:
     def showing(self, entry: Entry, case: Case) -> Showing:
         if (entry.id, case) not in self._showings:
             outcome, showing = self.outcome(case), "passes"
-            if self.is_race(entry.id) or any(entry.resembles(case, found) for found in outcome.failures):
+            if self.is_race(entry.id) or any(entry.resembles(case, found) for found in outcome.faults):
                 showing = "present"
             elif outcome.verdict in ("absent", "error") or any(found.is_stop for found in outcome.failures):
                 showing = "untested"
@@ -77,7 +76,7 @@ class KnownOnTarget:
         outcome = self.outcome(control)
         if outcome.verdict not in ("pass", "finding"):
             return None
-        return not any((other.key, other.adapter) == (found.key, found.adapter) for other in outcome.failures)
+        return not any((other.key, other.adapter) == (found.key, found.adapter) for other in outcome.faults)
 
     def naming(self, case: Case, found: Failure, causes: list[Entry]) -> list[str]:
         """Of the case's causes, those that the failure belongs to."""
@@ -86,7 +85,7 @@ class KnownOnTarget:
         named = [e for e in alike if (e.covers(case, found) if verdicts[e] is None else verdicts[e])]
         if alike and not named and self._goes_without(causes, case, found):
             # Two causes spoil the same output, so that neither control mends it alone.
-            named = [entry for entry in alike if entry.control]
+            named = [entry for entry in alike if entry.has_a_control]
         # Entries that share a control are told apart by their signatures.
         return [entry.id for entry in [e for e in named if e.covers(case, found)] or named]
 

@@ -84,7 +84,11 @@ class Verdicts:
         if found is outcome.refusal:
             base = self.base.outcome(case) if self.base and self.compares else None
             is_new = base and base.verdict == "pass" and not self.causes(case)
-            return Sighting(case, found, "regression", on_base="passes") if is_new else None
+            if is_new:
+                return Sighting(case, found, "regression", on_base="passes")
+            # A launch that ought to work, and that SGLang turns down, can be on record too.
+            ids = tuple(self.target.naming(case, found, self.causes(case)))
+            return Sighting(case, found, "inherited" if self.base else "known", ids) if ids else None
         if self.base is None:
             return self._by_entries_alone(case, found)
         if not self.compares or self._is_inherited(case, found, outcome):

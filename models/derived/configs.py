@@ -126,6 +126,11 @@ def default(architecture: str) -> Config:
     return completed(corrections("default", kind) | {"architectures": [architecture]})
 
 
+def takes_images(config: Config) -> bool:
+    """In a form that the suite can make."""
+    return not corrections("checkpoint", config.get("model_type")).get("text_only")
+
+
 def for_twin(config: Config) -> Config:
     """Without what keeps the two base models from agreeing, and that has no bearing on LoRA."""
     config = copy.deepcopy(config)

@@ -1,0 +1,25 @@
+"""Every architecture that the target registers and transformers can build, with adapters as PEFT saves them.
+
+Each tensor is applied or cleanly refused, and nothing else is wrapped.
+"""
+
+import pytest
+from hypothesis import given
+
+from lora_conformance.strategies import architectures
+
+pytestmark = [pytest.mark.needs("cpu"), pytest.mark.not_in_smoke]
+
+
+@pytest.mark.cases(12)
+@given(recipe=architectures.twin_recipes())
+def test_any_architecture_serves_pefts_adapter(conforms, recipe):
+    """With tied embeddings, layers of differing sizes, and an image for a vision-language model."""
+    conforms.on_an_architecture(recipe)
+
+
+@pytest.mark.cases(6)
+@given(recipe=architectures.start_up_recipes())
+def test_any_architecture_starts_at_its_true_widths(conforms, recipe):
+    """With the MoE runner and the fusion that SGLang picks for a card."""
+    conforms.on_an_architecture(recipe)
