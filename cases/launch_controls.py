@@ -15,13 +15,20 @@ from .types import ArchitectureCase, SavedAdapter, SavedTensor
 
 Edit = Callable[[ArchitectureCase], ArchitectureCase]
 _PLAIN_SETTINGS = ("peft_type", "r", "lora_alpha", "target_modules")
-_FUSED_PARTS = {"qkv_proj": "[qkv]_proj", "gate_up_proj": "(gate|up)_proj", "in_proj_qkvz": "in_proj_(qkv|[qkvz])"}
+_FUSED_PARTS = {
+    "qkv_proj": "[qkv]_proj",
+    "gate_up_proj": "(gate|up|x)_proj",
+    "in_proj_qkvz": "in_proj_(qkv|[qkvz])",
+    "fused_qkv_a_proj_with_mqa": "q_a_proj|kv_a_proj_with_mqa",
+}
 
 
 def _configured(adapter: SavedAdapter, **settings: Any) -> SavedAdapter:
     """None takes a setting away."""
     config = parsed(adapter.config) | settings
-    return replace(adapter, config=json.dumps({k: v for k, v in config.items() if v is not None or k not in settings}))
+    return replace(
+        adapter, config=json.dumps({k: v for k, v in config.items() if v is not None or k not in settings})
+    )
 
 
 def _last_names(adapter: SavedAdapter) -> list[str]:
@@ -61,7 +68,24 @@ def without_modules(case: ArchitectureCase, names: str) -> ArchitectureCase:
         return rest
     if all(adapter.loaded == "at-start-up" for adapter in rest.adapters):
         return with_flags(rest, lora_target_modules=None)
-    return with_flags(rest, lora_target_modules=sorted({name for a in rest.adapters for name in _last_names(a)}))
+    return with_flags(
+        rest, lora_target_modules=sorted({name for a in rest.adapters for name in _last_names(a)})
+    )
+
+
+def taken_apart(case: ArchitectureCase, index: int) -> ArchitectureCase:
+    """One adapter, as an adapter for each layer that SGLang has: the parts of a fused one stay together."""
+    adapter, groups = case.adapters[index], dict[object, list[SavedTensor]]()
+    for tensor in adapter.tensors:
+        if module := module_of(tensor):
+            whole = next(
+                (name for name, parts in _FUSED_PARTS.items() if re.fullmatch(parts, module.name)), None
+            )
+            name = "" if module.scope == "experts" else whole or module.name
+            groups.setdefault((module.scope, name), []).append(tensor)
+    parts = tuple(replace(adapter, tensors=tuple(tensors)) for tensors in groups.values())
+    slots = len(parts) + 1 if adapter.pinned else flag(case, "max_device_loras")
+    return with_flags(replace(case, adapters=parts), max_device_loras=slots, max_host_loras=None)
 
 
 def _adapters(edit: Callable[[SavedAdapter], SavedAdapter]) -> Edit:
@@ -84,7 +108,10 @@ def _without_experts(fact: str) -> Edit:
 def _at_one_rank(case: ArchitectureCase) -> ArchitectureCase:
     def has_other_rank(adapter: SavedAdapter, tensor: SavedTensor) -> bool:
         lora = as_lora(tensor.key)
-        return bool(lora) and tensor.shape[-2 if lora and lora.side == "A" else -1] != parsed(adapter.config)["r"]
+        return (
+            bool(lora)
+            and tensor.shape[-2 if lora and lora.side == "A" else -1] != parsed(adapter.config)["r"]
+        )
 
     odd = _leaving_out(lambda _, a: {m for t in a.tensors if (m := module_of(t)) and has_other_rank(a, t)})
     return _settings(rank_pattern=None)(odd(case))
@@ -101,7 +128,9 @@ def _without_repeated_layers(case: ArchitectureCase) -> ArchitectureCase:
 
 
 def _without_peft_experts(case: ArchitectureCase) -> ArchitectureCase:
-    folded = _leaving_out(lambda _, adapter: {module for module in modules(adapter) if module.name == "experts"})
+    folded = _leaving_out(
+        lambda _, adapter: {module for module in modules(adapter) if module.name == "experts"}
+    )
     return _settings(target_parameters=None)(folded(case))
 
 
@@ -117,7 +146,12 @@ CONTROLS: dict[str, Edit] = {
     },
     **{
         fact: _without_experts(fact)
-        for fact in ("plain-up-name", "separate-gate-up", "shared-and-numbered", "per-expert-in-a-shared-outer-pool")
+        for fact in (
+            "plain-up-name",
+            "separate-gate-up",
+            "shared-and-numbered",
+            "per-expert-in-a-shared-outer-pool",
+        )
     },
     "!declared-shared-outer": _flags(experts_shared_outer_loras=True),
     "activated": _settings(alora_invocation_tokens=None),
@@ -132,7 +166,9 @@ CONTROLS: dict[str, Edit] = {
     "gateless-up": _leaving_out(launch_facts.ups_without_gate),
     "half-of-the-experts-named": lambda case: without_modules(case, "(gate|up|gate_up|down)_proj"),
     "image": lambda case: replace(case, image=False),
-    "odd-max-rank": lambda case: with_flags(case, max_lora_rank=1 << (launch_facts.max_rank(case) - 1).bit_length()),
+    "odd-max-rank": lambda case: with_flags(
+        case, max_lora_rank=1 << (launch_facts.max_rank(case) - 1).bit_length()
+    ),
     "other-tensors": lambda case: keeping(case, lambda _, t: module_of(t) or is_base_copy(t.key)),
     "peft-experts": _without_peft_experts,
     "rank-pattern": _at_one_rank,

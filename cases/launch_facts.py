@@ -149,18 +149,29 @@ def ups_without_gate(case: ArchitectureCase, adapter: SavedAdapter) -> set[Modul
 
 
 def _differs(pattern: str, default: str) -> Callable[[ArchitectureCase, SavedAdapter], bool]:
-    return lambda _, a: any(v != parsed(a.config)[default] for v in (parsed(a.config).get(pattern) or {}).values())
+    return lambda _, a: any(
+        v != parsed(a.config)[default] for v in (parsed(a.config).get(pattern) or {}).values()
+    )
 
 
 def _changes_base_weights(adapter: SavedAdapter) -> bool:
-    return str(parsed(adapter.config).get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq"))
+    return str(parsed(adapter.config).get("init_lora_weights")).startswith(
+        ("pissa", "olora", "corda", "loftq")
+    )
 
 
 def _is_one_sided(adapter: SavedAdapter) -> bool:
     return ("down_proj" in _expert_names(adapter)) != bool(_expert_names(adapter) & _FIRST_HALF)
 
 
-_UNPLACED = ("other-tensors", "peft-experts", "plain-up-name", "kv-without-q", "kv-a-without-q-a", "gateless-up")
+_UNPLACED = (
+    "other-tensors",
+    "peft-experts",
+    "plain-up-name",
+    "kv-without-q",
+    "kv-a-without-q-a",
+    "gateless-up",
+)
 OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     **{fact: lambda _, a, parts=parts: lacking(a, *parts) for fact, parts in INCOMPLETE.items()},  # type: ignore[misc]
     "below-max-rank": lambda c, a: parsed(a.config)["r"] < max_rank(c),
@@ -186,8 +197,8 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
         "lora_embedding" in tensor.key and ".embed_tokens." not in tensor.key for tensor in a.tensors
     ),
     "skips-a-vocabulary-target": lambda c, a: (
-        named(c) & {"all", "embed_tokens", "lm_head"}) - {module.name for module in modules(a)
-    },
+        (named(c) & {"all", "embed_tokens", "lm_head"}) - {module.name for module in modules(a)}
+    ),
     "shared-outer": lambda c, a: _is_shared_outer(a),
     "shared-and-numbered": lambda c, a: (
         any(len(t.shape) == 3 and expert_of(t.key) is None for t in _of_experts(a) if not t.copies)
@@ -210,7 +221,11 @@ def possible() -> set[str]:
 def of(case: ArchitectureCase, adapter: int | None) -> set[str]:
     adapters = [one for index, one in enumerate(case.adapters) if adapter in (None, index)]
     targets = {f"{m.scope}.{m.name}".lstrip(".") for one in case.adapters for m in modules(one)}
-    settings = {"family": family(case), "backend": flag(case, "lora_backend", "csgmv"), "dtype": flag(case, "dtype")}
+    settings = {
+        "family": family(case),
+        "backend": flag(case, "lora_backend", "csgmv"),
+        "dtype": flag(case, "dtype"),
+    }
     return (
         {name for name, has in OF_CASES.items() if has(case)}
         | {name for name, has in OF_ADAPTERS.items() if any(has(case, one) for one in adapters)}

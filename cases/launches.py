@@ -22,12 +22,23 @@ NEW_TOKENS = 2
 CONTEXT = 64
 # The flags that an engine on a CPU is given. SGLang only validates the others.
 RUNNABLE = re.compile(
-    r"(tp|ep|pp|attn_dp|moe_dense_tp)_size|enable_dp_(attention|lm_head)|dp_size|dtype|model_impl"
+    r"(tp|ep|pp|attn_dp|moe_dense_tp)_size|enable_dp_lm_head|dtype|model_impl"
     r"|enable_lora(_overlap_loading)?|lora_(paths|backend|target_modules|use_virtual_experts|strict_loading)"
     r"|max_(lora_rank|lora_chunk_size|device_loras|loras_per_batch|host_loras|loaded_loras)"
     r"|(device_)?lora_eviction_policy|experts_shared_outer_loras|moe_runner_backend"
     r"|(disable|enforce)_shared_experts_fusion|enable_fp32_lm_head"
 )
+# A start-up is given these too. They say how an adapter's files are read.
+OF_LOADING = re.compile(r"load_format|model_loader_extra_config")
+LAYOUT = ("tp_size", "ep_size", "pp_size", "attn_dp_size")
+# Cases name their flags as the pinned release does.
+OLDER_NAMES = {
+    "max_device_loras": "max_loras_per_batch",
+    "max_host_loras": "max_loaded_loras",
+    "device_lora_eviction_policy": "lora_eviction_policy",
+}
+# As a flag's value, it stands for the folder of the case's model.
+OWN_MODEL = "<model>"
 # What SGLang has decided for the card, and a start-up on a CPU takes over.
 DECIDED = ("dtype", "moe_runner_backend", "disable_shared_experts_fusion", "ep_size")
 _LORA_FLAG = re.compile(r".*lora.*")
@@ -53,6 +64,10 @@ CARDS = {
     "RTX4090": Card((8, 9), 24),
     "RTX5090": Card((12, 0), 32),
 }
+
+
+def is_tested(name: str) -> bool:
+    return bool(RUNNABLE.fullmatch(name) or OF_LOADING.fullmatch(name))
 
 
 @functools.lru_cache(maxsize=32)

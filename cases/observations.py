@@ -112,6 +112,8 @@ class ParsedFlags:
     # The spelling of each flag that was given.
     given: dict[str, str] = field(default_factory=dict)
     error: str | None = None
+    # What --lora-target-modules accepts. Empty if it accepts anything.
+    module_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ class AdapterRecipe(Frozen, frozen=True):
     choice: int = 0
     rank: int = 8
     # numbered: a pair for each expert, as PEFT wrote it while each was a module. peft: as PEFT writes it today.
-    experts: Literal["numbered", "peft", "none"] = "numbered"
+    experts: Literal["numbered", "peft", "shared-outer", "none"] = "numbered"
     # Further arguments of PEFT's LoraConfig.
     settings: tuple[tuple[str, Any], ...] = ()
     loaded: Literal["at-start-up", "late", "as-tensors"] = "at-start-up"

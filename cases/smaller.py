@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from ..models.family import MOE
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
-from .sites import targeted_sites
 from . import launch_controls
+from .sites import targeted_sites
 from .types import (
-    ArchitectureCase,
     Adapter,
+    ArchitectureCase,
     Batch,
     Case,
     Compilation,

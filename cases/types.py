@@ -435,6 +435,10 @@ class SavedAdapter(Frozen, frozen=True):
     loaded: Literal["at-start-up", "late", "as-tensors"] = "at-start-up"
     pinned: bool = False
     adds_a_token: bool = False
+    # Its weights are in a .bin file.
+    is_pickled: bool = False
+    # Of its config's file.
+    encoding: Literal["utf-8", "utf-8-sig", "utf-16"] = "utf-8"
 
 
 class ArchitectureCase(AnyCase, frozen=True, tag="architecture", tag_field="type"):

@@ -58,6 +58,7 @@ def _unless_lora_plays_no_part(case: Case, outcome: Outcome, control: Outcome) -
         reason=f"the engine fails without LoRA too: {found.kind} at {found.signature}: {one_line(found.message)}",
         trace=found.trace,
         stand_ins=outcome.stand_ins,
+        resolved=outcome.resolved,
     )
 
 
@@ -139,7 +140,7 @@ class Evaluator:
             control = self._controls(plain)
             if is_any_model and control.verdict in ("error", "refused") and not case.kind.allocates_only:
                 reason = f"the model cannot run here without LoRA either: {control.reason}"
-                return dataclasses.replace(control, verdict="absent", reason=reason)
+                return dataclasses.replace(control, verdict="absent", reason=reason, refusal=None)
             return _unless_lora_plays_no_part(case, outcome, control)
         return outcome
 

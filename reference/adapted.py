@@ -24,7 +24,13 @@ from ..models.published import CannotBuild
 Update = tuple[torch.Tensor, torch.Tensor]
 # These only choose what is adapted, or add tensors that are no LoRA matrices.
 _CHOICES = (
-    *("exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "trainable_token_indices"),
+    *(
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "modules_to_save",
+        "trainable_token_indices",
+    ),
     *("ensure_weight_tying", "lora_dropout", "base_model_name_or_path", "megatron_config"),
 )
 
@@ -60,7 +66,9 @@ class Adapted:
         tensors = launches.adapter_values(case, index)
         matcher = Matcher(anatomy.of(launches.parsed(case.config)), self._config)
         found = []
-        for module, keys in pairs_among(key for key in tensors if for_any_expert(key) not in strays and key not in strays).items():
+        for module, keys in pairs_among(
+            key for key in tensors if for_any_expert(key) not in strays and key not in strays
+        ).items():
             a, b = (torch.tensor(tensors[str(key)]) for key in keys)
             if placement := matcher.place(module, tuple(a.shape), tuple(b.shape)):
                 found.append((module, placement, a, b))
@@ -83,10 +91,14 @@ class Adapted:
         if not found:
             return
         torch.manual_seed(0)
-        config = settings.as_object(self._peft_config([placement.matrix.path for _, placement, _, _ in found]))
+        config = settings.as_object(
+            self._peft_config([placement.matrix.path for _, placement, _, _ in found])
+        )
         self.model = peft.get_peft_model(self.plain, config).eval()
         layers = {
-            ".".join(filter(None, (name.replace(".base_layer", ""), getattr(layer, "parameter_name", "")))): layer
+            ".".join(
+                filter(None, (name.replace(".base_layer", ""), getattr(layer, "parameter_name", "")))
+            ): layer
             for name, layer in self.plain.named_modules()
             if isinstance(layer, LoraLayer)
         }

@@ -28,7 +28,7 @@ def _adapters(draw: st.DrawFn, may_be_late: bool) -> AdapterRecipe:
         draw(st.sampled_from(["usual", "usual-and-vocabulary", "attention", "usual", "some", "any"])),
         draw(_seeds),
         draw(st.sampled_from([8, 4, 16, 3])),
-        draw(st.sampled_from(["numbered", "numbered", "none", "peft"])),
+        draw(st.sampled_from(["numbered", "numbered", "none", "peft", "shared-outer"])),
         (draw(st.sampled_from(_SETTINGS)),) if draw(_one_in(5)) else (),
         draw(st.sampled_from(["late", "as-tensors"])) if may_be_late and draw(_one_in(4)) else "at-start-up",
     )

@@ -1,12 +1,13 @@
 """Reads an adapter's folder: its settings, and the names and shapes of its tensors."""
 
-import codecs
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...cases.inputs import BadInput, read_json
+from ..errors import one_line
 from . import tensor_headers
 
 _CONFIG = "adapter_config.json"
@@ -18,14 +19,13 @@ class AdapterFolder:
     config: dict[str, Any]
     shapes: tensor_headers.Shapes
     is_pickled: bool
-    adds_a_token: bool
+    # Of its config.
+    encoding: str
+    added_tokens: tuple[int, ...]
     notes: tuple[str, ...]
 
-    def alpha_of(self, module: str) -> float:
-        """As PEFT matches a pattern: against the end of the module's path."""
-        pattern = self.config.get("alpha_pattern") or {}
-        matching = (value for key, value in pattern.items() if re.match(rf"(.*\.)?({key})$", module))
-        return float(next(matching, self.config["lora_alpha"]))
+    def is_at(self, path: str) -> bool:
+        return self.path.resolve() == Path(path).resolve()
 
 
 def _located(given: Path) -> Path:
@@ -47,6 +47,13 @@ def _is_scale(value: Any) -> bool:
     return type(value) in (int, float) and 2**-20 <= value <= 1 << 20
 
 
+def _holds_counts(value: Any, depth: int) -> bool:
+    if not depth:
+        return type(value) is int and value >= 0
+    is_list = isinstance(value, list) and len(value) <= 1024
+    return is_list and all(_holds_counts(one, depth - 1) and (depth == 1 or len(one) == 2) for one in value)
+
+
 def _config_problem(config: dict[str, Any]) -> str | None:
     if str(config.get("peft_type")).upper() != "LORA":
         return f"peft_type is {str(config.get('peft_type'))[:40]}, and SGLang serves LORA alone"
@@ -58,6 +65,9 @@ def _config_problem(config: dict[str, Any]) -> str | None:
     is_list = isinstance(targets, list) and all(isinstance(name, str) for name in targets)
     if not (is_list or isinstance(targets, str | None)):
         return "target_modules must be there, as a list of names or a string"
+    for name, depth in (("alora_invocation_tokens", 1), ("layer_replication", 2)):
+        if config.get(name) and not _holds_counts(config[name], depth):
+            return f"{name} must be a list of {'pairs of ' if depth == 2 else ''}whole numbers"
     for name in ("rank_pattern", "alpha_pattern"):
         pattern = config.get(name) or {}
         if not isinstance(pattern, dict) or not all(map(_is_scale, pattern.values())):
@@ -70,25 +80,44 @@ def _config_problem(config: dict[str, Any]) -> str | None:
     return None
 
 
-def read(given: Path, vocab: int) -> AdapterFolder:
+def read(given: Path) -> AdapterFolder:
     folder = _located(given)
     config = read_json(folder / _CONFIG, "adapter config")
     if reason := _config_problem(config):
         raise BadInput(f"{folder / _CONFIG}: {reason}")
-    notes = []
-    if folder != given:
-        notes.append(f"give SGLang the folder {folder}; it does not look for it")
-    if (
-        (folder / _CONFIG)
-        .read_bytes()
-        .startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    ):
-        notes.append(
-            f"{_CONFIG} starts with a byte-order mark, which SGLang rejects; this is for the file without it"
-        )
+    notes = [] if folder == given else [f"give SGLang the folder {folder}; it does not look for it"]
+    encoding = json.detect_encoding((folder / _CONFIG).read_bytes())
+    if encoding != "utf-8":
+        notes.append(f"{_CONFIG} starts with a byte-order mark; save it as plain UTF-8")
     added = folder / "added_tokens.json"
     tokens = read_json(added, "list of added tokens") if added.exists() else {}
-    adds_a_token = any(isinstance(number, int) and number >= vocab for number in tokens.values())
+    numbers = tuple(number for number in tokens.values() if isinstance(number, int))
     paths = tensor_headers.weight_files(folder)
     is_pickled = paths[0].suffix != ".safetensors"
-    return AdapterFolder(folder, config, tensor_headers.read(paths), is_pickled, adds_a_token, tuple(notes))
+    return AdapterFolder(
+        folder, config, tensor_headers.read(paths), is_pickled, encoding, numbers, tuple(notes)
+    )
+
+
+def _fetched(name: str) -> Path:
+    # Imported here, since only an id needs it. It comes with transformers.
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["adapter_*", "added_tokens.json"]))
+    except Exception as error:
+        reason = one_line(str(error).strip().partition("\n")[0])[:200]
+        raise BadInput(
+            f"the adapter {name} does not exist here, and cannot be fetched from Hugging Face: {reason}"
+        ) from None
+
+
+def as_named(name: str) -> AdapterFolder:
+    """By --lora-paths: a Hugging Face id, or the very folder."""
+    path = Path(name)
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        path = _fetched(name)
+    folder = read(path)
+    if folder.path != path:
+        raise BadInput(f"--lora-paths names {path}, and SGLang needs the folder {folder.path}")
+    return folder

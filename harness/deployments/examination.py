@@ -1,121 +1,166 @@
-"""Runs the trials for each adapter, and gathers what came of them."""
+"""Runs the trials of one launch, and gathers what came of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
-from ...cases.types import Case
-from ..evaluate import Evaluator
-from ..failures import OTHER_TENSORS, Failure, Outcome, not_recurring
-from ..known import KnownFindings
-from ..known.on_target import KnownOnTarget
+from ...cases import launch_controls
+from ...cases.launches import flag
+from ..failures import Outcome, not_recurring
 from ..search.reducer import Reducer
 from ..search.results import Finding, PropertyResult, of_one_case
-from ..search.verdicts import Verdicts
-from .ledger import Ledger, Line
+from ..search.verdicts import Sighting, Verdicts
+from . import ledger, trials
+from .ledger import Ledger
 from .trials import Planner, Trial
-from .views import GivenAdapter
 
-_REDUCTIONS = 16
-_TOGETHER, _MOST_TOGETHER = "all adapters", 4
+_REDUCTIONS = 6
+# Takes a trial's name as it starts, and yields what to tell its result.
+Progress = Callable[[str], AbstractContextManager[Callable[[PropertyResult], None]]]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Fault:
     """A finding, with what it looked like before it was made small."""
 
-    subject: str
-    trial: str
-    # The first sight in each kind of check, such as the values and the true sizes.
-    seen: dict[str, Failure]
+    trial: Trial
+    seen: Sighting
     finding: Finding
+
+    @property
+    def subject(self) -> str:
+        index, subjects = self.seen.failure.adapter, self.trial.subjects
+        is_its_own = len(self.seen.case.adapters) == len(subjects) and index is not None and index >= 0  # type: ignore[union-attr]
+        chosen = subjects[index : index + 1] if is_its_own and index is not None else subjects
+        return ", ".join(dict.fromkeys(given.name for alike in chosen for given in alike))
 
 
 class Examination:
-    def __init__(
-        self,
-        planner: Planner,
-        judge: Evaluator,
-        known: KnownFindings,
-        show: Callable[[str, PropertyResult], None],
-    ) -> None:
-        self._planner, self._judge, self._show = planner, judge, show
-        self._on_target = KnownOnTarget(known, judge)
-        self._reducer = Reducer(Verdicts(self._on_target), known, _REDUCTIONS)
-        self._settled: dict[object, Finding] = {}
+    def __init__(self, planner: Planner, verdicts: Verdicts, progress: Progress) -> None:
+        self.planner, self._verdicts, self._progress = planner, verdicts, progress
         self.results: list[PropertyResult] = []
-        self.sightings: dict[tuple[str, object], Sighting] = {}
+        self.faults: dict[object, Fault] = {}
+        # The trials that did not pass.
+        self.setbacks: list[tuple[Trial, Outcome]] = []
+        self.ledgers = {given.name: Ledger(given) for given in planner.deployment.adapters}
+        # What SGLang has made of the flags, and the trial that the values were first compared in.
+        self.resolved: dict[str, Any] = {}
+        self.main: Trial | None = None
 
-    def _settle(self, case: Case, found: Failure, known: str | None) -> Finding | None:
-        if (fault := known or found.key) not in self._settled:
-            finding = Finding(case, found, known, standing="known" if known else "new")
-            self._reducer.reduce(finding)
-            if not self._reducer.confirm(finding, case):
-                return None
-            self._settled[fault] = finding
-        return self._settled[fault]
+    def _settled(self, seen: Sighting) -> Finding | None:
+        """A known fault has been confirmed by its control."""
+        finding = Finding(seen.case, seen.failure, next(iter(seen.ids), None), standing=seen.standing)
+        if finding.known:
+            return finding
+        reducer = Reducer(self._verdicts, self._verdicts.target.known, _REDUCTIONS)
+        reducer.reduce(finding)
+        return finding if reducer.confirm(finding, seen.case) else None
 
-    def _record(self, subject: str, trial: Trial, outcome: Outcome) -> Outcome:
-        if outcome.verdict == "pass" and not outcome.effective:
-            outcome.verdict, outcome.reason = (
-                "error",
-                "the adapter's effect is too small to tell from rounding",
-            )
-        result = of_one_case(f"{subject}: {trial.name}", trial.case, outcome, lambda _: None)
-        result.findings, result.environment = [], self._judge.environment()
-        for found in outcome.failures:
-            known = next(iter(self._on_target.ids(trial.case, found)), None)
-            finding = self._settle(trial.case, found, known)
-            if finding is None:
-                result.error, result.error_case = not_recurring(found), trial.case
-            else:
-                sighting = self.sightings.setdefault(
-                    (subject, known or found.key), Sighting(subject, trial.name, {}, finding)
-                )
-                sighting.seen.setdefault(trial.case.check, found)
-            result.findings += [finding] if finding and finding not in result.findings else []
-        if outcome.failures and not result.findings:
-            result.verdict = "error"
-        if not (trial.is_hypothetical and outcome.verdict == "refused"):
-            self.results.append(result)
-        self._show(trial.name, result)
+    def _note(
+        self, trial: Trial, seen: Sighting, faults: dict[object, Fault], result: PropertyResult
+    ) -> None:
+        identity = (
+            seen.ids or seen.failure.key,
+            Fault(trial, seen, Finding(seen.case, seen.failure)).subject,
+        )
+        if identity in faults:
+            return
+        if finding := self._settled(seen):
+            faults[identity] = Fault(trial, seen, finding)
+            result.findings.append(finding)
+        else:
+            result.verdict, result.error, result.error_case = "error", not_recurring(seen.failure), seen.case
+
+    def _run(self, trial: Trial, faults: dict[object, Fault]) -> tuple[Outcome, PropertyResult]:
+        with self._progress(trial.name) as tell:
+            assessment = self._verdicts.assess(trial.case)
+            outcome = assessment.outcome
+            result = of_one_case(trial.name, trial.case, outcome, lambda _: None)
+            result.findings, result.environment = [], self._verdicts.target.evaluator.environment()
+            # The case's own come last, and say more than those of its controls.
+            for seen in reversed(assessment.sightings):
+                self._note(trial, seen, faults, result)
+            tell(result)
+        return outcome, result
+
+    def _count(self, trial: Trial, outcome: Outcome, result: PropertyResult) -> None:
+        self.results.append(result)
+        if outcome.verdict != "pass":
+            self.setbacks.append((trial, outcome))
+
+    def _outcome(self, name: str, case: Any) -> Outcome:
+        with self._progress(name) as tell:
+            outcome = self._verdicts.target.outcome(case)
+            tell(of_one_case(name, case, outcome, lambda _: None))
         return outcome
 
-    def _run(self, subject: str, trial: Trial) -> Outcome:
-        return self._record(subject, trial, self._judge.evaluate(trial.case))
+    def _module_by_module(self, trial: Trial, index: int) -> dict[str, str]:
+        """Wrong logprobs do not say which tensors are to blame. So each module becomes an adapter of its own."""
+        case, found = launch_controls.taken_apart(trial.case, index), dict[str, str]()
+        if len(case.adapters) > 1:
+            outcome = self._outcome(f"{trial.subjects[index][0].name}, one module at a time", case)
+            for position, part in enumerate(case.adapters):
+                found |= ledger.statuses(part, position, outcome)
+        return found if {ledger.WRONG, "dropped"} & {*found.values()} else {}
 
-    def _look_at_strays(self, given: GivenAdapter, ledger: Ledger) -> None:
-        trial = self._planner.strays(given)
-        outcome = self._judge.evaluate(trial.case)
-        # Their shapes are made up, so only their loss or a refusal says anything.
-        outcome.failures = [found for found in outcome.failures if found.locus == OTHER_TENSORS]
-        if outcome.verdict in ("pass", "finding") and not outcome.failures:
-            outcome.verdict, outcome.reason = (
-                "error",
-                "SGLang takes them up, and the reference has no such module",
-            )
-        ledger.enter_strays(self._record(given.name, trial, outcome))
+    def _enter(self, trial: Trial, outcome: Outcome) -> None:
+        is_cut_short = any(found.is_stop or found.kind == "refusal" for found in outcome.faults)
+        if is_cut_short and len(trial.subjects) > 1 and trial.subjects[0][0].folder:
+            for alone in map(trial.of_one, range(len(trial.subjects))):
+                self._enter(alone, self._outcome(alone.name, alone.case))
+            return
+        for index, alike in enumerate(trial.subjects):
+            statuses = ledger.statuses(trial.case.adapters[index], index, outcome)
+            if ledger.WRONG in statuses.values() and alike[0].folder:
+                statuses |= self._module_by_module(trial, index)
+            for given in alike:
+                if is_cut_short:
+                    self.ledgers[given.name].enter_for_all(next(iter(statuses.values())))
+                elif not trial.case.kind.allocates_only:
+                    self.ledgers[given.name].enter(trial.view, statuses)
 
-    def examine(self, given: GivenAdapter) -> list[Line]:
-        ledger, loads = Ledger(given), bool(given.views)
-        for index, view in enumerate(given.views):
-            early = [self._run(given.name, trial) for trial in self._planner.at_startup(view)]
-            late = None
-            if loads := early[0].verdict in ("pass", "finding"):
-                early += [self._run(given.name, trial) for trial in self._planner.pool(view)]
-                trial = self._planner.late(view)
-                late = self._run(given.name, trial)
-                late = None if trial.is_hypothetical and late.verdict == "refused" else late
-            ledger.enter(index, early, late)
-        if given.strays and loads:
-            self._look_at_strays(given, ledger)
-        elif given.strays and given.views and early[0].verdict == "refused":
-            ledger.enter_strays(early[0])
-        return ledger.lines()
+    def _hides_a_module(self, trial: Trial, outcome: Outcome) -> bool:
+        every = (
+            ledger.statuses(adapter, index, outcome) for index, adapter in enumerate(trial.case.adapters)
+        )
+        return outcome.verdict == "pass" and any(ledger.UNSEEN in statuses.values() for statuses in every)
 
-    def examine_together(self, adapters: list[GivenAdapter]) -> None:
-        views = [given.views[0] for given in adapters if given.views]
-        for start in range(0, len(views) - 1, _MOST_TOGETHER - 1):
-            self._run(_TOGETHER, self._planner.at_startup(*views[start : start + _MOST_TOGETHER])[0])
-        alone = {fault for subject, fault in self.sightings if subject != _TOGETHER}
-        for fault in alone:
-            self.sightings.pop((_TOGETHER, fault), None)
+    def _compare_values(self, candidates: Iterator[Trial]) -> None:
+        for trial in candidates:
+            outcome, result = self._run(trial, self.faults)
+            if outcome.verdict != "absent":
+                break
+        if self._hides_a_module(trial, outcome) and flag(trial.case, "dtype") == "bfloat16":
+            finer = trials.in_float16(trial)
+            second = self._run(finer, self.faults)
+            if second[0].verdict in ("pass", "finding"):
+                self._count(trial, outcome, result)
+                self.main, trial, (outcome, result) = self.main or trial, finer, second
+        self.main = self.main or trial
+        self._count(trial, outcome, result)
+        self._enter(trial, outcome)
+
+    def examine(self) -> None:
+        trial = self.planner.start_up()
+        outcome, result = self._run(trial, self.faults)
+        self._count(trial, outcome, result)
+        self.resolved = outcome.resolved
+        if any(found.is_stop or found.kind == "refusal" for found in outcome.faults):
+            self._enter(trial, outcome)
+        elif self.resolved:
+            for view in range(max(len(given.carried.views) for given in self.planner.deployment.adapters)):
+                self._compare_values(self.planner.values(self.resolved, view))
+
+    def on_other_paths(self) -> tuple[list[Fault], Outcome | None]:
+        """What would go wrong if the adapters were loaded otherwise. It does not count against the launch."""
+        if not self.main or self.setbacks:
+            return [], None
+        faults: dict[object, Fault] = {}
+        outcome, _ = self._run(trials.by_other_paths(self.main), faults)
+        return list(faults.values()), outcome
+
+    @property
+    def unchecked(self) -> int:
+        lines = (line for own in self.ledgers.values() for line in own.lines())
+        return sum(line.tensors for line in lines if line.status.startswith(ledger.NOT_CHECKED))

@@ -1,111 +1,155 @@
-"""What a launch command's flags mean for a case."""
+"""A launch command: its words, and what its flags mean for a check."""
 
+import itertools
+import json
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
-import msgspec
-
+from ...cases import launches
 from ...cases.inputs import BadInput
 from ...cases.observations import ParsedFlags
-from ...cases.types import Backend, Dtype, Layout, Server
 from ..errors import CannotTest
 
-_DTYPES: dict[str, Dtype] = {
-    "half": "float16",
-    "float": "float32",
-    **{name: name for name in get_args(Dtype)},
-}
-_USED = re.compile(
-    r"(tp|ep|attn_dp)_size|enable_dp_attention|dtype|enable_lora|lora_(backend|target_modules|use_virtual_experts|strict_loading)"
-    r"|max_(lora_rank|lora_chunk_size|device_loras|loras_per_batch)|(device_)?lora_eviction_policy"
-    r"|disable_(decode_)?cuda_graph|cuda_graph_backend_decode|speculative_algorithm|disable_shared_experts_fusion"
+# These say how the server is reached and watched, or how text becomes tokens. Any other flag may matter.
+_CANNOT_MATTER = re.compile(
+    r"host|port|\w+_port|dist_(init_addr|timeout)|node_rank|fastapi_root_path|ssl_\w+|enable_ssl_refresh"
+    r"|(admin_)?api_key|\w*http2\w*|served_model_name|download_dir|revision|trust_remote_code|base_gpu_id|gpu_id_step"
+    r"|log_\w+|decode_log_interval|uvicorn_\w+|crash_dump_folder|\w*metric\w*|\w*bucket\w*|enable_trace|otlp_\w+"
+    r"|enable_(cache_report|request_time_stats_logging)|(soft_)?watchdog_timeout|skip_server_warmup|random_seed"
+    r"|tokenizer_(path|mode|backend)|skip_tokenizer_init|\w*_template\w*|(reasoning|tool_call)_parser|tool_server"
+    r"|grammar_backend|constrained_json_\w+|sampling_defaults|stream_\w+|file_storage_path"
 )
-# These change how LoRA's layers are sharded or run, in ways that no case can express.
-_UNTESTED = re.compile(
-    r"(pp|d?cp|attn_cp|moe_dp|moe_dense_tp|shared_experts_tp)_size|.*dwdp_size|moe_(a2a|runner)_backend|quantization"
-    r"|enable_(dp_lm_head|eplb|lora_overlap_loading|two_batch_overlap|torch_compile|\w+_attn_tp|attn_tp_\w+)"
-    r"|ep_num_redundant_experts|init_expert_location|enforce_shared_experts_fusion|experts_shared_outer_loras"
-    r"|json_model_override_args|model_impl|lora_paths"
-)
-# Further slots change nothing but the time that the interpreter takes.
-_MOST_SLOTS = 8
+# The suite reads these itself.
+_READ_HERE = ("model_path", "lora_paths", "config", "json_model_override_args")
+# They name files and machines that are not here, and a saved case must not give them away.
+_PLACE = re.compile(r".*_(path|file|folder|dir|urls?|endpoints?|ip|socket)")
 
 
-@dataclass(frozen=True)
-class Launch:
-    layout: Layout
-    # Its targets and maximum rank are filled in for each adapter.
-    server: Server
-    max_rank: int | None
-    targets: tuple[str, ...]
-    graph: bool
-    speculates: bool
-    used: list[str]
-    untested: list[str]
-    ignored: list[str]
+class NamedAdapter(NamedTuple):
+    name: str
+    path: str
+    pinned: bool
+
+
+def _first_flag(words: Sequence[str]) -> int:
+    first = next((position for position, word in enumerate(words) if word.startswith("--")), len(words))
+    return first if any("sglang" in word for word in words[:first]) else 0
+
+
+def tidied(words: Sequence[str]) -> list[str]:
+    """A command may come in quotes as a whole, and with the backslashes of its line ends."""
+    if len(words) == 1 and " --" in words[0]:
+        try:
+            words = shlex.split(words[0])
+        except ValueError as error:
+            raise BadInput(f"cannot split the launch command into words: {error}") from None
+    return [word.strip() for word in words if word.strip() not in ("", "\\")]
 
 
 def without_program(words: Sequence[str]) -> list[str]:
     """People paste the whole command, from `python -m sglang.launch_server` or `sglang serve MODEL` on."""
-    first = next((position for position, word in enumerate(words) if word.startswith("--")), len(words))
-    named = any("sglang" in word for word in words[:first])
-    return [word for word in words[first if named else 0 :] if word.strip() not in ("", "\\")]
+    words = tidied(words)
+    return words[_first_flag(words) :]
 
 
-def _built(kind: Any, **fields: Any) -> Any:
-    try:
-        return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind)
-    except msgspec.ValidationError as error:
-        raise BadInput(f"a server flag has a value that SGLang cannot run with: {error}") from None
+def _named_adapter(item: Any) -> NamedAdapter:
+    if isinstance(item, dict):
+        return NamedAdapter(str(item.get("lora_name")), str(item.get("lora_path")), bool(item.get("pinned")))
+    parts = str(item).split("=", 1)
+    return NamedAdapter(parts[0], parts[-1], False)
 
 
-def read(flags: ParsedFlags, dtype: Dtype, release: str) -> Launch:
+def as_words(changes: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in changes.items():
+        if value is not None:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [f"--{name.replace('_', '-')}", *map(str, values)]
+    return words
+
+
+@dataclass(frozen=True)
+class Launch:
+    words: tuple[str, ...]
+    # What was given, under the pinned release's names, and how each flag was typed.
+    values: dict[str, Any]
+    typed: dict[str, str]
+    # What --lora-target-modules accepts.
+    module_names: tuple[str, ...] = ()
+
+    @property
+    def _program(self) -> tuple[str, ...]:
+        return self.words[: _first_flag(self.words)]
+
+    @property
+    def model(self) -> str | None:
+        after_serve = (word for before, word in itertools.pairwise(self._program) if before == "serve")
+        return self.values.get("model_path") or next(after_serve, None)
+
+    @property
+    def adapters(self) -> list[NamedAdapter]:
+        return [_named_adapter(item) for item in self.values.get("lora_paths") or ()]
+
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.values.get("json_model_override_args") or "{}"))
+        except (ValueError, TypeError):
+            raise BadInput(f"{self.typed['json_model_override_args']} needs a JSON object") from None
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """Those that SGLang gets to resolve."""
+        left_out = (*_READ_HERE, *(name for name in self.values if _CANNOT_MATTER.fullmatch(name)))
+        kept = {name: value for name, value in self.values.items() if name not in left_out}
+        drafts = {name: launches.OWN_MODEL for name in kept if name.endswith("model_path")}
+        return {name: value for name, value in kept.items() if not _PLACE.fullmatch(name)} | drafts
+
+    @property
+    def variables(self) -> list[str]:
+        """SGLang's own, set before the program's name."""
+        return [word.partition("=")[0] for word in self._program if re.match(r"SGL(ANG)?_\w+=", word)]
+
+    def sorted_flags(self, overridden: set[str], not_run: set[str]) -> dict[str, list[str]]:
+        """As typed: those used, those that can matter and were not tested, and those that cannot."""
+        lists: dict[str, list[str]] = {"used": [], "untested": [], "ignored": []}
+        for name, typed in self.typed.items():
+            if name in overridden or _CANNOT_MATTER.fullmatch(name):
+                lists["ignored"].append(typed)
+            elif name not in not_run and (name in _READ_HERE or launches.is_tested(name)):
+                lists["used"].append(typed)
+            else:
+                lists["untested"].append(typed)
+        return lists
+
+    def with_flags(self, **changes: Any) -> list[str]:
+        """The words of the command with other values. None takes a flag away."""
+        gone, words, skipping = {self.typed.get(name) for name in changes}, [], False
+        for word in self.words:
+            skipping = word.partition("=")[0] in gone if word.startswith("--") else skipping
+            if not skipping:
+                words.append(word)
+        return words + as_words(changes)
+
+
+def read(words: Sequence[str], flags: ParsedFlags, release: str) -> Launch:
     if flags.error:
         raise BadInput(f"{release} does not accept these flags: {flags.error[:400]}")
     if missing := {"tp_size", "ep_size", "lora_backend", "max_lora_rank"} - flags.values.keys():
         raise CannotTest(f"{release} has no {min(missing)} among its flags, so the suite cannot read them")
-    value = flags.values.get
-    backend = value("lora_backend")
-    if backend not in get_args(Backend):
-        raise CannotTest(
-            f"the suite cannot run --lora-backend {backend}; it runs {', '.join(get_args(Backend))}"
-        )
-    legacy_dp = value("dp_size") if value("enable_dp_attention") else None
-    layout = _built(Layout, tp=value("tp_size"), ep=value("ep_size"), dp=legacy_dp or value("attn_dp_size"))
-    server = _built(
-        Server,
-        dtype=_DTYPES.get(value("dtype", ""), dtype),
-        backend=backend,
-        chunk=value("max_lora_chunk_size"),
-        virtual_experts=value("lora_use_virtual_experts"),
-        max_rank=value("max_lora_rank"),
-        slots=min(value("max_device_loras", value("max_loras_per_batch", _MOST_SLOTS)), _MOST_SLOTS),
-        eviction=value("device_lora_eviction_policy") or value("lora_eviction_policy"),
-        declare_shared_outer=value("experts_shared_outer_loras"),
-        strict_loading=value("lora_strict_loading"),
-    )
-    modelled = {
-        "dp_size": legacy_dp,
-        "experts_shared_outer_loras": value("experts_shared_outer_loras"),
-        "moe_runner_backend": value("moe_runner_backend")
-        in (("lora_triton",) if backend == "triton_v2" else ("auto", "triton")),
-    }
-    used = [name for name in flags.given if _USED.fullmatch(name) or modelled.get(name)]
-    untested = [name for name in flags.given if name not in used and _UNTESTED.fullmatch(name)]
-    ignored = [name for name in flags.given if name not in used + untested]
-    no_graph = (
-        value("disable_cuda_graph")
-        or value("disable_decode_cuda_graph")
-        or value("cuda_graph_backend_decode") == "disabled"
-    )
+    renamed = {older: name for name, older in launches.OLDER_NAMES.items()}
+    values = {name: flags.values[name] for name in flags.given}
+    if values.pop("enable_dp_attention", None):
+        renamed["dp_size"] = "attn_dp_size"
+    for name in launches.LAYOUT:
+        if type(values.get(name)) is int and values[name] < 1:
+            raise BadInput(f"{flags.given[name]} must be 1 or more")
     return Launch(
-        layout,
-        server,
-        value("max_lora_rank"),
-        tuple(value("lora_target_modules") or ()),
-        not no_graph,
-        bool(value("speculative_algorithm")),
-        *([flags.given[name] for name in names] for names in (used, untested, ignored)),
+        tuple(tidied(words)),
+        {renamed.get(name, name): value for name, value in values.items()},
+        {renamed.get(name, name): typed for name, typed in flags.given.items()},
+        flags.module_names,
     )

@@ -1,14 +1,16 @@
 """Accounts for every tensor of an adapter, in a few lines."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..failures import OTHER_TENSORS, Outcome
-from .adapter_keys import Tensor
-from .views import GivenAdapter
+from ...cases import launches
+from ...cases.types import SavedAdapter
+from ...models.keys import as_lora, for_any_expert, module_name
+from ..failures import LOGPROBS, OTHER_TENSORS, Outcome
+from .deployment import GivenAdapter
 
-APPLIED, NOT_CHECKED = "applied", "not checked"
+APPLIED, WRONG, NOT_CHECKED = "applied", "applied wrongly", "not checked"
+UNSEEN = f"{NOT_CHECKED} (their effect is too small to tell from rounding)"
 
 
 @dataclass(frozen=True)
@@ -18,69 +20,60 @@ class Line:
     modules: list[str]
 
 
-def _of_the_whole_load(outcome: Outcome) -> str | None:
-    if any(found.is_stop for found in outcome.failures):
+def _of_the_whole_load(outcome: Outcome, index: int) -> str | None:
+    if any(found.is_stop or found.kind == "wrong-shape" for found in outcome.failures):
         return "lost in a crash"
-    if outcome.failures or outcome.verdict == "pass":
-        return None
-    return "refused" if outcome.verdict == "refused" else NOT_CHECKED
+    if outcome.refusal and outcome.refusal.adapter in (None, index):
+        return "refused"
+    return NOT_CHECKED if outcome.verdict in ("absent", "error") else None
 
 
-def _status(tensor: Tensor, outcomes: list[Outcome]) -> str:
-    if stopped := next(filter(None, map(_of_the_whole_load, outcomes)), None):
-        return stopped
-    parts = {part.name for part in tensor.parts}
-    kinds = {
-        found.kind
-        for outcome in outcomes
-        for found in outcome.failures
-        if tensor.site.goes_by(found.locus.site)
-        and (tensor.site.experts or not found.parts or parts & set(found.parts))
+def statuses(adapter: SavedAdapter, index: int, outcome: Outcome) -> dict[str, str]:
+    """Of an adapter in a trial, by a module's short name."""
+    if whole := _of_the_whole_load(outcome, index):
+        return {module_name(tensor.key): whole for tensor in adapter.tensors}
+    own = [found for found in outcome.failures if found.adapter == index]
+    lost = {
+        module_name(part) if found.locus == OTHER_TENSORS else part for found in own for part in found.parts
     }
-    return "dropped" if "dropped-weights" in kinds else "applied wrongly" if kinds else APPLIED
+    is_wrong = any(found.locus == LOGPROBS and not found.parts for found in own)
+    strays = {module_name(stray.key) for stray in launches.strays(adapter)}
+    seen = {
+        module_name(tensor.key)
+        for tensor in adapter.tensors
+        if (lora := as_lora(tensor.key)) and (index, for_any_expert(lora.module)) not in outcome.unseen
+    }
 
+    def status(name: str) -> str:
+        if name in lost:
+            return "dropped"
+        if name in strays:
+            return f"{NOT_CHECKED} (the reference has no such module)"
+        return WRONG if is_wrong else APPLIED if name in seen else UNSEEN
 
-def _module(key: str) -> str:
-    words = [word for word in re.sub(r"\.lora_.*|\.weight$", "", key).split(".") if not word.isdigit()]
-    return ".".join(word for word in words[-2:] if word not in ("layers", "model"))
+    return {name: status(name) for name in {module_name(tensor.key) for tensor in adapter.tensors}}
 
 
 class Ledger:
     def __init__(self, given: GivenAdapter) -> None:
-        self._given = given
-        self._statuses = {key: NOT_CHECKED for keys in given.strays.values() for key in keys}
-        self._statuses |= {
-            key: f"{NOT_CHECKED} ({why})" for why, keys in given.unchecked.items() for key in keys
-        }
-        self._statuses |= dict.fromkeys(given.base_copies, "not needed (a copy of the base model's)")
+        self._carried = carried = given.carried
+        self._statuses = {key: NOT_CHECKED for view in carried.views for key in view.keys}
+        self._statuses |= dict.fromkeys(carried.beyond_the_twin, f"{NOT_CHECKED} (too many kinds of layer)")
+        self._statuses |= dict.fromkeys(carried.base_copies, "not needed (a copy of the base model's)")
 
-    def enter(self, view: int, at_startup: list[Outcome], late: Outcome | None) -> None:
-        known: dict[object, str] = {}
-        for tensor in self._given.tensors[view] if self._given.tensors else ():
-            if (alike := (tensor.site.name, tensor.name)) not in known:
-                first = _status(tensor, at_startup)
-                second = _status(tensor, [late]) if late else first
-                known[alike] = (
-                    first
-                    if second == first or first != APPLIED
-                    else f"{first} at start-up, {second} when loaded late"
-                )
-            self._statuses[tensor.key] = known[alike]
+    def enter(self, view: int, by_module: dict[str, str]) -> None:
+        for key in self._carried.views[view].keys:
+            self._statuses[key] = by_module.get(module_name(key), NOT_CHECKED)
 
-    def enter_strays(self, outcome: Outcome) -> None:
-        lost = {key for found in outcome.failures if found.locus == OTHER_TENSORS for key in found.parts}
-        for stray, keys in self._given.strays.items():
-            status = "dropped" if stray.key in lost else f"{NOT_CHECKED} (the reference has no such module)"
-            self._statuses |= dict.fromkeys(keys, status)
-        if outcome.verdict == "refused":
-            # SGLang takes an adapter whole or not at all.
-            self._statuses = dict.fromkeys(self._statuses, "refused")
+    def enter_for_all(self, status: str) -> None:
+        """SGLang takes an adapter whole or not at all."""
+        self._statuses = dict.fromkeys(self._statuses, status)
 
     def lines(self) -> list[Line]:
         keys = defaultdict(list)
         for key, status in self._statuses.items():
             keys[status].append(key)
         return [
-            Line(status, len(alike), sorted(set(map(_module, alike))))
+            Line(status, len(alike), sorted(set(map(module_name, alike))))
             for status, alike in sorted(keys.items())
         ]

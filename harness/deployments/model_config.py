@@ -1,4 +1,4 @@
-"""Turns a Hugging Face config into a model at its true size."""
+"""Finds and reads a model's config. One of a described family also gives that family's model, at its true size."""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +14,12 @@ from ...models.family import Family
 from ...models.published import CannotBuild, PublishedConfig
 from ...models.registry import FAMILIES
 from ..errors import CannotTest, one_line
+
+_MOST_EXPERTS = 4096
+_COUNTS = re.compile(
+    r"hidden_size|vocab_size|num_(hidden_layers|attention_heads|key_value_heads)|(num|n)_(routed_|local_)?experts"
+)
+_NEEDED = ("hidden_size", "vocab_size", "num_attention_heads")
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,29 @@ def _located(name: str) -> Path:
     return _fetched(name) if is_id and not path.exists() else path
 
 
+def _require_sound_counts(config: PublishedConfig) -> None:
+    """Before transformers takes its time to build the model."""
+    if not any(config.values.get(name) for name in ("architectures", "model_type")):
+        raise BadInput(f"{config.path} is not a model config: it has neither architectures nor a model_type")
+    for name in filter(_COUNTS.fullmatch, config.values):
+        count = config.count(
+            name, default=None if name in _NEEDED else 0, least=0 if "experts" in name else 1
+        )
+        if "experts" in name and count > _MOST_EXPERTS:
+            raise CannotBuild(f"a model of more than {_MOST_EXPERTS:,} experts")
+    if config.values.get("num_hidden_layers"):
+        config.depth()
+
+
+def published(name: str) -> PublishedConfig:
+    config = PublishedConfig(_located(name))
+    try:
+        _require_sound_counts(config)
+    except CannotBuild as error:
+        raise CannotTest(f"the suite cannot build {error} (in {config.path})") from None
+    return config
+
+
 def _without_task(architecture: str) -> str:
     return re.sub("For(CausalLM|ConditionalGeneration)$", "", architecture)
 
@@ -60,7 +89,9 @@ def _family(config: PublishedConfig) -> Family:
     by_type = {known: family for family in runnable for known in (family.name, *family.other_model_types)}
     found = by_class.get(_without_task(name)) or by_type.get(name)
     if found is None:
-        raise CannotBuild(f"the architecture {name[:80]}; it knows {', '.join(by_class)}")
+        raise CannotBuild(
+            f"the architecture {name[:80]}, which neither transformers nor a described family has"
+        )
     return found
 
 

@@ -1,190 +1,174 @@
-"""The cases that `check` runs for a model, a launch command and adapters."""
+"""The cases that `check` runs for a deployment and its launch command."""
 
 import json
 import math
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from ...cases import shapes
-from ...cases.checks import kinds
+from ...cases import images, launch_facts, launches
 from ...cases.inputs import BadInput
-from ...cases.types import Adapter, Batch, Layout, Mode, Model, Request, Server, ServingCase
-from ...cases.validity import layout_problem, problem
-from ...models.registry import FAMILIES, sites
-from ...models.sites import padded_vocab
-from ...strategies import serving
-from ...strategies.adapters import on_experts
+from ...cases.launches import flag, parsed, with_flags
+from ...cases.types import ArchitectureCase, SavedAdapter
+from ...models.derived import configs
+from ...models.derived.anatomy import Anatomy
+from ..checks.architecture import MOST_RANKS
+from .deployment import Deployment, GivenAdapter
 from .launch import Launch
-from .views import GivenAdapter, outline
 
-_DEFAULT_RANK = 16
+# Further slots change nothing but the time that the interpreter takes.
+_SPARE_SLOTS = 1
+_RUNNERS_ON_A_CPU = ("triton", "lora_triton")
+_NEARBY_RANKS = (8, 2, 1)
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
-    case: ServingCase
-    # The flags are not the user's, so a refusal says nothing about their launch.
-    is_hypothetical: bool = False
+    case: ArchitectureCase
+    # For each of the case's adapters: the given ones that it stands for, and the number of their view.
+    subjects: tuple[tuple[GivenAdapter, ...], ...]
+    view: int = 0
+
+    def of_one(self, index: int) -> "Trial":
+        case = replace(self.case, adapters=self.case.adapters[index : index + 1])
+        name = f"{self.name}, {self.subjects[index][0].name} alone"
+        return Trial(name, case, self.subjects[index : index + 1], self.view)
 
 
-def layout_text(layout: Layout) -> str:
-    return " ".join(
-        f"{name} {size}" for name in ("tp", "ep", "dp") if (size := getattr(layout, name)) > 1 or name == "tp"
-    )
+def layout_text(case: ArchitectureCase) -> str:
+    sizes = {
+        name.removesuffix("_size").removeprefix("attn_"): flag(case, name, 1) for name in launches.LAYOUT
+    }
+    return " ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")
 
 
 class Planner:
-    def __init__(self, model: Model, launch: Launch, seed: int) -> None:
-        self._launch, self._seed, layout = launch, seed, launch.layout
-        model = outline(model)
-        if all(layer.ffn != "dense" for layer in model.layers):
-            model = replace(model, inner=layout.tp)
-        if padded_vocab(model) - model.vocab >= padded_vocab(model) // layout.tp:
-            model = replace(model, vocab=padded_vocab(model))
-        if reason := layout_problem(model, layout):
-            raise BadInput(f"SGLang cannot run this model at {layout_text(layout)}: {reason}")
-        self._model = model
-
-    def generated(self) -> list[GivenAdapter]:
-        launch, rank = self._launch, self._launch.max_rank or _DEFAULT_RANK
-        named = set(launch.targets)
-        chosen = [
-            site
-            for site in sites(self._model)
-            if named == {"all"}
-            or (named & {site.module, *(p.name for p in site.parts)} if named else site.layer is not None)
-        ]
-        if not chosen:
+    def __init__(self, deployment: Deployment, launch: Launch, gpu: str, seed: int) -> None:
+        self.deployment, self.launch, self._gpu, self._seed = deployment, launch, gpu, seed
+        # Flags that leave LoRA off are taken to be about the model alone, and the adapters are added to them.
+        self.completes_the_launch = not launch.adapters and not launch.values.get("enable_lora")
+        self.is_late = not launch.adapters and not self.completes_the_launch
+        heads = configs.text_of(deployment.model.config).get("num_attention_heads")
+        ranks = launch.values.get("tp_size", 1) // launch.values.get("attn_dp_size", 1)
+        if type(heads) is int and ranks and heads % ranks:
             raise BadInput(
-                f"this model has none of the modules that --lora-target-modules names: {' '.join(launch.targets)}"
+                f"SGLang cannot run this model: {heads} query heads do not divide among {ranks} ranks"
             )
-        adapter = Adapter(
-            rank, 2.0 * rank, tuple(dict.fromkeys(part.target for site in chosen for part in site.parts))
+
+    def _is_pinned(self, given: GivenAdapter) -> bool:
+        named, position = self.launch.adapters, self.deployment.adapters.index(given)
+        if not named:
+            # DP attention takes pinned adapters only.
+            return bool(self.launch.values.get("attn_dp_size", 1) > 1)
+        same = (one for one in named if given.folder and given.folder.is_at(one.path))
+        return next(same, named[min(position, len(named) - 1)]).pinned
+
+    def _saved(self, given: GivenAdapter, twin: Anatomy, view: int) -> SavedAdapter:
+        saved = given.carried.on(twin, given.carried.views[view])
+        if given.folder:
+            saved = replace(saved, is_pickled=given.folder.is_pickled, encoding=given.folder.encoding)
+        return replace(saved, loaded="late" if self.is_late else "at-start-up", pinned=self._is_pinned(given))
+
+    def start_up(self) -> Trial:
+        """The launch as it was given."""
+        twin, adapters = self.deployment.model.shallow, self.deployment.adapters
+        saved = tuple(self._saved(given, twin, 0) for given in adapters)
+        case = ArchitectureCase(
+            "start-up", json.dumps(twin.config), (), saved, gpu=self._gpu, seed=self._seed
         )
-        if on_experts(adapter):
-            fused, outer = FAMILIES[self._model.family].interleaved, launch.server.declare_shared_outer
-            adapter = replace(adapter, expert_format="packed", fused=fused, shared_outer=outer)
-        smaller = replace(adapter, rank=(rank + 1) // 2, alpha=float((rank + 1) // 2))
-        return [
-            GivenAdapter(f"generated, rank {one.rank}", [one]) for one in dict.fromkeys((adapter, smaller))
-        ]
-
-    def _server(self, adapters: Sequence[Adapter]) -> Server:
-        launch, experts = self._launch, any(map(on_experts, adapters))
-        server = replace(
-            launch.server,
-            max_rank=launch.max_rank or max(adapter.rank for adapter in adapters),
-            virtual_experts=launch.server.virtual_experts
-            and experts
-            and launch.server.backend != "triton_v2",
-            declare_shared_outer=launch.server.declare_shared_outer and experts,
+        case = with_flags(
+            case, **self.launch.flags | ({"enable_lora": True} if self.completes_the_launch else {})
         )
-        if launch.targets:
-            return (
-                replace(server, targets="all")
-                if "all" in launch.targets
-                else replace(server, listed_targets=launch.targets)
-            )
-        return replace(server, targets="omitted" if launch.max_rank else "inferred")
+        name = f"start-up for an {self._gpu}, with true buffer sizes on every rank, {layout_text(case)}"
+        return Trial(name, case, tuple((given,) for given in adapters))
 
-    def _batches(self, case: ServingCase) -> Iterator[Batch]:
-        draw, dp = random.Random(self._seed), case.layout.dp
-        askers = [*range(len(case.adapters)), None]
-        later: Mode = "verify" if self._launch.speculates and dp == 1 else "decode"
-        for start in range(0, len(askers), case.server.slots):
-            for mode in ("prefill", later):
-                together = askers[start : start + case.server.slots]
-                lengths = {"prefill": (2, 3, 4), "decode": (1,), "verify": (2,)}[mode]
-                order = draw.sample(together, len(together))
-                requests = [
-                    Request(asker, draw.choice(lengths), position % dp)
-                    for position, asker in enumerate(order)
-                ]
-                yield Batch(tuple(requests), mode)
-
-    def _case(self, check: str, model: Model, layout: Layout, adapters: Sequence[Adapter]) -> ServingCase:
-        # DP attention takes pinned adapters only.
-        adapters = tuple(replace(adapter, pinned=layout.dp > 1) for adapter in adapters)
-        case = ServingCase(check, model, layout, self._server(adapters), adapters, seed=self._seed)
-        return case if case.kind.pool_only else replace(case, steps=tuple(self._batches(case)))
-
-    def _live(self, adapters: Sequence[Adapter]) -> list[ServingCase]:
-        """At the launch's own layout if the suite can run it, and at the nearest one for what that leaves out."""
-        asked = self._launch.layout
-        narrow = math.gcd(asked.attention_tp, 8)
-        nearby = (
-            Layout(asked.attention_tp, math.gcd(asked.ep, asked.attention_tp)),
-            Layout(narrow),
-            Layout(),
-        )
-        cases = [
-            self._case("layers", shapes.twin(self._model, one), one, adapters) for one in (asked, *nearby)
-        ]
-        if reason := problem(replace(cases[-1], adapters=cases[0].adapters)):
-            raise BadInput(f"these flags cannot serve the adapter: {reason}")
-        valid = [case for case in cases if not problem(case)]
-        outside_decoder = {"embed_tokens", "lm_head", "kv_b_proj"} & {
-            name for a in adapters for name in a.targets
+    def _runnable_flags(self, resolved: dict[str, Any], adapters: int) -> dict[str, Any]:
+        flags = {
+            name: value for name, value in self.launch.flags.items() if launches.RUNNABLE.fullmatch(name)
         }
-        return valid[: 2 if valid[0].layout.dp > 1 and outside_decoder else 1]
+        flags |= {name: resolved[name] or None for name in launches.DECIDED} | {"enable_lora": True}
+        if flags["moe_runner_backend"] not in _RUNNERS_ON_A_CPU:
+            flags["moe_runner_backend"] = "triton"
+        slots = min(flags.get("max_device_loras", math.inf), adapters + 1 + _SPARE_SLOTS)
+        hosted = flags.get("max_host_loras") and min(flags["max_host_loras"], 2 * slots)
+        return flags | {"max_device_loras": slots, "max_host_loras": hosted}
 
-    def at_startup(self, *adapters: Adapter) -> list[Trial]:
-        return [
-            Trial(f"values at start-up, {layout_text(case.layout)}", case) for case in self._live(adapters)
+    def _values(self, flags: dict[str, Any], view: int, image: bool) -> Trial:
+        twin, alike = (
+            self.deployment.model.narrow(flags.get("tp_size", 1)),
+            dict[SavedAdapter, list[GivenAdapter]](),
+        )
+        for given in self.deployment.adapters:
+            if view < len(given.carried.views):
+                alike.setdefault(self._saved(given, twin, view), []).append(given)
+        image = image and images.can_show(twin.config) and configs.takes_images(twin.config)
+        checkpoint = twin.checkpoint if image else twin.without_towers
+        case = ArchitectureCase(
+            "architecture",
+            json.dumps(twin.config),
+            checkpoint,
+            tuple(alike),
+            (),
+            self._gpu,
+            image,
+            self._seed,
+        )
+        case = with_flags(case, **flags)
+        name = f"values {'when loaded late' if self.is_late else 'at start-up'}, {layout_text(case)}"
+        name += f", further layers ({view})" if view else ""
+        return Trial(
+            name + (", with an image" if image else ""), case, tuple(map(tuple, alike.values())), view
+        )
+
+    def values(self, resolved: dict[str, Any], view: int) -> Iterator[Trial]:
+        """First as SGLang has resolved the launch. Then ever plainer, for a twin that cannot run so on a CPU."""
+        flags = self._runnable_flags(resolved, len(self.deployment.adapters))
+        fewer = [
+            flags
+            | {name: math.gcd(flags[name], ranks) for name in launches.LAYOUT if flags.get(name)}
+            | {"pp_size": None}
+            for ranks in _NEARBY_RANKS
         ]
+        tried = set()
+        for layout in (flags, *fewer):
+            for image in (
+                (True, False) if layout.get("tp_size", 1) * (layout.get("pp_size") or 1) <= MOST_RANKS else ()
+            ):
+                if (trial := self._values(layout, view, image)).case not in tried:
+                    tried.add(trial.case)
+                    yield trial
 
-    def late(self, adapter: Adapter) -> Trial:
-        case = serving.loaded_late(self._live([adapter])[0], {0})
-        if not self._launch.targets:
-            # A server that starts empty has to be told. An operator would list the adapter's own targets.
-            names = json.loads(dict(adapter.settings).get("target_modules", "[]"))
-            listed = (
-                tuple(sorted({name.rpartition(".")[2] for name in names})) if isinstance(names, list) else ()
-            )
-            case = replace(
-                case,
-                server=replace(
-                    case.server, targets="listed" if listed or not names else "all", listed_targets=listed
-                ),
-            )
-        return Trial(f"values when loaded late, {layout_text(case.layout)}", case, not self._launch.targets)
 
-    def _for_the_pool(self, check: str, model: Model, adapter: Adapter) -> ServingCase:
-        """Scales and settings have their say in the values. Here they would only blur the rows."""
-        plain = replace(
-            adapter, alpha=float(adapter.rank), rslora=False, rank_pattern=(), alpha_pattern=(), settings=()
-        )
-        plain = replace(plain, at_startup=not kinds()[check].allocates_only, renames=())
-        case = self._case(check, model, self._launch.layout, [plain])
-        return replace(
-            case,
-            server=replace(
-                case.server, targets="listed", listed_targets=(), declare_shared_outer=adapter.shared_outer
-            ),
-        )
+def in_float16(trial: Trial) -> Trial:
+    """Its finer rounding shows a module whose effect bfloat16's would hide."""
+    return Trial(
+        f"{trial.name}, in float16", with_flags(trial.case, dtype="float16"), trial.subjects, trial.view
+    )
 
-    def pool(self, adapter: Adapter) -> list[Trial]:
-        layout = self._launch.layout
-        trials = [
-            Trial(
-                f"true buffer sizes on every rank, {layout_text(layout)}",
-                self._for_the_pool("sizing", self._model, adapter),
-            )
-        ]
-        if self._live([adapter])[0].layout != layout and adapter.expert_format != "peft":
-            slicing = self._for_the_pool("slicing", shapes.twin(self._model, layout), adapter)
-            trials.append(Trial(f"slices on every rank, {layout_text(layout)}", slicing))
-        return trials
 
-    def strays(self, given: GivenAdapter) -> Trial:
-        case = self._case(
-            "layers",
-            shapes.twin(self._model, Layout()),
-            Layout(),
-            [replace(given.views[0], strays=tuple(given.strays))],
-        )
-        return Trial("tensors for other modules", replace(case, steps=(Batch(),)))
+def by_other_paths(trial: Trial) -> Trial:
+    """Each adapter is loaded into a running server: from its folder, and from its tensors."""
+    case, paths = trial.case, tuple[Literal["late", "as-tensors"], ...](("late", "as-tensors"))
+    others = [
+        (index, path)
+        for index, adapter in enumerate(case.adapters)
+        for path in paths
+        if path != adapter.loaded
+    ]
+    adapters = tuple(replace(case.adapters[index], loaded=path) for index, path in others)
+    # A server that starts empty has to be told. An operator would list the adapters' own targets.
+    named = launch_facts.named(case)
+    own = {name.rpartition(".")[2] for a in adapters for name in parsed(a.config).get("target_modules") or ()}
+    targets = flag(case, "lora_target_modules") or (["all"] if "all" in named or not own else sorted(own))
+    case = with_flags(
+        replace(case, adapters=adapters),
+        lora_target_modules=targets,
+        max_lora_rank=launch_facts.max_rank(case),
+        max_device_loras=len(adapters) + 1,
+        max_host_loras=None,
+    )
+    subjects = tuple(trial.subjects[index] for index, _ in others)
+    return Trial(f"values on the other paths of loading, {layout_text(case)}", case, subjects, trial.view)

@@ -38,12 +38,18 @@ def changed(root: Path, base: Path) -> list[str]:
         path = tree / served.FOLDER / f"{module}.py"
         return path.read_bytes() if path.exists() else None
 
-    return sorted(name for name, module in served.entry_classes(root).items() if text(root, module) != text(base, module))
+    return sorted(
+        name
+        for name, module in served.entry_classes(root).items()
+        if text(root, module) != text(base, module)
+    )
 
 
 @functools.lru_cache(maxsize=2)
 def _model(name: str, flips_tie: bool) -> Derived:
-    config = copy.deepcopy(configs.default(FAMILIES[SIMPLEST_DENSE].architectures[0] if name == FALLBACK else name))
+    config = copy.deepcopy(
+        configs.default(FAMILIES[SIMPLEST_DENSE].architectures[0] if name == FALLBACK else name)
+    )
     if flips_tie:
         tied = not config.get("tie_word_embeddings")
         config["tie_word_embeddings"] = configs.text_of(config)["tie_word_embeddings"] = tied
@@ -53,17 +59,22 @@ def _model(name: str, flips_tie: bool) -> Derived:
 def _names(model: Derived, recipe: AdapterRecipe) -> list[str]:
     every, draw = generated.names_in(model.shallow), random.Random(recipe.choice)
     attention, mlp, vocabulary = (
-        list(filter(kind.fullmatch, every)) for kind in (generated.ATTENTION, generated.MLP, generated.VOCABULARY)
+        list(filter(kind.fullmatch, every))
+        for kind in (generated.ATTENTION, generated.MLP, generated.VOCABULARY)
     )
     if recipe.modules in ("some", "any"):
         among = every if recipe.modules == "any" else attention + mlp + vocabulary
         return draw.sample(among, draw.randint(1, len(among)))
-    usual = {"attention": attention, "usual": attention + mlp}.get(recipe.modules, attention + mlp + vocabulary)
+    usual = {"attention": attention, "usual": attention + mlp}.get(
+        recipe.modules, attention + mlp + vocabulary
+    )
     return usual or every
 
 
 def _adapter(model: Derived, twin: Anatomy, recipe: AdapterRecipe) -> SavedAdapter:
-    names = [name for name in _names(model, recipe) if name not in generated.turned_down_by_peft(model.shallow)]
+    names = [
+        name for name in _names(model, recipe) if name not in generated.turned_down_by_peft(model.shallow)
+    ]
     asked = {"r": recipe.rank, "lora_alpha": 2 * recipe.rank} | json.loads(json.dumps(dict(recipe.settings)))
     if "layer_replication" in asked:
         asked["layer_replication"][0][1] = len(model.whole.layer_kinds)
@@ -76,7 +87,10 @@ def _adapter(model: Derived, twin: Anatomy, recipe: AdapterRecipe) -> SavedAdapt
 
 def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
     """Raises CannotBuild."""
-    model, case = _model(name, recipe.flips_tie), ArchitectureCase(recipe.check, "", gpu=recipe.gpu, seed=recipe.seed)
+    model, case = (
+        _model(name, recipe.flips_tie),
+        ArchitectureCase(recipe.check, "", gpu=recipe.gpu, seed=recipe.seed),
+    )
     twin = model.shallow if case.kind.allocates_only else model.narrow(recipe.tp)
     try:
         adapters = tuple(_adapter(model, twin, one) for one in recipe.adapters)
@@ -84,7 +98,9 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
         raise CannotBuild(f"PEFT's adapter {reason}") from None
     image = recipe.image and images.can_show(twin.config) and configs.takes_images(twin.config)
     checkpoint = () if case.kind.allocates_only else twin.checkpoint if image else twin.without_towers
-    case = replace(case, config=json.dumps(twin.config), checkpoint=checkpoint, adapters=adapters, image=image)
+    case = replace(
+        case, config=json.dumps(twin.config), checkpoint=checkpoint, adapters=adapters, image=image
+    )
     is_late = any(adapter.loaded != "at-start-up" for adapter in adapters)
     listed = sorted({target for one in adapters for target in launches.parsed(one.config)["target_modules"]})
     flags: dict[str, Any] = {
@@ -92,7 +108,9 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
         "lora_backend": recipe.backend,
         "dtype": recipe.dtype,
         "tp_size": recipe.tp if recipe.tp > 1 else None,
-        "ep_size": recipe.tp if recipe.ep and recipe.tp > 1 and launch_facts.OF_CASES["experts"](case) else None,
+        "ep_size": recipe.tp
+        if recipe.ep and recipe.tp > 1 and launch_facts.OF_CASES["experts"](case)
+        else None,
         "lora_target_modules": ["all"] if recipe.all_targets else listed if is_late else None,
         "max_lora_rank": max(one.rank for one in recipe.adapters) if is_late else None,
         "moe_runner_backend": None if recipe.automatic_runner else "triton",

@@ -97,7 +97,11 @@ class Search:
     def skip(self, reason: str) -> None:
         """Counts a case that could not even be made."""
         self.result.cases += 1
-        for counts, name in ((self.result.outcomes, "absent"), (self.result.counts, "absent"), (self.result.reasons, reason[:200])):
+        for counts, name in (
+            (self.result.outcomes, "absent"),
+            (self.result.counts, "absent"),
+            (self.result.reasons, reason[:200]),
+        ):
             counts[name] = counts.get(name, 0) + 1
 
     def _excuses(self, seen: Sighting) -> bool:

@@ -4,16 +4,12 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ...cases.launches import OLDER_NAMES
 from ...cases.observations import ParsedFlags
 from .features import need
 from .runtime import server_fields
 
 _MERGER_HOMES = ("sglang.srt.utils.server_args_config_parser", "sglang.srt.server_args_config_parser")
-_OLDER = {
-    "max_device_loras": "max_loras_per_batch",
-    "max_host_loras": "max_loaded_loras",
-    "device_lora_eviction_policy": "lora_eviction_policy",
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,13 +21,16 @@ def plain(value: Any) -> Any:
     """The process that reads the answer has no SGLang to unpickle its types with."""
     if isinstance(value, list | tuple | set):
         return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 def in_own_spelling(flags: dict[str, Any]) -> dict[str, Any]:
-    """Cases name their flags as the pinned release does."""
     fields = server_fields()
-    spelled = {name if name in fields else _OLDER.get(name, name): value for name, value in flags.items()}
+    spelled = {
+        name if name in fields else OLDER_NAMES.get(name, name): value for name, value in flags.items()
+    }
     if "attn_dp_size" in spelled and "enable_dp_attention" in fields:
         groups = spelled.pop("attn_dp_size")
         spelled |= {"dp_size": groups, "enable_dp_attention": True} if groups > 1 else {}
@@ -67,4 +66,7 @@ def parse(words: Sequence[str]) -> ParsedFlags:
         return next((word for word in typed if word in options), None) or next(shortened, options[0])
 
     values = {name: plain(value) for name, value in (defaults | given).items()}
-    return ParsedFlags(values, {name: as_typed(name) for name in given})
+    offered = next(
+        (action.choices for action in parser._actions if action.dest == "lora_target_modules"), None
+    )
+    return ParsedFlags(values, {name: as_typed(name) for name in given}, module_names=tuple(offered or ()))

@@ -15,7 +15,9 @@ def for_plain_ranges_too() -> None:
 
     def visit(transformer: Any, loop: ast.For) -> Any:
         if isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) == "range":
-            converts = any(re.search(rf"\b{ast.unparse(loop.target)}\.to\(", ast.unparse(s)) for s in loop.body)
+            converts = any(
+                re.search(rf"\b{ast.unparse(loop.target)}\.to\(", ast.unparse(s)) for s in loop.body
+            )
             if converts:
                 loop.iter.func = ast.parse("tl.range", mode="eval").body
         return transformer.generic_visit(loop)

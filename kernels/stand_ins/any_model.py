@@ -15,7 +15,10 @@ from .usage import note
 
 # Several models accept no attention backend that runs on a CPU, and all accept this one.
 _ACCEPTED = "fa3"
-_CONVOLUTIONS = ("sglang.kernels.ops.mamba.causal_conv1d_triton", "sglang.srt.layers.attention.mamba.causal_conv1d_triton")
+_CONVOLUTIONS = (
+    "sglang.kernels.ops.mamba.causal_conv1d_triton",
+    "sglang.srt.layers.attention.mamba.causal_conv1d_triton",
+)
 
 
 def attention_backend(case: ArchitectureCase) -> str:
@@ -34,7 +37,9 @@ def _attend_in_torch() -> None:
         return lambda *args, sinks=None, **kwargs: stock(*args, **kwargs)
 
     kind.forward_extend, kind.forward_decode = map(without_sinks, (kind.forward_extend, kind.forward_decode))
-    replace_everywhere({need("support_triton", "sglang.srt.utils", "sglang.srt.utils.common"): lambda _: False})
+    replace_everywhere(
+        {need("support_triton", "sglang.srt.utils", "sglang.srt.utils.common"): lambda _: False}
+    )
 
 
 def _interpret_state_kernels() -> None:

@@ -57,7 +57,9 @@ def pretending(name: str) -> Iterator[None]:
         for module in sglang_modules():
             if "_is_cuda" in vars(module):
                 stack.enter_context(mock.patch.object(module, "_is_cuda", True))
-        stack.enter_context(mock.patch.object(torch.cuda, "get_device_capability", lambda *_: card.capability))
+        stack.enter_context(
+            mock.patch.object(torch.cuda, "get_device_capability", lambda *_: card.capability)
+        )
         stack.enter_context(mock.patch.object(torch.cuda, "get_device_properties", lambda *_: properties))
         yield
 
@@ -90,4 +92,6 @@ def fuse_as_on(name: str, quantization: dict[str, Any] | None) -> None:
         for method in set(_FUSION_DECISIONS) & vars(kind).keys():
             stock = vars(kind)[method]
             is_bound = isinstance(stock, classmethod | staticmethod)
-            setattr(kind, method, type(stock)(on_the_card(stock.__func__)) if is_bound else on_the_card(stock))
+            setattr(
+                kind, method, type(stock)(on_the_card(stock.__func__)) if is_bound else on_the_card(stock)
+            )

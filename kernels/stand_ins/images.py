@@ -12,7 +12,11 @@ from ..bridge.features import find, find_module, need
 from .packages import supplied
 from .usage import note
 
-_TYPES = ("sglang.srt.managers.req_types", "sglang.srt.multimodal.modality", "sglang.srt.managers.schedule_batch")
+_TYPES = (
+    "sglang.srt.managers.req_types",
+    "sglang.srt.multimodal.modality",
+    "sglang.srt.managers.schedule_batch",
+)
 _MANAGER = "sglang.srt.managers.tokenizer_manager"
 _SET_UP = ("import_processors", "get_mm_processor", "get_processor_wrapper", "_get_processor_wrapper")
 
@@ -28,7 +32,13 @@ def _processed(case: ArchitectureCase, ids: list[int]) -> Any:
         feature=inputs.pop("pixel_values"),
         model_specific_data=inputs,
     )
-    fields = {"mm_items": [item], "input_ids": ids, "im_token_id": token, "im_start_id": start, "im_end_id": end}
+    fields = {
+        "mm_items": [item],
+        "input_ids": ids,
+        "im_token_id": token,
+        "im_start_id": start,
+        "im_end_id": end,
+    }
     if "image_grid_thw" in inputs:
         # An image of one token has the same place on all three axes.
         fields["mrope_positions"] = torch.arange(len(ids)).repeat(3, 1)

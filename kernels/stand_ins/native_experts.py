@@ -27,7 +27,9 @@ def install() -> None:
         config = dataclasses.replace(config, apply_router_weight_on_input=False)
 
         def routed(ids: Any, weights: Any) -> Any:
-            inputs, weights = ((x * weights).to(x.dtype), torch.ones_like(weights)) if on_input else (x, weights)
+            inputs, weights = (
+                ((x * weights).to(x.dtype), torch.ones_like(weights)) if on_input else (x, weights)
+            )
             return run(layer, inputs, routes._replace(topk_ids=ids, topk_weights=weights), config)
 
         # The torch path knows no expert -1, so such a route goes to expert 0 with no weight.

@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 
 from ...cases.types import SavedAdapter, SavedTensor
 from ..family import Config
-from ..keys import expert_of, for_any_expert, is_base_copy, is_elsewhere, layer_of, module_name, pairs_among, with_copies
+from ..keys import (
+    expert_of,
+    for_any_expert,
+    is_base_copy,
+    is_elsewhere,
+    layer_of,
+    module_name,
+    pairs_among,
+    with_copies,
+)
 from . import settings
 from .anatomy import Anatomy, magnitude
 from .matching import Foreign, Matcher, Placement, Shape, source_layers
@@ -55,7 +64,9 @@ def _moved(key: str, number: int | None) -> str:
 
 
 class Carried:
-    def __init__(self, model: Derived, config: Config, shapes: dict[str, Shape], adds_a_token: bool = False) -> None:
+    def __init__(
+        self, model: Derived, config: Config, shapes: dict[str, Shape], adds_a_token: bool = False
+    ) -> None:
         self._model, self.config, self._shapes, self._adds_a_token = model, config, shapes, adds_a_token
         self._pairs: dict[str, _Pair] = {}
         self.base_copies = [key for key in shapes if is_base_copy(key)]
@@ -146,22 +157,30 @@ class Carried:
     def _stray(self, key: str, place: int | None, twin: Anatomy) -> SavedTensor:
         """Its sides shrink as those of the parameters that have the most like name."""
         name, shallow, widths = module_name(key).removesuffix(".bias"), self._model.shallow, dict[int, int]()
-        for parameter in sorted(twin.shapes.keys() & shallow.shapes.keys(), key=lambda one: (name in one, one)):
+        for parameter in sorted(
+            twin.shapes.keys() & shallow.shapes.keys(), key=lambda one: (name in one, one)
+        ):
             widths |= dict(zip(shallow.shapes[parameter], twin.shapes[parameter], strict=False))
         widths[self.config["r"]] = self.config["r"]
         shape = tuple(widths.get(side, min(side, _WIDEST_STRAY)) for side in self._shapes[key])
         if is_base_copy(key):
             return SavedTensor(key, shape)
         names = sorted({module_name(stray) for stray in self.strays})
-        return SavedTensor(_moved(key, place), shape, "constant", _MARKERS[names.index(module_name(key)) % len(_MARKERS)])
+        return SavedTensor(
+            _moved(key, place), shape, "constant", _MARKERS[names.index(module_name(key)) % len(_MARKERS)]
+        )
 
     def _with_true_patterns(self, config: Config, wanted: dict[str, tuple[int, float]]) -> Config:
         """Where a layer has moved, its patterns may no longer match it."""
         if all(settings.rank_and_alpha(config, path) == values for path, values in wanted.items()):
             return config
-        for position, (pattern, default) in enumerate((("rank_pattern", "r"), ("alpha_pattern", "lora_alpha"))):
+        for position, (pattern, default) in enumerate(
+            (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha"))
+        ):
             own = {path: values[position] for path, values in wanted.items()}
-            config[pattern] = {re.escape(path): value for path, value in own.items() if value != config[default]}
+            config[pattern] = {
+                re.escape(path): value for path, value in own.items() if value != config[default]
+            }
         return config
 
     def on(self, twin: Anatomy, view: View) -> SavedAdapter:
@@ -191,7 +210,10 @@ class Carried:
             # The update is about half as large as what the module puts out. A and B share what its scale asks for.
             scale = pair.alpha / (math.sqrt(pair.rank) if config.get("use_rslora") else pair.rank)
             first = magnitude(scale)
-            sizes = (first * (1 if small.matrix.is_table else magnitude(small.matrix.inputs)), magnitude(pair.rank * (scale * first) ** 2))
+            sizes = (
+                first * (1 if small.matrix.is_table else magnitude(small.matrix.inputs)),
+                magnitude(pair.rank * (scale * first) ** 2),
+            )
             for side, key, size in zip("AB", pair.keys, sizes, strict=True):
                 shape = small.shape(side, pair.rank, is_shared=self._shapes[key][0] == 1)
                 lead = (1,) if len(self._shapes[key]) > len(shape) else ()

@@ -48,7 +48,14 @@ def _matrices_of(path: str, module: Any) -> list[Matrix]:
         if weight.dim() == 3 and path.endswith(".experts"):
             experts, outputs, inputs = weight.shape
             sides = (outputs, inputs) if is_transposed(module) else (inputs, outputs)
-            found.append(Matrix(f"{path}.{name}", *sides, experts, interleaves=not getattr(module, "is_concatenated", True)))
+            found.append(
+                Matrix(
+                    f"{path}.{name}",
+                    *sides,
+                    experts,
+                    interleaves=not getattr(module, "is_concatenated", True),
+                )
+            )
         elif weight.dim() == 2 and _ROUTER.fullmatch(f"{path}.{name}"):
             found.append(Matrix(f"{path}.{name}", *weight.shape[::-1]))
     return found

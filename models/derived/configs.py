@@ -110,9 +110,13 @@ def _without_code(config: Config) -> Config:
 def completed(given: Config) -> Config:
     """With every default written out, since SGLang has config classes and defaults of its own."""
     given = _without_code(given) | {"architectures": [architecture_of(given)]}
-    given = _merged(corrections("sections", model_class(architecture_of(given)).config_class.model_type), given)
+    given = _merged(
+        corrections("sections", model_class(architecture_of(given)).config_class.model_type), given
+    )
     written = _without_code(json.loads(json.dumps(as_object(given).to_dict(), default=str)))
-    config = _merged(_merged(written, given), {"model_type": given.get("model_type") or written["model_type"]})
+    config = _merged(
+        _merged(written, given), {"model_type": given.get("model_type") or written["model_type"]}
+    )
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         for name, value in corrections("missing", section.get("model_type")).items():
             if section.get(name) is None:

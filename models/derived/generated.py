@@ -7,13 +7,16 @@ from ..family import Config
 from ..keys import is_elsewhere, layer_of
 from . import settings
 from .anatomy import Anatomy, Matrix
-from .matching import Shape
+from .matching import FUSED, Shape
 
 ATTENTION = re.compile(
     r"([qkvo]|qkv|out|q_[ab]|kv_b)_proj|kv_a_proj_with_mqa|query_key_value|dense|c_attn|in_proj(_qkvz?|_z)?"
 )
-MLP = re.compile(r"(gate|up|down|gate_up|c)_proj|w[123]|fc[12]|fc_(in|out)|c_fc|dense_4?h_to_4?h|(in|out)put_linear")
+MLP = re.compile(
+    r"(gate|up|down|gate_up|c)_proj|w[123]|fc[12]|fc_(in|out)|c_fc|dense_4?h_to_4?h|(in|out)put_linear"
+)
 VOCABULARY = re.compile(r"lm_head|embed_(tokens|in|out)|(word_)?embeddings|wte")
+LARGEST_RANK = 1024
 
 
 def _name(matrix: Matrix) -> str:
@@ -38,6 +41,15 @@ def names_in(anatomy: Anatomy) -> list[str]:
     return sorted({name for m in matrices for name, _ in (_parts(m) if m.experts else [(_name(m), 0)])})
 
 
+def named_by(targets: Collection[str], names: Collection[str]) -> list[str]:
+    """Those of a model's names that SGLang's target modules cover. A fused layer and its parts go together."""
+    covered = set(targets)
+    for whole, parts in FUSED.items():
+        if covered & {whole, *parts} and whole != "in_proj_qkvz":
+            covered |= {whole, *parts}
+    return [name for name in names if name in covered]
+
+
 def turned_down_by_peft(anatomy: Anatomy) -> set[str]:
     """In a model with state-space layers, transformers' kernels would pass an adapter on these by."""
     return {"out_proj"} if any(name.endswith(".D") for name in anatomy.shapes) else set()
@@ -52,8 +64,19 @@ def _numbered(anatomy: Anatomy, names: Collection[str], rank: int) -> Iterator[t
                 yield f"{module}.lora_B.weight", (outputs, rank)
 
 
-def adapter(anatomy: Anatomy, names: Collection[str], experts: str, asked: Config) -> tuple[Config, dict[str, Shape]]:
-    """`asked` has further arguments of PEFT's LoraConfig. `experts` is "numbered", "peft" or "none"."""
+def _shared_outer(anatomy: Anatomy, names: Collection[str], rank: int) -> Iterator[tuple[str, Shape]]:
+    """All experts have one matrix on the side that faces the model's hidden states."""
+    for bank in (matrix for matrix in _adaptable(anatomy) if matrix.experts):
+        for name, outputs in (part for part in _parts(bank) if part[0] in names):
+            module = f"{settings.PREFIX}{bank.path.rpartition('.')[0]}.{name}"
+            yield f"{module}.lora_A.weight", (bank.experts if name == "down_proj" else 1, rank, bank.inputs)
+            yield f"{module}.lora_B.weight", (1 if name == "down_proj" else bank.experts, outputs, rank)
+
+
+def adapter(
+    anatomy: Anatomy, names: Collection[str], experts: str, asked: Config
+) -> tuple[Config, dict[str, Shape]]:
+    """`asked` has further arguments of PEFT's LoraConfig. `experts` is a form that a recipe names."""
     matrices = _adaptable(anatomy)
     paths = [m.path for m in matrices if not m.experts and _name(m) in names]
     banks = [m for m in matrices if m.experts and any(name in names for name, _ in _parts(m))]
@@ -61,12 +84,17 @@ def adapter(anatomy: Anatomy, names: Collection[str], experts: str, asked: Confi
     config, shapes = {"peft_type": "LORA"} | asked, dict[str, Shape]()
     if paths or folded:
         # Whole paths, since PEFT would also take a last name for the experts and the towers.
-        own = {name: value for name, value in asked.items() if name in ("r", "lora_alpha", "bias", "lora_bias")}
-        chosen = {"target_modules": "|".join(map(re.escape, paths)) or [], "target_parameters": folded or None}
+        own = {
+            name: value for name, value in asked.items() if name in ("r", "lora_alpha", "bias", "lora_bias")
+        }
+        chosen = {
+            "target_modules": "|".join(map(re.escape, paths)) or [],
+            "target_parameters": folded or None,
+        }
         written, shapes = settings.written_by_peft(anatomy, own | chosen)
         config = written | config
-    if experts == "numbered":
-        shapes |= dict(_numbered(anatomy, names, asked["r"]))
+    if form := {"numbered": _numbered, "shared-outer": _shared_outer}.get(experts):
+        shapes |= dict(form(anatomy, names, asked["r"]))
     if layers := asked.get("layers_to_transform"):
         shapes = {key: s for key, s in shapes.items() if not (at := layer_of(key)) or at.number in layers}
     listed = {key.partition(".lora_")[0].rpartition(".")[2] for key in shapes} & set(names)

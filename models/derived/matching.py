@@ -17,7 +17,7 @@ _SAME = (
     {"lm_head", "unembed_tokens"},
     {"embed_tokens", "embeddings", "word_embeddings"},
 )
-_FUSED = {
+FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
@@ -88,7 +88,9 @@ class Matcher:
             return self._by_layer.get(None, [])
         if layer.number >= len(self._sources):
             raise Foreign(f"is for layer {layer.number}, and this model has {len(self._sources)} layers")
-        own = [m for m in self._by_layer.get(self._sources[layer.number], []) if _scope(m.path) == _scope(module)]
+        own = [
+            m for m in self._by_layer.get(self._sources[layer.number], []) if _scope(m.path) == _scope(module)
+        ]
         return [replace(m, path=found.moved_to(layer.number)) for m in own if (found := layer_of(m.path))]
 
     def _pieces(self, module: str, name: str, candidates: list[Matrix]) -> list[tuple[Matrix, range]]:
@@ -96,11 +98,15 @@ class Matcher:
             names = next((same for same in _SAME if wanted in same), {wanted})
             found = [m for m in candidates if _words(m.path)[-1] in names]
             backwards = _words(module)[::-1]
-            return max(found, key=lambda m: len(os.path.commonprefix([backwards, _words(m.path)[::-1]])), default=None)
+            return max(
+                found,
+                key=lambda m: len(os.path.commonprefix([backwards, _words(m.path)[::-1]])),
+                default=None,
+            )
 
         if whole := named(name):
             return [(whole, range(whole.outputs))]
-        parts = [named(part) for part in _FUSED.get(name, ())]
+        parts = [named(part) for part in FUSED.get(name, ())]
         if parts and all(parts):
             return [(part, range(part.outputs)) for part in parts if part]
         half = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}.get(name)
@@ -146,4 +152,6 @@ class Matcher:
             raise Foreign(f"is for expert {expert}, and this model has {matrix.experts}")
         if matrix.experts:
             return Placement(tuple(pieces), "packed" if expert is None else "numbered")
-        return Placement(tuple(pieces), "whole" if len(pieces) == 1 and len(rows) == matrix.outputs else "parts")
+        return Placement(
+            tuple(pieces), "whole" if len(pieces) == 1 and len(rows) == matrix.outputs else "parts"
+        )

@@ -25,7 +25,9 @@ _VOCAB = re.compile(r"(unpadded_)?vocab_size(_per_layer_input)?")
 # These shrink by one factor, so that their ratios stay.
 _OF_A_HEAD = re.compile(r"(?!mamba|linear|index).*head_dim|rotary_dim|query_pre_attn_scalar")
 # These keep their order and their equalities.
-_INNER = re.compile(r".*(intermediate_size|ffn_hidden_size|ffn_dim|expert_dim|n_inner|ff_dim)(_mlp)?|projector_\w+_(dim|size)")
+_INNER = re.compile(
+    r".*(intermediate_size|ffn_hidden_size|ffn_dim|expert_dim|n_inner|ff_dim)(_mlp)?|projector_\w+_(dim|size)"
+)
 _SMALL = re.compile(
     r".*_lora_rank|.*state_size|mamba_d_state|(mamba|linear|index).*head_dim|moe_latent_size|time_step_rank"
     r"|laurel_rank|hidden_size_per_layer_input|(mamba_)?chunk_size"
@@ -129,7 +131,9 @@ def _fewer_state_heads(section: Config, ranks: int) -> None:
     for groups, heads in _STATE_HEADS:
         if section.get(groups) and section.get(heads):
             kept = math.gcd(section[groups], max(ranks, 2))
-            section[heads] = math.lcm(kept * min(2, section[heads] // section[groups]), math.gcd(section[heads], ranks))
+            section[heads] = math.lcm(
+                kept * min(2, section[heads] // section[groups]), math.gcd(section[heads], ranks)
+            )
             section.update({key: kept for key in section if key.endswith(groups)})
 
 
@@ -162,7 +166,10 @@ def _narrow(section: Config, ranks: int) -> tuple[int, int]:
     _rewrite(section, _INNER, dict(zip(_values(section, _INNER), widths, strict=False)))
     _fewer_state_heads(section, ranks)
     _rewrite(section, _SMALL, {n: min(n, 16) for n in _values(section, _SMALL)})
-    for owner, key in (*follow, *((section, key) for key in section if section[key] == hidden and _HIDDEN.fullmatch(key))):
+    for owner, key in (
+        *follow,
+        *((section, key) for key in section if section[key] == hidden and _HIDDEN.fullmatch(key)),
+    ):
         owner[key] = narrow
     return hidden, narrow
 

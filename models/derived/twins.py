@@ -14,14 +14,15 @@ _FEWEST_LAYERS = 2
 class Derived:
     """A model of any architecture, from its completed config."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, stages: int = 1) -> None:
+        """Each of a pipeline's `stages` needs a layer."""
         if shrinking.depth_of(config) > MOST_LAYERS:
             raise CannotBuild(f"a model of more than {MOST_LAYERS} layers")
         self.config, self.whole = config, anatomy.of(config)
         kinds = self.whole.layer_kinds
         firsts = [kinds.index(kind) for kind in set(kinds)]
         last = max((first for first in firsts if first < MOST_TWIN_LAYERS), default=0)
-        self.depth = min(max(last + 1, _FEWEST_LAYERS), len(kinds))
+        self.depth = min(max(last + 1, _FEWEST_LAYERS, stages), len(kinds))
 
     @functools.cached_property
     def shallow(self) -> anatomy.Anatomy:

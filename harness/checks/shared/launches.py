@@ -38,7 +38,9 @@ def _misfit(wrapper: Wrapper, ranks: int) -> Failure | None:
                     f"rank {wrapper.rank}: the {side} buffer of {wrapper.name} has shape "
                     f"{list(a if side == 'A' else b)}, and the layer's weight {list(weight)}"
                 )
-                return Failure("wrong-shape", Locus(name.rpartition(".")[2], side), message, rank=wrapper.rank)
+                return Failure(
+                    "wrong-shape", Locus(name.rpartition(".")[2], side), message, rank=wrapper.rank
+                )
     return None
 
 
@@ -55,7 +57,9 @@ def wiring_failures(case: ArchitectureCase, seen: Observation) -> Iterator[Failu
         else:
             yield from filter(None, [_misfit(wrapper, launches.flag(case, "tp_size", 1))])
             continue
-        yield Failure("wrong-state", WRAPPERS, f"rank {wrapper.rank}: {printable(message)}", rank=wrapper.rank)
+        yield Failure(
+            "wrong-state", WRAPPERS, f"rank {wrapper.rank}: {printable(message)}", rank=wrapper.rank
+        )
 
 
 class LaunchCheck(Check[ArchitectureCase]):
@@ -64,15 +68,21 @@ class LaunchCheck(Check[ArchitectureCase]):
     starts_engine = True
 
     def rules(self, case: Any) -> Rules:
-        yield isinstance(case, ArchitectureCase), f"the {self.name} check takes a case of the type architecture"
+        yield (
+            isinstance(case, ArchitectureCase),
+            f"the {self.name} check takes a case of the type architecture",
+        )
         yield _is_object(case.config), "the config must be the text of a JSON object"
         listed = launches.parsed(case.config).get("architectures")
         yield isinstance(listed, list) and listed, "the config must name its architecture"
         yield all(_is_object(adapter.config) for adapter in case.adapters), "an adapter's config must be JSON"
         yield all(_is_object(f'{{"": {value}}}') for _, value in case.flags), "a flag's value must be JSON"
         yield case.gpu in launches.CARDS, f"the card must be one of {', '.join(launches.CARDS)}"
-        sizes = [launches.flag(case, name, 1) for name in ("tp_size", "pp_size", "ep_size", "attn_dp_size")]
-        yield all(type(size) is int and size > 0 for size in sizes), "a number of ranks is a whole number from 1"
+        sizes = [launches.flag(case, name, 1) for name in launches.LAYOUT]
+        yield (
+            all(type(size) is int and size > 0 for size in sizes),
+            "a number of ranks is a whole number from 1",
+        )
 
     def sizes(self, case: ArchitectureCase, device: str) -> Iterator[Size]:
         tensors = [*case.checkpoint, *(tensor for adapter in case.adapters for tensor in adapter.tensors)]

@@ -51,30 +51,42 @@ def _compare(case: ArchitectureCase, asker: int | None, calls: list[Call], outco
         outcome.failures.append(Failure("wrong-shape", LOGPROBS, message, adapter))
         return
     prompts = launches.prompts(case, asker)
-    scores = Scores(case, asker, [[*ids, *reply.output_ids] for ids, reply in zip(prompts, replies, strict=True)])
+    scores = Scores(
+        case, asker, [[*ids, *reply.output_ids] for ids, reply in zip(prompts, replies, strict=True)]
+    )
     got = np.array([reply.table for reply in replies], dtype=np.float64)
     apart = distance(got, scores.expected)
     if not scores.differs(got):
         unseen = [one for one in scores.modules if not scores.differs(scores.without([one]), _CLEAR_EFFECT)]
         outcome.effective |= len(unseen) < len(scores.modules)
         outcome.unseen |= {(adapter, module) for module in unseen}
-        outcome.drift = Drift(float(apart.max()), float(apart.mean()), apart.size) + (outcome.drift or Drift())
-        outcome.share_of_bound = max(outcome.share_of_bound, float(np.median((apart / scores.bounds).max(axis=1))))
+        outcome.drift = Drift(float(apart.max()), float(apart.mean()), apart.size) + (
+            outcome.drift or Drift()
+        )
+        outcome.share_of_bound = max(
+            outcome.share_of_bound, float(np.median((apart / scores.bounds).max(axis=1)))
+        )
         return
     lost = _lost_modules(scores, got)
     message = f"the logprobs of the {whose(asker)} are {np.median(apart):.2g} off, and rounding explains {np.median(scores.bounds):.2g}"
     if lost:
         message += f"\nthey are those of the adapter without {printable(', '.join(lost))}"
-    found = Failure("dropped-weights" if lost else "wrong-value", LOGPROBS, message, adapter, parts=tuple(lost))
+    found = Failure(
+        "dropped-weights" if lost else "wrong-value", LOGPROBS, message, adapter, parts=tuple(lost)
+    )
     wrong = np.broadcast_to((apart > scores.bounds)[..., None], got.shape)
     # The bound is on a mean, and single tokens lie further out.
-    outcome.add(found, None, WrongValues(got, wrong, np.broadcast_to(8 * scores.bounds[..., None], got.shape)))
+    outcome.add(
+        found, None, WrongValues(got, wrong, np.broadcast_to(8 * scores.bounds[..., None], got.shape))
+    )
 
 
 def _note_error(call: Call, adapter: int | None, outcome: Outcome) -> None:
     message = f"a call for the {whose(adapter)} fails: {call.error}"
     if call.exception or adapter is None:
-        outcome.failures.append(Failure("crash", Locus(aspect=call.exception or "generate fails"), message, adapter))
+        outcome.failures.append(
+            Failure("crash", Locus(aspect=call.exception or "generate fails"), message, adapter)
+        )
     else:
         outcome.verdict, outcome.reason = "refused", str(call.error)
         outcome.refusal = Failure("refusal", Locus(aspect="load"), message, adapter)
@@ -98,4 +110,6 @@ def judge_answers(case: ArchitectureCase, seen: Observation, outcome: Outcome) -
             if lost := [stray.key for stray in strays if stray.size not in seen.markers]:
                 more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
                 message = f"{whose(asker)} was loaded, and no rank's pool holds {printable(lost[0])}{more}"
-                outcome.failures.append(Failure("dropped-weights", OTHER_TENSORS, message, asker, parts=tuple(lost)))
+                outcome.failures.append(
+                    Failure("dropped-weights", OTHER_TENSORS, message, asker, parts=tuple(lost))
+                )

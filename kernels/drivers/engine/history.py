@@ -74,7 +74,9 @@ class _Player(ABC):
 
 
 class SteppedPlayer(_Player):
-    def __init__(self, start: Callable[[], Any], dp_ranks: int, folder: Path, stops: Stops, seen: Observation) -> None:
+    def __init__(
+        self, start: Callable[[], Any], dp_ranks: int, folder: Path, stops: Stops, seen: Observation
+    ) -> None:
         """`start` starts the engine, and returns its client."""
         self._stepper = Stepper(folder, seen)
         super().__init__(start(), self._stepper.loop, stops, seen)

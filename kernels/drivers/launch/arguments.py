@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,16 @@ from ..engine.processes import Stopped, Stops
 from . import files
 
 
-def as_given(case: ArchitectureCase, folder: Path) -> dict[str, Any]:
-    asked = server_flags.in_own_spelling({name: json.loads(value) for name, value in case.flags})
+def _as_given(case: ArchitectureCase, folder: Path, keeps: Callable[[str], object]) -> dict[str, Any]:
+    asked = server_flags.in_own_spelling(
+        {name: json.loads(value) for name, value in case.flags if keeps(name)}
+    )
     at_start_up = [
-        {"lora_name": adapter_name(i), "lora_path": files.adapter_folder(case, folder, i), "pinned": adapter.pinned}
+        {
+            "lora_name": adapter_name(i),
+            "lora_path": files.adapter_folder(case, folder, i),
+            "pinned": adapter.pinned,
+        }
         for i, adapter in enumerate(case.adapters)
         if adapter.loaded == "at-start-up"
     ]
@@ -29,7 +36,9 @@ def as_given(case: ArchitectureCase, folder: Path) -> dict[str, Any]:
 
 
 def _resolve(case: ArchitectureCase, folder: Path) -> dict[str, Any]:
-    given = as_given(case, folder) | {"model_path": files.write_model(case, folder, as_given=True)}
+    model_path = files.write_model(case, folder, as_given=True)
+    given = _as_given(case, folder, lambda name: name != "trust_remote_code") | {"model_path": model_path}
+    given |= {name: model_path for name, value in given.items() if value == launches.OWN_MODEL}
     with cards.pretending(case.gpu):
         arguments = need("ServerArgs", "sglang.srt.server_args")(**given)
         if hasattr(arguments, "resolve_once"):
@@ -62,7 +71,9 @@ def resolved_for_the_card(case: ArchitectureCase, folder: Path, stops: Stops) ->
 def on_a_cpu(case: ArchitectureCase, folder: Path, decided: dict[str, Any]) -> dict[str, Any]:
     # The default store listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
-    runnable = {name: value for name, value in as_given(case, folder).items() if launches.RUNNABLE.fullmatch(name)}
+    runnable = _as_given(
+        case, folder, launches.is_tested if case.kind.allocates_only else launches.RUNNABLE.fullmatch
+    )
     groups = launches.flag(case, "attn_dp_size", 1)
     wanted = {
         "model_path": files.write_model(case, folder),
@@ -81,4 +92,8 @@ def on_a_cpu(case: ArchitectureCase, folder: Path, decided: dict[str, Any]) -> d
         "disable_piecewise_cuda_graph": True,
         "moe_runner_backend": "triton",
     }
-    return {name: value for name, value in wanted.items() if name in runtime.server_fields()} | runnable | decided
+    return (
+        {name: value for name, value in wanted.items() if name in runtime.server_fields()}
+        | runnable
+        | decided
+    )

@@ -42,11 +42,16 @@ def adapter_folder(case: ArchitectureCase, folder: Path, index: int) -> str:
     path, adapter = folder / adapter_name(index), case.adapters[index]
     if not path.exists():
         path.mkdir()
-        (path / "adapter_config.json").write_text(adapter.config)
+        (path / "adapter_config.json").write_text(adapter.config, adapter.encoding)
         if adapter.adds_a_token:
-            (path / "added_tokens.json").write_text(json.dumps({"<new>": launches.text_config(case)["vocab_size"]}))
+            (path / "added_tokens.json").write_text(
+                json.dumps({"<new>": launches.text_config(case)["vocab_size"]})
+            )
         tensors = {} if case.kind.allocates_only else adapter_tensors(case, index)
-        save_file(tensors, path / "adapter_model.safetensors")
+        if adapter.is_pickled:
+            torch.save(tensors, path / "adapter_model.bin")
+        else:
+            save_file(tensors, path / "adapter_model.safetensors")
     return str(path)
 
 
@@ -60,4 +65,6 @@ def register_model(case: ArchitectureCase, root: Path) -> None:
     registry = need("ModelRegistry", "sglang.srt.models.registry")
     for name in sorted(wanted):
         entry = importlib.import_module(f"sglang.srt.models.{name}").EntryClass
-        registry.models.update({kind.__name__: kind for kind in (entry if isinstance(entry, list) else [entry])})
+        registry.models.update(
+            {kind.__name__: kind for kind in (entry if isinstance(entry, list) else [entry])}
+        )

@@ -61,7 +61,9 @@ def watch(case: ArchitectureCase, folder: Path) -> None:
     def fetch_and_look(manager: Any, *args: Any, **kwargs: Any) -> None:
         fetch(manager, *args, **kwargs)
         slots = manager.memory_pool.uid_to_buffer_id.values() if case.checkpoint else ()
-        if held := {value for value in markers for slot in slots if pool.holds(manager.memory_pool, slot, value)}:
+        if held := {
+            value for value in markers for slot in slots if pool.holds(manager.memory_pool, slot, value)
+        }:
             leave_note(folder, Observation(markers=held))
 
     kind.__init__, kind.fetch_new_loras = start_and_look, fetch_and_look

@@ -33,7 +33,9 @@ class _Client:
         case, index, engine = self._case, event.adapter, self._engine
         adapter, name = case.adapters[index], adapter_name(index)
         if adapter.loaded == "late":
-            loading = engine.load_lora_adapter(name, files.adapter_folder(case, self._folder, index), adapter.pinned)
+            loading = engine.load_lora_adapter(
+                name, files.adapter_folder(case, self._folder, index), adapter.pinned
+            )
         else:
             contents = files.adapter_tensors(case, index), dict(launches.parsed(adapter.config))
             loading = call(engine.load_lora_adapter_from_tensors, name, *contents, pinned=adapter.pinned)
@@ -51,7 +53,9 @@ class _Client:
             token_ids_logprob=list(range(launches.text_config(self._case)["vocab_size"])),
         )
         details = (await anext(self._engine.tokenizer_manager.generate_request(request, None)))["meta_info"]
-        table = _table(details.get("input_token_ids_logprobs")) + _table(details.get("output_token_ids_logprobs"))
+        table = _table(details.get("input_token_ids_logprobs")) + _table(
+            details.get("output_token_ids_logprobs")
+        )
         outputs = tuple(entry[1] for entry in details.get("output_token_logprobs") or ())
         made.replies = [Reply(0, outputs, table=tuple(table))]
 

@@ -1,6 +1,7 @@
 """Has SGLang resolve a launch for its card, and start it at true widths on tensors that hold no values."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from ....cases import launches
 from ....cases.adapter_files import adapter_name
 from ....cases.observations import Observation
 from ....cases.types import ArchitectureCase
+from ....models import served
 from ....models.keys import keys_of
 from ...bridge.features import need, need_module
 from ...stand_ins import any_model
@@ -32,17 +34,35 @@ def _build_on_meta(case: ArchitectureCase) -> None:
         with loaders.set_default_torch_dtype(model_config.dtype), torch.device("meta"):
             return loaders._initialize_model(model_config, loader.load_config).eval()
 
-    def weights(_loader: Any, source: Any, *_: Any, **__: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    def weights(loader: Any, source: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        # The file is empty, but SGLang has to find it under the launch's load format.
+        yield from read(loader, source, *args, **kwargs)
         for key, shape in shapes[Path(source.model_or_path).name].items():
             yield key, torch.empty(shape, device="meta")
 
-    stock = torch.Tensor.cpu
+    stock, read = torch.Tensor.cpu, loaders.DefaultModelLoader._get_weights_iterator
     torch.Tensor.cpu = lambda tensor, *args: tensor if tensor.is_meta else stock(tensor, *args)  # type: ignore[method-assign, assignment]
-    loaders.DefaultModelLoader.load_model = load_model
+    for kind in vars(loaders).values():
+        if isinstance(kind, type) and issubclass(kind, loaders.BaseModelLoader):
+            kind.load_model = load_model
+    if fallback := sys.modules.get(f"sglang.srt.models.{served.FALLBACK}"):
+        # It would allocate every parameter that it finds on the meta device.
+        vars(fallback)["get_device"] = lambda *_: "meta"
     loaders.DefaultModelLoader._get_weights_iterator = weights
 
 
-def _leave_when_ready(folder: Path, has_lora: bool) -> None:
+def _load_late_ones(case: ArchitectureCase, folder: Path, manager: Any) -> None:
+    """One that SGLang turns down has no buffers to look at. An architecture case judges the refusal."""
+    reference = need("LoRARef", "sglang.srt.lora.lora_registry")
+    for index, adapter in enumerate(case.adapters):
+        if adapter.loaded != "at-start-up":
+            path = files.adapter_folder(case, folder, index)
+            manager.load_lora_adapter(
+                reference(lora_name=adapter_name(index), lora_path=path, pinned=adapter.pinned)
+            )
+
+
+def _leave_when_ready(case: ArchitectureCase, folder: Path, has_lora: bool) -> None:
     """Each rank puts each adapter into its pool, as a first request would have it do, and leaves."""
     runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
     owner, method = (inspection.manager_class(), "__init__") if has_lora else (runner, "load_model")
@@ -51,8 +71,10 @@ def _leave_when_ready(folder: Path, has_lora: bool) -> None:
     def run_and_leave(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
         Stops.current.note_start()
-        for adapter in list(self.loras) if has_lora else ():
-            self.fetch_new_loras({adapter})
+        if has_lora:
+            _load_late_ones(case, folder, self)
+            for adapter in list(self.loras):
+                self.fetch_new_loras({adapter})
         torch.distributed.barrier()
         (folder / "ready").touch()
         os._exit(0)
@@ -67,8 +89,13 @@ def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) 
     any_model.install(case)
     _build_on_meta(case)
     inspection.watch(case, folder)
-    _leave_when_ready(folder, bool(seen.resolved["enable_lora"]))
+    _leave_when_ready(case, folder, bool(seen.resolved["enable_lora"]))
     decided = {name: seen.resolved[name] for name in launches.DECIDED}
+    if seen.resolved["quantization"] and not decided["moe_runner_backend"].startswith("lora"):
+        # The model is built with plain weights, which that runner may have no code for.
+        decided["moe_runner_backend"] = "triton"
+    for index in range(len(case.adapters)):
+        files.adapter_folder(case, folder, index)
     try:
         need("Engine", "sglang.srt.entrypoints.engine")(**arguments.on_a_cpu(case, folder, decided))
     except (Exception, Stopped):

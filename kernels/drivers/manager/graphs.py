@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,0 +1,176 @@
+"""One run of `check`: what it prints, in order, and what it puts into the report."""
+
+import contextlib
+import dataclasses
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...cases import launches
+from ...models.derived import configs
+from ...models.published import CannotBuild, PublishedConfig
+from .. import errors, interrupts
+from ..evaluate import Evaluator
+from ..known.on_target import KnownOnTarget
+from ..reports import text
+from ..reports.folder import ReportFolder, Run
+from ..search.results import Finding, PropertyResult
+from ..search.verdicts import Verdicts
+from . import coverage, deployment, wording
+from .adapter_folder import AdapterFolder
+from .answer import Answer, Examiner
+from .examination import Examination, Fault
+from .launch import Launch
+
+
+def _say(*lines: str) -> None:
+    print(errors.paragraph(lines), flush=True)
+
+
+@dataclass
+class Check:
+    judge: Evaluator
+    run: Run
+    folder: ReportFolder
+    gpu: str
+    strict: bool
+
+    @contextlib.contextmanager
+    def _progress(self, name: str) -> Iterator[Callable[[PropertyResult], None]]:
+        def tell(result: PropertyResult) -> None:
+            reason = errors.one_line(result.error or next(iter(result.reasons), ""))
+            print(
+                f" {result.verdict}, {time.monotonic() - start:.0f} s" + (f": {reason}" if reason else ""),
+                end="",
+            )
+
+        self.folder.publish(self.run)
+        start = time.monotonic()
+        print(f"  {errors.printable(name)} ...", end="", flush=True)
+        try:
+            yield tell
+        finally:
+            print(flush=True)
+
+    def _introduce(self, examination: Examination) -> None:
+        planner = examination.planner
+        model = planner.deployment.model
+        layers = len(model.whole.layer_kinds)
+        _say(f"{self.judge.target.name}: {configs.architecture_of(model.config)}, {layers} layers")
+        if planner.completes_the_launch:
+            pinned = (
+                ", pinned as DP attention asks" if planner.launch.values.get("attn_dp_size", 1) > 1 else ""
+            )
+            _say(f"  the flags leave LoRA off, so the adapters are loaded as by --lora-paths{pinned}")
+
+    def _replay(self, finding: Finding) -> str:
+        path = self.folder.path / self.folder.save(finding.case)
+        return f"replay: {text.replay_command(path, self.judge.target.spec)}"
+
+    def _lines_of(self, fault: Fault) -> list[str]:
+        entries = [entry for entry in self.run.known.entries if entry.id in fault.seen.ids]
+        return [*wording.fault(fault, entries, self.judge.target), self._replay(fault.finding)]
+
+    def _account_for_tensors(self, examination: Examination) -> dict[str, Any]:
+        for given in examination.planner.deployment.adapters:
+            notes = [f"note: {note}" for note in (given.folder.notes if given.folder else ())]
+            _say()
+            _say(
+                f"adapter: {given.name}",
+                *notes,
+                *map(wording.tensors, examination.ledgers[given.name].lines()),
+            )
+        return {name: list(map(dataclasses.asdict, own.lines())) for name, own in examination.ledgers.items()}
+
+    def _show_faults(self, answer: Answer, target: KnownOnTarget) -> None:
+        for fault in answer.examination.faults.values():
+            _say()
+            _say(*self._lines_of(fault))
+        for entry in answer.on_record:
+            case = next(
+                case for case in target.known.pinned[entry.id] if target.showing(entry, case) == "present"
+            )
+            found = next(found for found in target.outcome(case).faults if entry.resembles(case, found))
+            finding = Finding(case, found, entry.id, pinned=True, standing="known")
+            self.run.results.append(
+                PropertyResult(f"the pinned case of {entry.id}", "known", 1, findings=[finding])
+            )
+            heading = (
+                f"{text.title(found)}  the launch meets this finding's condition, and its pinned case fails"
+            )
+            _say()
+            _say(heading, *wording.about(entry, self.judge.target), self._replay(finding))
+
+    def _warn(self, examination: Examination, target: KnownOnTarget) -> list[dict[str, Any]]:
+        faults, outcome = examination.on_other_paths()
+        warnings: list[tuple[str, str | None, list[str]]] = [
+            ("a load into the running server", fault.finding.known, self._lines_of(fault)) for fault in faults
+        ]
+        if outcome and outcome.refusal and not faults:
+            warnings.append(
+                ("a load into the running server", None, [f"SGLang declines it: {outcome.reason}"])
+            )
+        for path, entry in coverage.on_record_for_other_paths(examination, target.entries):
+            if entry.has_appeared_by(self.judge.target.version):
+                warnings.append((path, entry.id, wording.about(entry, self.judge.target)))
+        for path, _, lines in warnings:
+            _say()
+            _say(f"warning: {path} would go wrong", *lines)
+        return [{"path": path, "known": name, "text": lines} for path, name, lines in warnings]
+
+    def _advise(self, examiner: Examiner, answer: Answer) -> bool:
+        def announce(changes: str) -> None:
+            _say()
+            _say(f"trying a workaround: {changes}")
+
+        if passing := examiner.way_out(answer, announce):
+            _say()
+            _say("this has passed:", shlex.join(passing.words))
+        return bool(passing)
+
+    def carry_out(
+        self, config: PublishedConfig, folders: list[AdapterFolder], asked: Launch, overridden: set[str]
+    ) -> str:
+        """Returns the last line."""
+        target = KnownOnTarget(self.run.known, self.judge)
+        given = deployment.read(config, folders, asked)
+        examiner = Examiner(given, Verdicts(target), self.gpu, self.run.seed, self._progress)
+        examination = examiner.begin(asked)
+        self.run.results = examination.results
+        self._introduce(examination)
+        try:
+            answer = examiner.answer(examination)
+        except CannotBuild as error:
+            raise errors.CannotTest(f"the suite cannot build a twin of {config.path}: {error}") from None
+        verdict, code = answer.verdict
+        warnings = self._warn(examination, target)
+        flags = asked.sorted_flags(overridden, coverage.flags_not_run(examination))
+        resolved = {name: examination.resolved[name] for name in launches.DECIDED if examination.resolved}
+        _say()
+        _say(
+            "flags",
+            *(f"{label}: {', '.join(names)}" for label, names in flags.items() if names),
+            *([f"SGLang resolves: {' '.join(f'{k}={v}' for k, v in resolved.items())}"] if resolved else []),
+        )
+        tensors = self._account_for_tensors(examination)
+        self._show_faults(answer, target)
+        has_way_out = code != errors.CONFORMS and self._advise(examiner, answer)
+        interrupts.hold()
+        untested = [*coverage.gaps(examination), *flags["untested"]]
+        if untested and self.strict and code == errors.CONFORMS:
+            verdict, code = "COULD NOT TEST: what was run agrees with the reference", errors.CANNOT_TEST
+        if untested and not verdict.startswith("REFUSED"):
+            verdict += f"; not tested: {', '.join(untested)}"
+        self.run.exit_code = code
+        self.run.extra["check"] = {
+            "verdict": verdict,
+            "flags": flags,
+            "tensors": tensors,
+            "resolved": resolved,
+            "untested": untested,
+            "warnings": warnings,
+            "has_workaround": has_way_out,
+        }
+        return verdict

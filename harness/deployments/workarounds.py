@@ -1,0 +1,98 @@
+"""Other values of flags that might get a launch to pass."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...cases import launch_facts
+from ...cases.facts import holds
+from ...cases.launches import flag, with_flags
+from ...cases.types import ArchitectureCase
+from ..failures import Outcome
+from ..known import Entry
+from ..known.on_target import KnownOnTarget
+from .examination import Examination
+
+Changes = dict[str, Any]
+_ALL_TARGETS = {"lora_target_modules": ["all"]}
+_TRITON = {"lora_backend": "triton"}
+# By an entry's control, the flags that take its cause away.
+_BY_CONTROL: dict[str, Changes] = {
+    "!declared-shared-outer": {"experts_shared_outer_loras": True},
+    "automatic-moe-runner": {"moe_runner_backend": "triton"},
+    "backend=csgmv": _TRITON,
+    "backend=torch_native": _TRITON,
+    "below-max-rank": _TRITON,
+    "fused-shared-expert": {"disable_shared_experts_fusion": True, "enforce_shared_experts_fusion": None},
+    "graph": _TRITON,
+    "half-of-the-experts-named": _ALL_TARGETS,
+    "tokenizer-workers": {"tokenizer_worker_num": None},
+    "ungated-up-proj-listed": _ALL_TARGETS,
+    "virtual-experts": {"lora_use_virtual_experts": None},
+    "whole-dense-mlps": {"moe_dense_tp_size": None},
+}
+
+
+def _for_entry(entry: Entry, case: ArchitectureCase) -> Changes:
+    if entry.control == "odd-max-rank":
+        return {"max_lora_rank": 1 << (launch_facts.max_rank(case) - 1).bit_length()}
+    return _BY_CONTROL.get(entry.control or "", {})
+
+
+def _guesses(case: ArchitectureCase, examination: Examination) -> Iterator[tuple[Changes, ArchitectureCase]]:
+    """Each with the case as it would then be."""
+    planner, rank = examination.planner, launch_facts.max_rank(with_flags(case, max_lora_rank=None))
+    folders = [given.folder.path for given in planner.deployment.adapters if given.folder]
+    is_pinned = holds("dp", case)
+    if folders and (planner.is_late or (is_pinned and not all(adapter.pinned for adapter in case.adapters))):
+        named = [(f"adapter{index + 1}", str(folder)) for index, folder in enumerate(folders)]
+        given = [adapter.name for adapter in planner.launch.adapters]
+        named = (
+            [(name, path) for name, (_, path) in zip(given, named, strict=True)]
+            if len(given) == len(named)
+            else named
+        )
+        pinned = [json.dumps({"lora_name": name, "lora_path": path, "pinned": True}) for name, path in named]
+        adapters = tuple(
+            replace(adapter, loaded="at-start-up", pinned=is_pinned) for adapter in case.adapters
+        )
+        yield (
+            {"lora_paths": pinned if is_pinned else ["=".join(pair) for pair in named]},
+            replace(case, adapters=adapters),
+        )
+    guesses = [{"max_lora_rank": rank}] if rank > flag(case, "max_lora_rank", rank) else []
+    guesses += [
+        _ALL_TARGETS | {"max_lora_rank": flag(case, "max_lora_rank", rank) if planner.is_late else None}
+    ]
+    guesses += [_TRITON, _BY_CONTROL["virtual-experts"]]
+    if holds("experts", case):
+        guesses += [_BY_CONTROL["automatic-moe-runner"], _BY_CONTROL["fused-shared-expert"]]
+    for guess in guesses:
+        changes = {
+            name: value for name, value in guess.items() if value is not None or name != "max_lora_rank"
+        }
+        if (changed := with_flags(case, **changes)) != case:
+            yield changes, changed
+
+
+def _helps(before: Outcome, after: Outcome) -> bool:
+    """Whether the setback has gone, or at least given way to another."""
+    kept = {found.key + (found.message,) * (found.kind == "refusal") for found in before.faults}
+    now = {found.key + (found.message,) * (found.kind == "refusal") for found in after.faults}
+    return after.verdict not in ("absent", "error") and bool(kept - now)
+
+
+def to_try(examination: Examination, on_record: list[Entry], target: KnownOnTarget) -> Changes:
+    """Empty if some fault has no way out through flags."""
+    case = examination.planner.start_up().case
+    named = [target.known.entry(fault.finding.known) for fault in examination.faults.values()]
+    by_entries = [_for_entry(entry, case) for entry in (*filter(None, named), *on_record)]
+    if by_entries:
+        return {name: value for one in by_entries for name, value in one.items()} if all(by_entries) else {}
+    for trial, outcome in examination.setbacks:
+        for changes, changed in _guesses(trial.case, examination) if outcome.faults else ():
+            if _helps(outcome, target.outcome(changed)):
+                return changes
+    return {}
