@@ -195,7 +195,7 @@ def simpler(case: ArchitectureCase) -> Iterator[tuple[object, ArchitectureCase]]
         if (rest := without_modules(case, pattern)).adapters:
             yield pattern, rest
     for name, _ in case.flags:
-        if name not in ("dtype", "enable_lora", "lora_backend"):
+        if name not in ("dtype", "enable_lora", "lora_backend", "max_device_loras"):
             yield ("flag", name), with_flags(case, **{name: None})
     yield "layers", keeping(case, lambda a, t: not (m := module_of(t)) or m.layer in (None, _first_layer(a)))
     for name in {name for adapter in case.adapters for name in parsed(adapter.config)} - {*_PLAIN_SETTINGS}:

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from typing import Any
 
-import peft
 import torch
 import transformers
 from peft.tuners.lora import LoraLayer
@@ -91,10 +90,8 @@ class Adapted:
         if not found:
             return
         torch.manual_seed(0)
-        config = settings.as_object(
-            self._peft_config([placement.matrix.path for _, placement, _, _ in found])
-        )
-        self.model = peft.get_peft_model(self.plain, config).eval()
+        config = self._peft_config([placement.matrix.path for _, placement, _, _ in found])
+        self.model = settings.adapted(self.plain, config).eval()
         layers = {
             ".".join(
                 filter(None, (name.replace(".base_layer", ""), getattr(layer, "parameter_name", "")))

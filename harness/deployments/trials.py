@@ -18,8 +18,6 @@ from ..checks.architecture import MOST_RANKS
 from .deployment import Deployment, GivenAdapter
 from .launch import Launch
 
-# Further slots change nothing but the time that the interpreter takes.
-_SPARE_SLOTS = 1
 _RUNNERS_ON_A_CPU = ("triton", "lora_triton")
 _NEARBY_RANKS = (8, 2, 1)
 
@@ -92,7 +90,8 @@ class Planner:
         flags |= {name: resolved[name] or None for name in launches.DECIDED} | {"enable_lora": True}
         if flags["moe_runner_backend"] not in _RUNNERS_ON_A_CPU:
             flags["moe_runner_backend"] = "triton"
-        slots = min(flags.get("max_device_loras", math.inf), adapters + 1 + _SPARE_SLOTS)
+        # Further slots change nothing but the time that the interpreter takes.
+        slots = min(flags.get("max_device_loras", math.inf), adapters + 1)
         hosted = flags.get("max_host_loras") and min(flags["max_host_loras"], 2 * slots)
         return flags | {"max_device_loras": slots, "max_host_loras": hosted}
 

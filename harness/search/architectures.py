@@ -107,6 +107,8 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
         "enable_lora": True,
         "lora_backend": recipe.backend,
         "dtype": recipe.dtype,
+        # The kernels' grids have programs for each slot.
+        "max_device_loras": len(adapters) + 1,
         "tp_size": recipe.tp if recipe.tp > 1 else None,
         "ep_size": recipe.tp
         if recipe.ep and recipe.tp > 1 and launch_facts.OF_CASES["experts"](case)

@@ -69,6 +69,25 @@ def _compute_as_cuda_does() -> None:
     rotary.forward_native, vars(torch)["mm"] = in_place, widening
 
 
+def _scale_in_the_runner() -> None:
+    """On CUDA the experts' runner applies their scaling factor. Elsewhere the block around it does so too."""
+    runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
+    load, native = runner.load_model, need("moe_forward_native", "sglang.srt.layers.moe.fused_moe_native")
+
+    def load_model(self: Any) -> None:
+        load(self)
+        for block in self.model.modules():
+            config = getattr(getattr(block, "experts", None), "moe_runner_config", None)
+            if config and config.routed_scaling_factor and hasattr(block, "routed_scaling_factor"):
+                block.routed_scaling_factor = 1.0
+
+    def scaled(layer: Any, x: Any, routes: Any, config: Any) -> Any:
+        return native(layer, x, routes, config) * (config.routed_scaling_factor or 1)
+
+    runner.load_model = load_model
+    replace_everywhere({native: scaled})
+
+
 def _attend_to_every_token(case: ArchitectureCase) -> None:
     """A sparse attention's indexer picks all tokens of so short a prompt. Its kernels need a GPU."""
     is_sparse = find("is_deepseek_dsa", "sglang.srt.configs.model_config") or find(
@@ -85,5 +104,6 @@ def install(case: ArchitectureCase) -> None:
     _attend_in_torch()
     _interpret_state_kernels()
     _compute_as_cuda_does()
+    _scale_in_the_runner()
     _attend_to_every_token(case)
     cards.fuse_as_on(case.gpu, launches.text_config(case).get("quantization_config"))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from typing import Any
+from unittest import mock
 
 import peft
 from peft.utils.other import get_pattern_key
@@ -22,6 +23,12 @@ def unknown(config: Config) -> list[str]:
 
 def as_object(config: Config) -> Any:
     return peft.LoraConfig(**{name: value for name, value in config.items() if name in _FIELDS})
+
+
+def adapted(model: Any, config: Config, **options: Any) -> Any:
+    """On just the modules that the config names. For some model types, PEFT would take an MLP's for the experts'."""
+    with mock.patch.object(model.config, "model_type", "as it is built"):
+        return peft.get_peft_model(model, as_object(config), **options)
 
 
 def path_for_patterns(module: str, placement: Placement) -> str:
@@ -44,7 +51,7 @@ def scale(config: Config, path: str) -> float:
 def written_by_peft(anatomy: Anatomy, asked: Config) -> tuple[Config, dict[str, Shape]]:
     """The config and the tensors' shapes that PEFT saves, for a LoraConfig of these arguments."""
     with configs.asking_transformers("take this adapter from PEFT"):
-        model = peft.get_peft_model(anatomy.on_meta(), as_object(asked), low_cpu_mem_usage=True)
+        model = adapted(anatomy.on_meta(), asked, low_cpu_mem_usage=True)
         state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         saved = model.peft_config["default"].to_dict()
     config = {

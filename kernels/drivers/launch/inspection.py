@@ -1,5 +1,6 @@
 """Looks into each rank's LoRA manager, in the scheduler's own process, and leaves notes in the engine's folder."""
 
+import itertools
 import os
 import pickle
 from collections.abc import Iterator
@@ -29,6 +30,13 @@ def manager_class() -> Any:
     return need("LoRAManager", "sglang.srt.lora.lora_manager")
 
 
+def _shapes(layer: Any, weight: Any, a: Any, b: Any) -> tuple[tuple[int, ...], ...]:
+    """A wrapper may be for the first parts of a layer alone, and only their rows of the weight then count."""
+    is_for_first_parts = b.shape[-2] in itertools.accumulate(getattr(layer, "output_partition_sizes", ()))
+    rows = b.shape[-2] if is_for_first_parts else weight.shape[-2]
+    return (*weight.shape[:-2], rows, weight.shape[-1]), tuple(a.shape), tuple(b.shape)
+
+
 def _wrappers(manager: Any) -> Iterator[Wrapper]:
     kind = need("BaseLayerWithLoRA", "sglang.srt.lora.layers")
     for name, module in manager.base_model.named_modules():
@@ -38,7 +46,7 @@ def _wrappers(manager: Any) -> Iterator[Wrapper]:
                 for weight, a, b in _MATRICES
             )
             held = [tensors for tensors in found if all(isinstance(one, torch.Tensor) for one in tensors)]
-            shapes = tuple(tuple(tuple(tensor.shape) for tensor in tensors) for tensors in held)
+            shapes = tuple(_shapes(module.base_layer, *tensors) for tensors in held)
             yield Wrapper(torch.distributed.get_rank(), name, shapes, id(held[0][1]) if held else None)
 
 
