@@ -138,7 +138,9 @@ class Evaluator:
         in_doubt = outcome.failures or (is_any_model and outcome.verdict in ("error", "refused"))
         if in_doubt and (plain := case.kind.without_lora(case)):
             control = self._controls(plain)
-            if is_any_model and control.verdict in ("error", "refused") and not case.kind.allocates_only:
+            # At a start-up, a refusal without LoRA is the answer for the launch.
+            unusable = ("error",) if case.kind.allocates_only else ("error", "refused")
+            if is_any_model and control.verdict in unusable:
                 reason = f"the model cannot run here without LoRA either: {control.reason}"
                 return dataclasses.replace(control, verdict="absent", reason=reason, refusal=None)
             return _unless_lora_plays_no_part(case, outcome, control)

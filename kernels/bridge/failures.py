@@ -27,7 +27,7 @@ _SHAPE_COMPLAINT = re.compile(
     r"not divisible|\bshape|\bsizes? mismatch|\bdim \d+ does not match", re.IGNORECASE
 )
 _NO_HARDWARE = re.compile(
-    r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory"
+    r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory|meta tensors?\b"
 )
 _DEVICE_FAULT = re.compile(
     r"illegal memory access|misaligned address|unspecified launch failure|device-side assert triggered"

@@ -48,14 +48,8 @@ def _matrices_of(path: str, module: Any) -> list[Matrix]:
         if weight.dim() == 3 and path.endswith(".experts"):
             experts, outputs, inputs = weight.shape
             sides = (outputs, inputs) if is_transposed(module) else (inputs, outputs)
-            found.append(
-                Matrix(
-                    f"{path}.{name}",
-                    *sides,
-                    experts,
-                    interleaves=not getattr(module, "is_concatenated", True),
-                )
-            )
+            interleaves = name == "gate_up_proj" and not getattr(module, "is_concatenated", True)
+            found.append(Matrix(f"{path}.{name}", *sides, experts, interleaves=interleaves))
         elif weight.dim() == 2 and _ROUTER.fullmatch(f"{path}.{name}"):
             found.append(Matrix(f"{path}.{name}", *weight.shape[::-1]))
     return found

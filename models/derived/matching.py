@@ -104,7 +104,10 @@ class Matcher:
                 default=None,
             )
 
-        if whole := named(name):
+        if (whole := named(name)) and whole.interleaves:
+            # Outside PEFT's own form, trainers write the gate's rows and then the up half's.
+            return [(whole, range(half, whole.outputs, 2)) for half in (0, 1)]
+        if whole:
             return [(whole, range(whole.outputs))]
         parts = [named(part) for part in FUSED.get(name, ())]
         if parts and all(parts):

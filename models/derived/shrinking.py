@@ -81,6 +81,11 @@ def _towers(config: Config) -> list[Config]:
     ]
 
 
+def fewest_layers(config: Config) -> int:
+    """SGLang files a wrapped layer under its number, so a tower deeper than the language model would crash it."""
+    return _TOWER_DEPTH if _towers(config) else 2
+
+
 def first_layers(config: Config, depth: int) -> Config:
     """At its true widths."""
     config = copy.deepcopy(config)

@@ -8,7 +8,6 @@ from . import anatomy, configs, shrinking
 
 # Each layer costs time, and adds to the rounding error.
 MOST_TWIN_LAYERS = 16
-_FEWEST_LAYERS = 2
 
 
 class Derived:
@@ -22,7 +21,7 @@ class Derived:
         kinds = self.whole.layer_kinds
         firsts = [kinds.index(kind) for kind in set(kinds)]
         last = max((first for first in firsts if first < MOST_TWIN_LAYERS), default=0)
-        self.depth = min(max(last + 1, _FEWEST_LAYERS, stages), len(kinds))
+        self.depth = min(max(last + 1, shrinking.fewest_layers(config), stages), len(kinds))
 
     @functools.cached_property
     def shallow(self) -> anatomy.Anatomy:

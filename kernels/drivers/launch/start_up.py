@@ -22,6 +22,19 @@ from ..engine.processes import Stopped, Stops
 from . import arguments, files, inspection
 
 
+def _keep_offsets_on_the_host() -> None:
+    """Wrappers write short lists of offsets to their weights' device, and read them back."""
+    make, move = torch.tensor, torch.Tensor.cpu
+
+    def tensor(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return make(*args, device="cpu" if str(device) == "meta" else device, **kwargs)
+
+    def cpu(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
+        return tensor if tensor.is_meta else move(tensor, *args)
+
+    vars(torch)["tensor"], torch.Tensor.cpu = tensor, cpu  # type: ignore[method-assign, assignment]
+
+
 def _build_on_meta(case: ArchitectureCase) -> None:
     loaders = need_module("sglang.srt.model_loader.loader")
     shapes = {
@@ -40,8 +53,8 @@ def _build_on_meta(case: ArchitectureCase) -> None:
         for key, shape in shapes[Path(source.model_or_path).name].items():
             yield key, torch.empty(shape, device="meta")
 
-    stock, read = torch.Tensor.cpu, loaders.DefaultModelLoader._get_weights_iterator
-    torch.Tensor.cpu = lambda tensor, *args: tensor if tensor.is_meta else stock(tensor, *args)  # type: ignore[method-assign, assignment]
+    read = loaders.DefaultModelLoader._get_weights_iterator
+    _keep_offsets_on_the_host()
     for kind in vars(loaders).values():
         if isinstance(kind, type) and issubclass(kind, loaders.BaseModelLoader):
             kind.load_model = load_model
