@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -250,7 +250,9 @@ def without(case: Case, condition: str) -> Case | None:
     """The case with the condition made false, or None if no case that can be run comes of that."""
     if not holds(condition, case):
         return case
-    edits = launch_controls.CONTROLS if isinstance(case, ArchitectureCase) else CONTROLS
+    edits: Mapping[str, Callable[[Any], Case]] = (
+        launch_controls.CONTROLS if isinstance(case, ArchitectureCase) else CONTROLS
+    )
     if condition not in edits:
         return None
     controlled = edits[condition](case)

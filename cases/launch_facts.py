@@ -173,7 +173,7 @@ _UNPLACED = (
     "gateless-up",
 )
 OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
-    **{fact: lambda _, a, parts=parts: lacking(a, *parts) for fact, parts in INCOMPLETE.items()},  # type: ignore[misc]
+    **{fact: lambda _, a, parts=parts: lacking(a, *parts) for fact, parts in INCOMPLETE.items()},
     "below-max-rank": lambda c, a: parsed(a.config)["r"] < max_rank(c),
     "rslora": lambda c, a: parsed(a.config).get("use_rslora") and parsed(a.config)["r"] > 1,
     "alpha-pattern": _differs("alpha_pattern", "lora_alpha"),

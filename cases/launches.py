@@ -107,9 +107,10 @@ def without_lora(case: ArchitectureCase) -> ArchitectureCase:
 
 def _router(seed: int, key: str, shape: tuple[int, ...], picks: int) -> noise.Floats:
     """Of rank one, so that rounding changes a token's experts only where its logits all cross zero."""
-    experts, weights = shape[0], np.zeros(shape[0])
+    experts = shape[0]
+    weights: noise.Floats = np.zeros(experts)
     if 2 * picks > experts:
-        weights = np.arange(experts) - (experts - 1) / 2
+        weights += np.arange(experts) - (experts - 1) / 2
     else:
         blocks = np.argsort(noise.bits(seed, f"{key}/blocks", (experts // picks,)), kind="stable")[:2]
         for block, sign in zip(blocks, (1, -1), strict=True):

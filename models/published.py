@@ -46,3 +46,12 @@ class PublishedConfig:
         if not isinstance(listed, list | str) or not all(str(item) in meanings for item in listed):
             raise CannotBuild(f"a model whose {name} is not made of {', '.join(meanings)}")
         return [meanings[item] for item in listed]
+
+
+def unquantized(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the format of the base weights, in any section."""
+    return {
+        key: unquantized(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "quantization_config"
+    }

@@ -27,7 +27,8 @@ _LOG_SOFTMAX = 1e-5
 
 def distance(one: Floats, other: Floats) -> Floats:
     """For each place: the root mean square over the vocabulary. NaN is infinitely far."""
-    return np.nan_to_num(np.sqrt(np.square(one - other).mean(axis=-1)), nan=np.inf)
+    apart: Floats = np.sqrt(np.square(one - other).mean(axis=-1))
+    return np.nan_to_num(apart, nan=np.inf)
 
 
 class Scores:
@@ -47,7 +48,7 @@ class Scores:
     def _inputs(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
         offered = {name: torch.cat([torch.tensor(values)] * len(ids)) for name, values in self._image.items()}
         if offered:
-            offered["mm_token_type_ids"] = (ids == self._image_token).long()
+            offered["mm_token_type_ids"] = ids.eq(self._image_token or -1).long()
         taken = inspect.signature(self._adapted.plain.forward).parameters
         shown = {name: values for name, values in offered.items() if name in taken}
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **shown}
@@ -82,7 +83,8 @@ class Scores:
         for weight, delta in updates:
             weight -= delta
         try:
-            return self._table(1)[0]
+            table: Floats = self._table(1)[0]
+            return table
         finally:
             for weight, delta in updates:
                 weight += delta

@@ -99,8 +99,8 @@ class Verdicts:
         if base.verdict in ("absent", "error"):
             return self._by_entries_alone(case, found, _told(base))
         races = [entry for entry in self.causes(case) if self.target.is_race(entry.id)]
-        if ids := self.target.naming(case, found, races):
-            return Sighting(case, found, "inherited", tuple(ids))
+        if ids := tuple(self.target.naming(case, found, races)):
+            return Sighting(case, found, "inherited", ids)
         return Sighting(case, found, "changed" if base.failures else "regression", on_base=_told(base))
 
     def _one_cause_at_a_time(self, case: Case, causes: list[Entry]) -> list[Case] | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from unittest import mock
 import torch
 
 from ...cases.launches import CARDS, Card
-from ..bridge.features import find, replace_everywhere, sglang_modules
+from ..bridge.features import find, need_module, replace_everywhere, sglang_modules
 from .usage import note
 
 _UTILS = ("sglang.srt.utils", "sglang.srt.utils.common", "sglang.srt.utils.device")
@@ -62,6 +63,13 @@ def pretending(name: str) -> Iterator[None]:
         )
         stack.enter_context(mock.patch.object(torch.cuda, "get_device_properties", lambda *_: properties))
         yield
+
+
+def offer_its_formats() -> None:
+    """For good, and while pretending. SGLang lists the formats of weights that it takes when it is imported."""
+    module = need_module("sglang.srt.layers.quantization")
+    listed = module.QUANTIZATION_METHODS
+    listed.update(importlib.reload(module).QUANTIZATION_METHODS)
 
 
 def _quantization(settings: dict[str, Any] | None) -> Any:

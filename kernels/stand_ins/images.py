@@ -32,7 +32,7 @@ def _processed(case: ArchitectureCase, ids: list[int]) -> Any:
         feature=inputs.pop("pixel_values"),
         model_specific_data=inputs,
     )
-    fields = {
+    fields: dict[str, object] = {
         "mm_items": [item],
         "input_ids": ids,
         "im_token_id": token,

@@ -42,7 +42,7 @@ def _matrices_of(path: str, module: Any) -> list[Matrix]:
     if isinstance(module, Conv1D):
         return [Matrix(path, *module.weight.shape)]
     if isinstance(module, torch.nn.Embedding):
-        return [Matrix(path, *module.weight.shape, is_table=True)]
+        return [Matrix(path, module.num_embeddings, module.embedding_dim, is_table=True)]
     found = []
     for name, weight in module.named_parameters(recurse=False):
         if weight.dim() == 3 and path.endswith(".experts"):

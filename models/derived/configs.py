@@ -16,7 +16,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ..family import Config
-from ..published import CannotBuild
+from ..published import CannotBuild, unquantized
 
 _CORRECTIONS = tomllib.loads(Path(__file__).with_name("corrections.toml").read_text())
 # Code to run, and what only a trainer reads.
@@ -86,7 +86,7 @@ def text_of(config: Config) -> Config:
 def as_object(config: Config) -> Any:
     kind = model_class(architecture_of(config)).config_class
     with asking_transformers("read the config"):
-        return kind(**copy.deepcopy({k: v for k, v in config.items() if k != "quantization_config"}))
+        return kind(**copy.deepcopy(unquantized(config)))
 
 
 def _merged(lower: Config, upper: Config) -> Config:

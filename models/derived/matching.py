@@ -1,6 +1,6 @@
 """Says which of a model's matrices an adapter's module is for. Trainers name them in many ways."""
 
-import os
+import itertools
 import re
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -63,6 +63,12 @@ def _words(path: str) -> list[str]:
     return [word for word in path.removesuffix(".weight").split(".") if word != "base_layer"]
 
 
+def _common_ending(one: str, other: str) -> int:
+    """In words."""
+    alike = (a == b for a, b in zip(_words(one)[::-1], _words(other)[::-1], strict=False))
+    return sum(itertools.takewhile(bool, alike))
+
+
 def _scope(path: str) -> str:
     return "shared" if re.search(r"shared_(expert|mlp)", path) else "experts" if "experts" in path else ""
 
@@ -97,12 +103,7 @@ class Matcher:
         def named(wanted: str) -> Matrix | None:
             names = next((same for same in _SAME if wanted in same), {wanted})
             found = [m for m in candidates if _words(m.path)[-1] in names]
-            backwards = _words(module)[::-1]
-            return max(
-                found,
-                key=lambda m: len(os.path.commonprefix([backwards, _words(m.path)[::-1]])),
-                default=None,
-            )
+            return max(found, key=lambda m: _common_ending(module, m.path), default=None)
 
         if (whole := named(name)) and whole.interleaves:
             # Outside PEFT's own form, trainers write the gate's rows and then the up half's.

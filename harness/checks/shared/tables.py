@@ -68,7 +68,10 @@ def _compare(case: ArchitectureCase, asker: int | None, calls: list[Call], outco
         )
         return
     lost = _lost_modules(scores, got)
-    message = f"the logprobs of the {whose(asker)} are {np.median(apart):.2g} off, and rounding explains {np.median(scores.bounds):.2g}"
+    message = (
+        f"the logprobs of the {whose(asker)} are {np.median(apart):.2g} off, "
+        f"and rounding explains {np.median(scores.bounds):.2g}"
+    )
     if lost:
         message += f"\nthey are those of the adapter without {printable(', '.join(lost))}"
     found = Failure(

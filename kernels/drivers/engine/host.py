@@ -25,7 +25,11 @@ def _play(play: Play, place: Place, folder: Path) -> Observation:
     try:
         tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
         launches.listeners[:] = [processes.count_launch]
-        play(folder, stops, seen)
+        try:
+            play(folder, stops, seen)
+        finally:
+            # Each further process that fails sends one, and it would cut the result short.
+            signal.signal(signal.SIGQUIT, signal.SIG_IGN)
     except BaseException as error:
         seen.stop = stops.explain(error)
     seen.stand_ins |= usage.used

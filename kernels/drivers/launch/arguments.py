@@ -40,6 +40,7 @@ def _resolve(case: ArchitectureCase, folder: Path) -> dict[str, Any]:
     given = _as_given(case, folder, lambda name: name != "trust_remote_code") | {"model_path": model_path}
     given |= {name: model_path for name, value in given.items() if value == launches.OWN_MODEL}
     with cards.pretending(case.gpu):
+        cards.offer_its_formats()
         arguments = need("ServerArgs", "sglang.srt.server_args")(**given)
         if hasattr(arguments, "resolve_once"):
             arguments.resolve_once()
@@ -90,6 +91,7 @@ def on_a_cpu(case: ArchitectureCase, folder: Path, decided: dict[str, Any]) -> d
         "disable_radix_cache": True,
         "disable_overlap_schedule": True,
         "disable_piecewise_cuda_graph": True,
+        "disable_prefill_cuda_graph": True,
         "moe_runner_backend": "triton",
     }
     return (

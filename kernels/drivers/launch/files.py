@@ -11,23 +11,15 @@ from ....cases import launches
 from ....cases.adapter_files import adapter_name
 from ....cases.types import ArchitectureCase
 from ....models import served
-from ....models.family import Config
+from ....models.published import unquantized
 from ...bridge.features import need
-
-
-def _unquantized(config: Config) -> Config:
-    return {
-        key: _unquantized(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key != "quantization_config"
-    }
 
 
 def write_model(case: ArchitectureCase, folder: Path, as_given: bool = False) -> str:
     """`as_given` keeps the weights' format in the config, for SGLang to resolve its flags by."""
     config, path = launches.parsed(case.config), folder / ("given" if as_given else "model")
     path.mkdir()
-    (path / "config.json").write_text(json.dumps(config if as_given else _unquantized(config)))
+    (path / "config.json").write_text(json.dumps(config if as_given else unquantized(config)))
     if case.checkpoint:
         tensors = launches.values_of(case.seed, case.checkpoint)
         save_file({key: torch.tensor(values) for key, values in tensors}, path / "model.safetensors")

@@ -27,7 +27,7 @@ def _keep_offsets_on_the_host() -> None:
     make, move = torch.tensor, torch.Tensor.cpu
 
     def tensor(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
-        return make(*args, device="cpu" if str(device) == "meta" else device, **kwargs)
+        return make(*args, **kwargs | {"device": "cpu" if str(device) == "meta" else device})
 
     def cpu(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
         return tensor if tensor.is_meta else move(tensor, *args)
@@ -57,7 +57,7 @@ def _build_on_meta(case: ArchitectureCase) -> None:
     _keep_offsets_on_the_host()
     for kind in vars(loaders).values():
         if isinstance(kind, type) and issubclass(kind, loaders.BaseModelLoader):
-            kind.load_model = load_model
+            kind.load_model = load_model  # type: ignore[attr-defined]
     if fallback := sys.modules.get(f"sglang.srt.models.{served.FALLBACK}"):
         # It would allocate every parameter that it finds on the meta device.
         vars(fallback)["get_device"] = lambda *_: "meta"
