@@ -166,6 +166,9 @@ CONTROLS: dict[str, Edit] = {
     "gateless-up": _leaving_out(launch_facts.ups_without_gate),
     "half-of-the-experts-named": lambda case: without_modules(case, "(gate|up|gate_up|down)_proj"),
     "image": lambda case: replace(case, image=False),
+    "lora-bias": lambda case: _settings(lora_bias=None)(
+        keeping(case, lambda _, t: not launch_facts.is_lora_bias(t))
+    ),
     "odd-max-rank": lambda case: with_flags(
         case, max_lora_rank=1 << (launch_facts.max_rank(case) - 1).bit_length()
     ),

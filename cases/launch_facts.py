@@ -160,6 +160,10 @@ def _changes_base_weights(adapter: SavedAdapter) -> bool:
     )
 
 
+def is_lora_bias(tensor: SavedTensor) -> bool:
+    return tensor.key.endswith(".bias") and ".lora_B." in tensor.key
+
+
 def _is_one_sided(adapter: SavedAdapter) -> bool:
     return ("down_proj" in _expert_names(adapter)) != bool(_expert_names(adapter) & _FIRST_HALF)
 
@@ -182,6 +186,7 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     "changed-base-weights": lambda c, a: _changes_base_weights(a),
     "repeated-layers": lambda c, a: parsed(a.config).get("layer_replication"),
     "other-tensors": lambda c, a: launches.strays(a),
+    "lora-bias": lambda c, a: any(map(is_lora_bias, a.tensors)),
     "base-copies": lambda c, a: any(is_base_copy(tensor.key) for tensor in a.tensors),
     "gateless-up": ups_without_gate,
     "up-without-gate": lambda c, a: any(one.scope != "experts" for one in ups_without_gate(c, a)),

@@ -18,6 +18,8 @@ class AdapterRecipe(Frozen, frozen=True):
     # Further arguments of PEFT's LoraConfig.
     settings: tuple[tuple[str, Any], ...] = ()
     loaded: Literal["at-start-up", "late", "as-tensors"] = "at-start-up"
+    # The modules' last names, in place of `modules`.
+    names: tuple[str, ...] = ()
 
 
 class Recipe(Frozen, frozen=True):

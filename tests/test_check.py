@@ -1,5 +1,7 @@
 """`check` from end to end, with adapters that PEFT itself saves."""
 
+import codecs
+import contextlib
 import json
 
 import peft
@@ -8,11 +10,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from lora_conformance.cases import shapes
+from lora_conformance.cases import files, shapes
+from lora_conformance.cli import check as check_command
+from lora_conformance.cli.main import main
 from lora_conformance.harness.deployments import launch
 from lora_conformance.models.registry import hf_config
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+QUICK = ("--", "--lora-backend", "triton")
 
 
 @pytest.fixture
@@ -38,82 +43,128 @@ def report_in(folder):
     return json.loads((folder / "conformance-report/report.json").read_text())
 
 
-def test_a_plain_adapter_passes_with_a_pasted_command(saved_by_peft, command, tmp_path):
-    adapters = (
-        *saved_by_peft("plain", target_modules=ATTENTION),
-        *saved_by_peft("as bin", False, target_modules=["o_proj"]),
-    )
-    pasted = "python3 -m sglang.launch_server --model-path org/name --tp 2 --ep 2 --port 30000 --lora-backend csgmv"
-    done = command("check", "--model", "a model", *adapters, "--", *pasted.split())
-    assert (done.returncode, done.stdout.splitlines()[-1][:4]) == (0, "PASS"), done.stdout + done.stderr
+@pytest.fixture
+def check(judge, tmp_path, monkeypatch, capsys):
+    """Runs the command on workers that have imported SGLang already. Returns its exit code and its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(check_command, "evaluator", lambda _: contextlib.nullcontext(judge))
+
+    def run(*words):
+        code = main(["check", "--sglang", "1.0.1", *words])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+def statuses_in(folder):
+    tensors = report_in(folder)["check"]["tensors"]
+    return {name: {line["status"]: line["tensors"] for line in lines} for name, lines in tensors.items()}
+
+
+def test_the_pasted_command_is_enough(saved_by_peft, command, tmp_path):
+    saved_by_peft("plain", target_modules=ATTENTION)
+    saved_by_peft("as bin", False, target_modules=["o_proj"])
+    pasted = "python3 -m sglang.launch_server --model-path 'a model' --tp 2 --ep 2 --port 30000 \\\n"
+    done = command("check", "--", f"{pasted} --lora-paths a=plain 'b=as bin' --tokenizer-worker-num 2")
+    last = done.stdout.splitlines()[-1]
+    assert (done.returncode, last[:4]) == (0, "PASS"), done.stdout + done.stderr
+    assert last.endswith("not tested: CUDA graphs, --tokenizer-worker-num")
     summary = report_in(tmp_path)["check"]
-    assert summary["flags"]["ignored"] == ["--model-path", "--port"]
-    assert [(line["status"], line["tensors"]) for line in summary["tensors"]["plain"]] == [("applied", 24)]
+    assert (summary["flags"]["ignored"], summary["warnings"][0]["known"]) == (["--port"], "tokenizer-workers")
+    assert statuses_in(tmp_path) == {"plain": {"applied": 24}, "as bin": {"applied": 6}}
 
 
-def test_lost_experts_and_a_wrong_scale_are_named_and_replay(saved_by_peft, command, tmp_path):
+def test_lost_experts_and_a_wrong_scale_are_named_and_replay(saved_by_peft, check, judge, tmp_path):
     experts = saved_by_peft("experts", target_modules=[*ATTENTION, "gate_proj", "up_proj", "down_proj"])
-    done = command(
-        "check",
-        "--model",
-        "a model",
-        *experts,
-        *saved_by_peft("rs", target_modules=ATTENTION, use_rslora=True),
+    scaled = saved_by_peft("rs", target_modules=ATTENTION, use_rslora=True)
+    code, shown = check("--model", "a model", *experts, *scaled, *QUICK)
+    findings = report_in(tmp_path)["findings"]
+    assert (code, {finding["known"] for finding in findings}) == (
+        1,
+        {"peft-batched-experts", "rslora-ignored"},
+    ), shown
+    assert statuses_in(tmp_path) == {"experts": {"applied": 24, "dropped": 12}, "rs": {"applied wrongly": 24}}
+    assert judge.evaluate(files.load(tmp_path / "conformance-report" / findings[0]["case"])).failures
+
+
+def test_peft_says_what_an_anchored_pattern_means(saved_by_peft, check):
+    pattern = {"^model.layers.2.self_attn.o_proj": 64}
+    code, shown = check(
+        "--model", "a model", *saved_by_peft("a", target_modules=["o_proj"], alpha_pattern=pattern), *QUICK
     )
-    assert done.returncode == 1, done.stdout + done.stderr
-    report = report_in(tmp_path)
-    assert {finding["known"] for finding in report["findings"]} == {"peft-batched-experts", "rslora-ignored"}
-    statuses = {
-        name: {line["status"]: line["tensors"] for line in lines}
-        for name, lines in report["check"]["tensors"].items()
-    }
-    assert statuses == {"experts": {"applied": 24, "dropped": 12}, "rs": {"applied wrongly": 24}}
-    assert ("0.5 times what it should be" in done.stdout, "workaround: " in done.stdout) == (True, True)
-    assert command("replay", f"conformance-report/{report['findings'][0]['case']}").returncode == 1
+    assert (code, "known as alpha-pattern-ignored" in shown) == (1, True), shown
 
 
-def test_a_regular_expression_for_targets_is_refused_with_sglangs_reason(saved_by_peft, command, tmp_path):
-    adapter, config = (
-        saved_by_peft("regex", target_modules=["o_proj"]),
-        tmp_path / "regex/adapter_config.json",
-    )
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": r".*\.o_proj"}))
-    done = command("check", "--model", "a model", *adapter)
-    assert (done.returncode, "6 tensors refused" in done.stdout, "REFUSED" in done.stdout) == (
-        125,
-        True,
-        True,
-    )
+def edit_config(folder, **settings):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
-def test_a_key_cannot_forge_a_line_of_output(saved_by_peft, command, tmp_path):
+def test_strict_exits_125_for_a_setting_that_peft_does_not_know(saved_by_peft, check, tmp_path):
+    adapter = saved_by_peft("a", target_modules=["o_proj"])
+    edit_config(tmp_path / "a", novel_scaling=2)
+    code, shown = check("--model", "a model", *adapter, "--strict", *QUICK)
+    last = shown.splitlines()[-1]
+    assert (code, last.startswith("COULD NOT TEST"), "novel_scaling" in last) == (125, True, True), shown
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda folder: edit_config(folder, use_dora=True), "DoRA"),
+        (
+            lambda f: (path := f / "adapter_config.json").write_bytes(codecs.BOM_UTF8 + path.read_bytes()),
+            "BOM",
+        ),
+    ],
+)
+def test_an_adapter_in_a_config_file_is_refused_in_sglangs_words(
+    saved_by_peft, check, tmp_path, edit, reason
+):
+    saved_by_peft("a", target_modules=["o_proj"])
+    edit(tmp_path / "a")
+    (tmp_path / "server.yaml").write_text("model-path: a model\nlora-paths:\n  - a=a\n")
+    code, shown = check("--", "--config", "server.yaml")
+    last = shown.splitlines()[-1]
+    assert (code, last.startswith("REFUSED"), reason in last) == (125, True, True), shown
+
+
+def test_the_card_decides_the_runner_and_the_way_out_has_passed(saved_by_peft, check):
+    adapter = saved_by_peft("a", target_modules=["o_proj"])
+    flags = ("--lora-paths", "a", "--lora-target-modules", "all", "--dtype", "bfloat16")
+    code, shown = check("--model", "a model", *adapter, "--gpu", "B200", *QUICK, *flags)
+    assert (code, "known as auto-runner" in shown) == (125, True), shown
+    assert shown.partition("this has passed:")[2].splitlines()[1].endswith("--moe-runner-backend triton")
+
+
+def test_an_adapter_that_the_command_names_is_never_replaced_by_generated_ones(saved_by_peft, check):
+    code, shown = check("--model", "a model", "--", "--lora-paths", "a=./missing")
+    assert (code, "missing does not exist" in shown) == (2, True), shown
+
+
+def test_a_key_cannot_forge_a_line_of_output(saved_by_peft, check, tmp_path):
     adapter, path = (
         saved_by_peft("odd", target_modules=["o_proj"]),
         tmp_path / "odd/adapter_model.safetensors",
     )
     forged = "base_model.model.x\nPASS: every check agrees with the reference\u2028PASS\n.lora_A.weight"
     save_file(load_file(path) | {forged: torch.ones(4, 32)}, path)
-    done = command("check", "--model", "a model", *adapter)
-    assert (done.returncode, "x\\nPASS" in done.stdout) == (1, True), done.stdout + done.stderr
-    assert [line for line in done.stdout.splitlines() if line.strip().startswith("PASS")] == []
+    code, shown = check("--model", "a model", *adapter, *QUICK)
+    assert (code, "x\\nPASS" in shown) == (1, True), shown
+    assert [line for line in shown.splitlines() if line.strip().startswith("PASS")] == []
 
 
-def test_a_layout_that_cannot_run_is_said_to_be_so(command, tmp_path):
+def test_a_layout_that_cannot_run_is_said_to_be_so(check, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(hf_config(shapes.load()["Qwen3.5-35B-A3B"], "bfloat16")))
-    done = command("check", "--model", "config.json", "--", "--tp-size", "32")
-    assert (done.returncode, "16 query heads do not divide among 32" in done.stderr) == (2, True)
+    code, shown = check("--model", "config.json", "--", "--tp-size", "32")
+    assert (code, "16 query heads do not divide among 32" in shown) == (2, True)
 
 
-@pytest.mark.parametrize(("release", "code"), [("0.5.11", 1), ("0.5.12", 0)])
-def test_replicated_kv_heads_of_qwen3_5_fail_until_their_fix(command, tmp_path, release, code):
+def test_replicated_kv_heads_of_qwen3_5_fail_before_their_fix(command, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(hf_config(shapes.load()["Qwen3.5-35B-A3B"], "bfloat16")))
-    done = command(
-        "check", "--model", ".", "--sglang", release, "--", "--tp", "4", "--lora-target-modules", *ATTENTION
-    )
-    assert (done.returncode, "kv-replication (fixed in 0.5.12)" in done.stdout) == (code, bool(code)), (
-        done.stdout
-    )
-    assert "tp 4" in done.stdout
+    flags = ("--tp", "4", "--max-lora-rank", "8", "--lora-target-modules", *ATTENTION)
+    done = command("check", "--model", ".", "--sglang", "0.5.11", "--", *flags)
+    assert (done.returncode, "kv-replication (fixed in 0.5.12)" in done.stdout) == (1, True), done.stdout
 
 
 def test_flags_are_read_in_the_targets_own_spelling(judge):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from lora_conformance.cases.controls import without
 from lora_conformance.cases.types import AlignmentCase, Segment
 from lora_conformance.cases.validity import problem
 from lora_conformance.fixtures import ci_cases
@@ -30,15 +29,18 @@ def server(**changes):
 def test_the_control_of_each_pinned_case_passes(judge, entry):
     for case in KNOWN.pinned[entry.id]:
         # A control may leave another fault's cause bare, as strict loading does that of a stray tensor.
-        outcome = judge.evaluate(controlled(without(case, entry.control), OPEN))
-        assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
+        control = controlled(entry.without_its_cause(case), OPEN)
+        outcome = judge.evaluate(control)
+        # Some models can take no adapter at all. The control then shows that their base model is right.
+        has_adapters = getattr(control, "adapters", True)
+        assert (outcome.verdict, outcome.effective) == ("pass", bool(has_adapters)), outcome
 
 
 def test_the_controls_suit_generated_cases():
     drawn = (itertools.islice(cases, 12) for _, cases in ci_cases.by_property(seed=0, scale=0.1))
     met = [(e, case) for case in itertools.chain(*drawn) for e in OPEN if e.has_its_cause(case)]
-    assert len({entry for entry, _ in met}) > len(OPEN) / 2
-    assert [(entry.id, case) for entry, case in met if without(case, entry.control) is None] == []
+    assert len({entry for entry, _ in met}) > len([entry for entry in OPEN if not entry.modules]) / 2
+    assert [(entry.id, case) for entry, case in met if entry.without_its_cause(case) is None] == []
 
 
 def test_one_side_of_inklings_shared_experts_is_a_known_fault_and_no_error(judge, pinned_case):

@@ -3,17 +3,24 @@
 import codecs
 import json
 import os
+import re
+from collections import Counter
 
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from lora_conformance.cases import adapter_files, shapes
+from lora_conformance.cases import adapter_files, launch_facts, launches, shapes
+from lora_conformance.cases.inputs import BadInput
 from lora_conformance.cases.observations import ParsedFlags
-from lora_conformance.cases.types import Adapter, Layout, Model, Override, Server, ServingCase
-from lora_conformance.harness.deployments import adapter_folder, launch, model_config, views
+from lora_conformance.cases.types import Adapter, Model, Override, Server, ServingCase
+from lora_conformance.harness.deployments import adapter_folder, deployment, launch, model_config
+from lora_conformance.models.derived import configs
+from lora_conformance.models.derived.adapters import Carried
+from lora_conformance.models.derived.twins import Derived
 from lora_conformance.models.family import MOE
+from lora_conformance.models.keys import module_name
 from lora_conformance.models.registry import hf_config, sites
 
 DEEP = Model("qwen3_moe", (MOE,) * 12, hidden=24, heads=2, experts=4, top_k=2)
@@ -42,12 +49,15 @@ def saved(folder, adapter, model=DEEP, rename=lambda key: key, more=None, **sett
     return folder
 
 
-def folded(folder, model=DEEP):
-    return views.fold(model, adapter_folder.read(folder, model.vocab))
+def carried(folder):
+    derived = Derived(configs.completed(hf_config(DEEP, "bfloat16")))
+    given = adapter_folder.read(folder)
+    return derived, Carried(derived, given.config, given.shapes)
 
 
-def essence(adapter):
-    return replace(adapter, settings=(), targets=tuple(sorted(adapter.targets)), layers=())
+def on_the_twin(folder):
+    derived, adapter = carried(folder)
+    return [adapter.on(derived.narrow(1), view) for view in adapter.views]
 
 
 @pytest.mark.parametrize("name", shapes.load())
@@ -75,10 +85,10 @@ def test_a_config_gives_the_models_true_sites(tmp_path, name):
         Adapter(4, 8.0, (*ATTENTION, *EXPERTS), shared_outer=True),
     ],
 )
-def test_an_adapters_files_fold_back_into_that_adapter(tmp_path, adapter):
-    given = folded(saved(tmp_path, adapter))
-    assert [essence(view) for view in given.views] == [essence(adapter)]
-    assert {tensor.key for tensor in given.tensors[0]} == set(tensors_of(DEEP, adapter))
+def test_each_tensor_of_each_form_has_a_place_on_the_twin(tmp_path, adapter):
+    _, given = carried(saved(tmp_path, adapter))
+    assert {key for view in given.views for key in view.keys} == set(tensors_of(DEEP, adapter))
+    assert [launches.strays(twin) for twin in on_the_twin(tmp_path)] == [[]]
 
 
 def test_the_twin_keeps_the_adapters_real_key_names(tmp_path):
@@ -89,32 +99,35 @@ def test_the_twin_keeps_the_adapters_real_key_names(tmp_path):
             .replace(".weight", ".default.weight")
         )
 
-    (view,) = folded(saved(tmp_path, Adapter(4, 8.0, EXPERTS, layers=(7,)), rename=rename)).views
-    assert "language_model.model.layers.0.mlp.experts.3.w1.lora_A.default.weight" in tensors_of(
-        views.outline(DEEP), view
-    )
+    (twin,) = on_the_twin(saved(tmp_path, Adapter(4, 8.0, EXPERTS, layers=(7,)), rename=rename))
+    pattern = r"language_model\.model\.layers\.\d\.mlp\.experts\.\{\}\.w1\.lora_A\.default\.weight"
+    assert any(re.fullmatch(pattern, tensor.key) and tensor.copies == 4 for tensor in twin.tensors)
 
 
-def test_layers_that_are_adapted_differently_get_a_view_each(tmp_path):
+def test_layers_that_are_adapted_differently_each_reach_the_twin(tmp_path):
     more = tensors_of(DEEP, Adapter(4, 8.0, ("q_proj",), layers=(11,)))
-    given = folded(saved(tmp_path, Adapter(4, 8.0, ATTENTION, layers=(0, 1, 2)), more=more))
-    assert sorted(len(view.targets) for view in given.views) == [1, 4]
+    twins = on_the_twin(saved(tmp_path, Adapter(4, 8.0, ATTENTION, layers=(0, 1, 2)), more=more))
+    by_layer = Counter(
+        (index, m.layer) for index, twin in enumerate(twins) for m in launch_facts.modules(twin)
+    )
+    assert set(by_layer.values()) == {1, 4}
 
 
 def test_a_router_is_a_stray_and_a_copy_of_the_embedding_is_not(tmp_path):
     more = {f"base_model.model.model.layers.{n}.mlp.gate.lora_A.weight": torch.ones(4, 24) for n in range(12)}
     more["base_model.model.model.embed_tokens.base_layer.weight"] = torch.ones(64, 24)
-    given = folded(saved(tmp_path, Adapter(4, 8.0, ATTENTION), more=more))
-    assert ([len(keys) for keys in given.strays.values()], len(given.base_copies)) == ([12], 1)
+    more |= {key.replace("_A", "_B"): torch.ones(4, 4) for key in more if "lora_A" in key}
+    (twin,) = on_the_twin(saved(tmp_path, Adapter(4, 8.0, ATTENTION), more=more))
+    assert {module_name(stray.key) for stray in launches.strays(twin)} == {"mlp.gate"}
 
 
 def test_a_checkpoint_folder_one_level_up_with_spaces_a_mark_and_crlf_reads_the_same(tmp_path):
     folder = saved(tmp_path / "my run" / "checkpoint 500", Adapter(4, 8.0, ATTENTION), unknown_key={"a": 1})
-    clean, config = folded(folder), folder / "adapter_config.json"
+    clean, config = adapter_folder.read(folder), folder / "adapter_config.json"
     config.write_bytes(codecs.BOM_UTF8 + config.read_bytes().replace(b"\n", b"\r\n"))
     (folder / "training_args.bin").write_bytes(b"not weights")
-    given = folded(folder.parent)
-    assert (given.views, len(given.notes)) == (clean.views, 2)
+    given = adapter_folder.read(folder.parent)
+    assert (given.config, given.shapes, len(given.notes)) == (clean.config, clean.shapes, 2)
 
 
 class RunsCode:
@@ -151,17 +164,8 @@ PLAIN = Adapter(4, 8.0, ATTENTION)
         (lambda f: pickled(f, [1]), "other than tensors"),
         (lambda f: cut(pickled(f, {"a": torch.ones(400)}), 900), "truncated"),
         (lambda f: saved(f, PLAIN, r="4"), "r must be"),
-        (lambda f: saved(f, PLAIN, r=8), "has rank 4, not 8"),
         (lambda f: saved(f, PLAIN, peft_type="IA3"), "peft_type"),
         (lambda f: saved(f, PLAIN, alpha_pattern={"(": 2}), "regular expression"),
-        (lambda f: saved(f, PLAIN, replace(DEEP, hidden=32)), "another model"),
-        (lambda f: saved(f, PLAIN, replace(DEEP, layers=(MOE,) * 13)), "layer 12"),
-        (lambda f: saved(f, Adapter(4, 8.0, EXPERTS), replace(DEEP, experts=5)), "expert 4"),
-        (lambda f: saved(f, Adapter(4, 8.0, ("up_proj",)), Model(hidden=24)), "another model"),
-        (
-            lambda f: saved(f, PLAIN, rename=lambda key: key.replace("o_proj.lora_B", "o_proj.other")),
-            "lacks its other matrix",
-        ),
     ],
 )
 def test_a_bad_adapter_gets_one_line_and_exit_2(tmp_path, one_line_error, damage, cause):
@@ -173,9 +177,30 @@ def test_a_bad_adapter_gets_one_line_and_exit_2(tmp_path, one_line_error, damage
 
 
 @pytest.mark.parametrize(
+    ("save", "cause"),
+    [
+        (lambda f: saved(f, PLAIN, r=8), "has rank 4, not 8"),
+        (lambda f: saved(f, PLAIN, replace(DEEP, hidden=32)), "another model"),
+        (lambda f: saved(f, PLAIN, replace(DEEP, layers=(MOE,) * 13)), "layer 12"),
+        (lambda f: saved(f, Adapter(4, 8.0, EXPERTS), replace(DEEP, experts=5)), "expert 4"),
+        (lambda f: saved(f, Adapter(4, 8.0, ("up_proj",)), Model(hidden=24)), "another model"),
+        (
+            lambda f: saved(f, PLAIN, rename=lambda key: key.replace("o_proj.lora_B", "o_proj.other")),
+            "lacks its other matrix",
+        ),
+    ],
+)
+def test_an_adapter_that_does_not_fit_the_model_is_bad_input(tmp_path, save, cause):
+    (tmp_path / "config.json").write_text(json.dumps(hf_config(DEEP, "bfloat16")))
+    folder = adapter_folder.read(save(tmp_path / "adapter"))
+    with pytest.raises(BadInput, match=cause):
+        deployment.read(model_config.published(str(tmp_path)), [folder], launch.Launch((), {}, {}))
+
+
+@pytest.mark.parametrize(
     ("changes", "code", "cause"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, 125, "cannot build the architecture GPT2LMHeadModel"),
+        ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, 125, "NovelForCausalLM"),
         ({"num_hidden_layers": 10**6}, 125, "more than 512 layers"),
         ({"num_key_value_heads": 3}, 125, "KV heads must divide"),
         ({"hidden_size": None}, 2, "hidden_size is missing"),
@@ -197,7 +222,6 @@ def test_older_spellings_of_dp_attention_and_slots_are_understood():
         "lora_backend": "triton",
     }
     values |= {"ep_size": 1, "max_lora_rank": None}
-    given = {name: name for name in ("dp_size", "port", "pp_size")}
-    asked = launch.read(ParsedFlags(values, given), "float16", "")
-    assert (asked.layout, asked.server.slots) == (Layout(4, 1, 4), 3)
-    assert (asked.used, asked.untested, asked.ignored) == (["dp_size"], ["pp_size"], ["port"])
+    given = {name: name for name in ("dp_size", "enable_dp_attention", "max_loras_per_batch")}
+    asked = launch.read([], ParsedFlags(values, given), "")
+    assert asked.flags == {"attn_dp_size": 4, "max_device_loras": 3}

@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "reference": DATA,
     "strategies": ("moved", *DATA),
     "cases": ("models",),
-    "models": ("cases.types", "cases.inputs", "cases.noise"),
+    "models": ("cases.types", "cases.inputs", "cases.noise", "cases.images"),
 }
 MUST_NOT_IMPORT = {folder: {"sglang", "triton"} for folder in MAY_IMPORT} | {
     "kernels": set(),
@@ -53,7 +53,11 @@ def test_a_folder_imports_only_what_it_may(folder):
         for path, name in found
         if name.startswith("lora_conformance") and not f"{name}.".startswith(allowed)
     ] == []
-    assert [(path, name) for path, name in found if name.partition(".")[0] in MUST_NOT_IMPORT[folder]] == []
+    barred = [(path, name) for path, name in found if name.partition(".")[0] in MUST_NOT_IMPORT[folder]]
+    # A derived model is built by transformers.
+    assert [
+        (path, name) for path, name in barred if (path.parent.name, name[:5]) != ("derived", "torch")
+    ] == []
 
 
 def test_the_wheel_lists_every_folder_of_source():
@@ -96,5 +100,5 @@ def test_no_code_branches_on_a_checks_name():
 
 def test_few_files_outside_models_name_a_family():
     named = re.compile("|".join(name[:6].replace("_", ".?") for name in FAMILIES), re.IGNORECASE)
-    outside = [path for path in SOURCES if path.parent.name != "models"]
+    outside = [path for path in SOURCES if not path.is_relative_to(ROOT / "models")]
     assert len([path for path in outside if named.search(path.read_text())]) <= 5

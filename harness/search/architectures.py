@@ -56,7 +56,14 @@ def _model(name: str, flips_tie: bool) -> Derived:
     return Derived(config)
 
 
+def module_names(architecture: str) -> list[str]:
+    """Raises CannotBuild."""
+    return generated.names_in(_model(architecture, False).shallow)
+
+
 def _names(model: Derived, recipe: AdapterRecipe) -> list[str]:
+    if recipe.names:
+        return list(recipe.names)
     every, draw = generated.names_in(model.shallow), random.Random(recipe.choice)
     attention, mlp, vocabulary = (
         list(filter(kind.fullmatch, every))
@@ -87,10 +94,8 @@ def _adapter(model: Derived, twin: Anatomy, recipe: AdapterRecipe) -> SavedAdapt
 
 def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
     """Raises CannotBuild."""
-    model, case = (
-        _model(name, recipe.flips_tie),
-        ArchitectureCase(recipe.check, "", gpu=recipe.gpu, seed=recipe.seed),
-    )
+    model = _model(name, recipe.flips_tie)
+    case = ArchitectureCase(recipe.check, "", gpu=recipe.gpu, seed=recipe.seed)
     twin = model.shallow if case.kind.allocates_only else model.narrow(recipe.tp)
     try:
         adapters = tuple(_adapter(model, twin, one) for one in recipe.adapters)

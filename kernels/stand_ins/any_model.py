@@ -2,7 +2,6 @@
 
 import contextlib
 from typing import Any
-from unittest import mock
 
 import torch
 from triton.runtime.autotuner import Autotuner
@@ -89,12 +88,6 @@ def _scale_in_the_runner() -> None:
     replace_everywhere({native: scaled})
 
 
-def _start_from_zeros() -> None:
-    """A parameter that the checkpoint lacks, such as a bias, would otherwise differ from run to run."""
-    runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
-    runner.load_model = mock.patch.object(torch, "empty", torch.zeros)(runner.load_model)
-
-
 def _attend_to_every_token(case: ArchitectureCase) -> None:
     """A sparse attention's indexer picks all tokens of so short a prompt. Its kernels need a GPU."""
     is_sparse = find("is_deepseek_dsa", "sglang.srt.configs.model_config") or find(
@@ -112,7 +105,5 @@ def install(case: ArchitectureCase) -> None:
     _interpret_state_kernels()
     _compute_as_cuda_does()
     _scale_in_the_runner()
-    if case.checkpoint:
-        _start_from_zeros()
     _attend_to_every_token(case)
     cards.fuse_as_on(case.gpu, launches.text_config(case).get("quantization_config"))

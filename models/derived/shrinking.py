@@ -16,7 +16,7 @@ _HEAD_SIZE = 8
 _TOWER_DEPTH = 3
 _LONGEST_CONTEXT = 1 << 15
 
-_DEPTH = re.compile(r"(vt_)?num_hidden_layers|num_(global_)?layers|n_layers?|depth")
+_DEPTH = re.compile(r"(vt_)?num_hidden_layers|num_(global_)?layers(_per_stack)?|n_layers?|depth")
 _HIDDEN = re.compile(r"hidden_size|n_embd|d_model|embed_dim")
 _HEADS = re.compile(r"num_attention_heads|num_heads|n_heads?")
 _LAYER_NUMBERS = re.compile(r".*(_layers|_idxs|_indices|_indexes)")
