@@ -105,6 +105,11 @@ def _without_experts(fact: str) -> Edit:
     return _leaving_out(lambda c, a: {m for m in modules(a) if m.scope == "experts"} if has(c, a) else set())
 
 
+def _is_for_a_usual_module(_: SavedAdapter, tensor: SavedTensor) -> bool:
+    module = module_of(tensor)
+    return module.name not in launch_facts.ROUTERS if module else is_base_copy(tensor.key)
+
+
 def _at_one_rank(case: ArchitectureCase) -> ArchitectureCase:
     def has_other_rank(adapter: SavedAdapter, tensor: SavedTensor) -> bool:
         lora = as_lora(tensor.key)
@@ -172,7 +177,7 @@ CONTROLS: dict[str, Edit] = {
     "odd-max-rank": lambda case: with_flags(
         case, max_lora_rank=1 << (launch_facts.max_rank(case) - 1).bit_length()
     ),
-    "other-tensors": lambda case: keeping(case, lambda _, t: module_of(t) or is_base_copy(t.key)),
+    "other-tensors": lambda case: keeping(case, _is_for_a_usual_module),
     "peft-experts": _without_peft_experts,
     "rank-pattern": _at_one_rank,
     "repeated-layers": _without_repeated_layers,

@@ -13,6 +13,7 @@ from .types import ArchitectureCase, SavedAdapter, SavedTensor
 
 ARCHITECTURE = "architecture="
 _USUAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "unembed_tokens": "lm_head"}
+ROUTERS = ("gate", "router")
 _FIRST_HALF = {"gate_proj", "up_proj", "gate_up_proj"}
 
 
@@ -185,7 +186,7 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     "activated": lambda c, a: parsed(a.config).get("alora_invocation_tokens"),
     "changed-base-weights": lambda c, a: _changes_base_weights(a),
     "repeated-layers": lambda c, a: parsed(a.config).get("layer_replication"),
-    "other-tensors": lambda c, a: launches.strays(a),
+    "other-tensors": lambda c, a: launches.strays(a) or any(one.name in ROUTERS for one in modules(a)),
     "lora-bias": lambda c, a: any(map(is_lora_bias, a.tensors)),
     "base-copies": lambda c, a: any(is_base_copy(tensor.key) for tensor in a.tensors),
     "gateless-up": ups_without_gate,

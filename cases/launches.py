@@ -77,9 +77,12 @@ def parsed(text: str) -> Config:
     return config
 
 
-def text_config(case: ArchitectureCase) -> Config:
-    config = parsed(case.config)
+def text_of(config: Config) -> Config:
     return config | (config.get("text_config") or {})
+
+
+def text_config(case: ArchitectureCase) -> Config:
+    return text_of(parsed(case.config))
 
 
 def architecture(case: ArchitectureCase) -> str:

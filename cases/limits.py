@@ -4,16 +4,16 @@ A case file past a limit still opens. It is only not run.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..models.registry import sites
 from ..models.sites import Part, Site
-from . import files
+from . import files, launches
 from .checks import Size
 from .inputs import BadInput
 from .sites import adapts, targeted_sites
-from .types import Adapter, Batch, Case, EngineCase, Generate, Load, ServingCase, Update
+from .types import Adapter, ArchitectureCase, Batch, Case, EngineCase, Generate, Load, ServingCase, Update
 from .weights import rank_of, scale_of
 
 # The side of the smallest tile that a kernel's program takes.
@@ -134,3 +134,11 @@ def load_runnable(path: Path, device: str = "cpu") -> Case:
     if reason := excess(case, device):
         raise BadInput(f"the case in {path} cannot be run: {reason}")
     return case
+
+
+def ranks_of(case: Case) -> Sequence[int]:
+    if isinstance(case, ArchitectureCase):
+        return range(launches.ranks(case))
+    if isinstance(case, EngineCase):
+        return range(case.layout.tp * case.engine.pp)
+    return case.layout.ranks if isinstance(case, ServingCase) else (0,)

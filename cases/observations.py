@@ -187,6 +187,8 @@ class Observation:
     markers: set[float] = field(default_factory=set)
     # What SGLang has made of the flags for the case's card, by the fields of ServerArgs.
     resolved: dict[str, Any] = field(default_factory=dict)
+    # What SGLang has logged.
+    warnings: list[str] = field(default_factory=list)
 
     def absorb(self, other: "Observation") -> None:
         self.tensors |= other.tensors
@@ -203,3 +205,4 @@ class Observation:
         self.wrappers += other.wrappers
         self.markers |= other.markers
         self.resolved |= other.resolved
+        self.warnings = list(dict.fromkeys(self.warnings + other.warnings))

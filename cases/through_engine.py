@@ -27,7 +27,7 @@ from .validity import problem
 _FEWEST_TOKENS, _NEW_TOKENS = 8, 6
 
 
-def _calls(step: Step) -> list[Event]:
+def calls_for(step: Step) -> list[Event]:
     if isinstance(step, Batch):
         lengths = [max(request.tokens, _FEWEST_TOKENS) for request in step.requests]
         prompts = tuple(Prompt(r.adapter, lengths[text], text) for text, r in enumerate(step.requests))
@@ -39,7 +39,7 @@ def _calls(step: Step) -> list[Event]:
     return [TimedUpdate(step.chunks, step.order), Control("flush")]
 
 
-def _engine_for(case: ServingCase) -> Engine:
+def engine_for(case: ServingCase) -> Engine:
     longest = max((request.tokens for batch in case.batches for request in batch.requests), default=0)
     drafts = next((batch.requests[0].tokens for batch in case.batches if batch.mode == "verify"), 0)
     return Engine(context=min(longest + 64, 1024), kv_tokens=4096, drafts=min(drafts, 8))
@@ -56,10 +56,10 @@ def through_engine(case: Case) -> EngineCase:
         layout=replace(case.layout, sampled_ranks=()),
         server=replace(case.server, dtype=dtype, bare=False, absorb_prefill=False),
         adapters=case.adapters,
-        steps=tuple(call for step in case.steps for call in _calls(step)),
+        steps=tuple(call for step in case.steps for call in calls_for(step)),
         tier="real",
         seed=case.seed,
-        engine=_engine_for(case),
+        engine=engine_for(case),
     )
     if reason := problem(history) or excess(history):
         raise BadInput(f"the engine cannot run this case: {reason}")

@@ -67,7 +67,7 @@ def _request(request: Request, dp: int) -> str:
     return f"{tokens} of {whose(request.adapter)}{place}"
 
 
-def _step(step: Step, dp: int) -> str:
+def of_step(step: Step, dp: int) -> str:
     if isinstance(step, Batch):
         requests = listed([_request(request, dp) for request in step.requests])
         return f"{step.mode} {requests} {settings(step, never=('requests', 'mode'))}"
@@ -87,10 +87,10 @@ def _set_up(case: ServingCase) -> Iterator[str]:
 def describe_serving(case: ServingCase) -> Iterator[str]:
     yield from _set_up(case)
     for index, step in enumerate(case.steps):
-        yield f"step {index}: {_step(step, case.layout.dp)}".rstrip()
+        yield f"step {index}: {of_step(step, case.layout.dp)}".rstrip()
 
 
-def _when(timing: Timing) -> str:
+def of_timing(timing: Timing) -> str:
     if timing.iterations is None:
         return "once idle"
     waits = {"iteration": timing.iterations, "turn": timing.turns}
@@ -103,7 +103,7 @@ def _prompt(prompt: Prompt) -> str:
     return _request(Request(prompt.adapter, prompt.tokens), 1) + (f" ({further})" if further else "")
 
 
-def _event(event: Event) -> str:
+def of_event(event: Event) -> str:
     if isinstance(event, Generate):
         prompts = listed([_prompt(prompt) for prompt in event.prompts])
         return f"generate from {prompts} {settings(event, never=('prompts', 'after'))}"
@@ -124,7 +124,7 @@ def describe_engine(case: EngineCase) -> Iterator[str]:
     yield from _set_up(case)
     yield f"engine: {settings(case.engine) or 'no further flags'}"
     for index, event in enumerate(case.steps):
-        yield f"step {index}, {_when(event.after)}: {_event(event)}".rstrip()
+        yield f"step {index}, {of_timing(event.after)}: {of_event(event)}".rstrip()
     yield f"from step {len(case.steps)}: serve and unload each adapter, then load and serve each"
 
 

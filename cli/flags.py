@@ -14,6 +14,10 @@ def add_sglang(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sglang", metavar="SPEC", help=about)
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+
+
 def add_report_dir(parser: argparse.ArgumentParser, default: str | None = DEFAULT_REPORT) -> None:
     about = "where the report and its cases go" + (f" (default: {default})" if default else "")
     parser.add_argument("--report-dir", metavar="DIR", type=Path, default=default, help=about)

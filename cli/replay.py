@@ -7,13 +7,15 @@ from pathlib import Path
 from ..cases import limits
 from ..cases.inputs import BadInput
 from ..cases.through_engine import through_engine
-from ..cases.wording import describe
+from ..cases.types import Case
+from ..cases.wording import describe, listed
 from ..harness import errors, known, targets
 from ..harness.evaluate import evaluator
 from ..harness.reports import text
 from ..harness.reports.folder import ReportFolder, Run
 from ..harness.search.results import of_one_case
 from ..harness.workers import gpus, sanitizer
+from ..harness.workers.messages import Watching
 from . import flags
 
 _EXIT_CODES = {"pass": errors.CONFORMS, "finding": errors.FINDING}
@@ -22,12 +24,27 @@ _EXIT_CODES = {"pass": errors.CONFORMS, "finding": errors.FINDING}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE.json", type=Path)
     flags.add_sglang(parser)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    flags.add_device(parser)
     parser.add_argument("--sanitize", action="store_true", help="run under NVIDIA's compute-sanitizer")
     parser.add_argument("--trace", action="store_true", help="show SGLang's traceback, if there is one")
     parser.add_argument("--engine", action="store_true", help="run the case through SGLang's whole engine")
+    about = "show SGLang's output and logs, and stop in pdb at a breakpoint() or a crash"
+    parser.add_argument("--debug", action="store_true", help=about)
+    about = "with --debug, the one rank that stops (default: the first to get there)"
+    parser.add_argument("--rank", metavar="N", type=int, help=about)
     flags.add_report_dir(parser, default=None)
     flags.add_known(parser)
+
+
+def _watching(arguments: argparse.Namespace, case: Case) -> Watching:
+    if arguments.rank is not None:
+        if not arguments.debug:
+            raise BadInput("--rank needs --debug")
+        if arguments.rank not in (ranks := limits.ranks_of(case)):
+            raise BadInput(
+                f"--rank {arguments.rank}: the case runs the ranks {listed(list(map(str, ranks)))}"
+            )
+    return Watching(arguments.debug, arguments.debug, arguments.rank)
 
 
 def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
@@ -46,8 +63,13 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
     if device == "cuda":
         gpus.visible_count()
     run.target = target = targets.resolve(arguments.sglang)
-    with sanitizer.watching(arguments.sanitize) as watch, evaluator(target, device, watch.launcher) as judge:
-        outcome = watch.added_to(judge.confirmed(case))
+    watching = _watching(arguments, case)
+    with (
+        sanitizer.watching(arguments.sanitize) as watch,
+        evaluator(target, device, watch.launcher, watching) as judge,
+    ):
+        # A confirmation or a control would stop at every breakpoint again.
+        outcome = watch.added_to(judge.once(case) if arguments.debug else judge.confirmed(case))
         result = of_one_case(
             "replay", case, outcome, lambda found: entries.first_id(case, found, target.version)
         )

@@ -8,7 +8,7 @@ _OPTIONS = (
     "--sglang SPEC, --base SPEC|none, --device cpu|cuda, --profile smoke|ci|nightly|gpu, --seed N, "
     "--report-dir DIR, --no-known, --no-pinned, --known FILE, --shapes FILE, --minutes N, --scale N, "
     "--compile-for ARCH, "
-    "and pytest's own, such as -n, -k, -x and --junitxml"
+    "--lf, files with your own properties, and pytest's own, such as -n, -k, -x, -s, -v and --junitxml"
 )
 
 

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..cases import limits
 from ..cases.observations import Observation, ParsedFlags, Stop
 from ..cases.types import Case, Compilation
@@ -16,7 +18,7 @@ from .targets import Target
 from .workers import compilation
 from .workers.gpus import GpuPool, visible_count
 from .workers.launcher import fork_server
-from .workers.messages import Hello, ParseFlags
+from .workers.messages import UNWATCHED, Hello, ParseFlags, Watching
 from .workers.pool import WorkerPool
 
 _CONTROLS_KEPT = 64
@@ -40,7 +42,11 @@ def judge(case: Case, seen: Observation) -> Outcome:
             outcome.refusal = Failure("refusal", stop.locus, *details, trace=stop.trace)
     # The same fault shows on every rank and in every layer. Its first sighting says it all.
     distinct = {(found.key, found.adapter): found for found in reversed(outcome.failures)}
-    outcome.failures = [found for found in outcome.failures if distinct[found.key, found.adapter] is found]
+    outcome.failures = [
+        replace(found, warnings=tuple(seen.warnings))
+        for found in outcome.failures
+        if distinct[found.key, found.adapter] is found
+    ]
     if outcome.failures:
         outcome.verdict = "finding"
     return outcome
@@ -146,6 +152,10 @@ class Evaluator:
             return _unless_lora_plays_no_part(case, outcome, control)
         return outcome
 
+    def once(self, case: Case) -> Outcome:
+        """In a fresh worker, and with no control."""
+        return judge(case, self.observe(case, fresh=True))
+
     def confirmed(self, case: Case) -> Outcome:
         """Like `evaluate`, but a finding counts only as far as a fresh worker shows it too."""
         first = self.evaluate(case)
@@ -167,9 +177,11 @@ class Evaluator:
 
 
 @contextlib.contextmanager
-def evaluator(target: Target, device: str = "cpu", launcher: Sequence[str] = ()) -> Iterator[Evaluator]:
+def evaluator(
+    target: Target, device: str = "cpu", launcher: Sequence[str] = (), watching: Watching = UNWATCHED
+) -> Iterator[Evaluator]:
     with (
-        fork_server(target.root, device, launcher) as home,
+        fork_server(target.root, device, launcher, watching) as home,
         contextlib.closing(Evaluator(target, device, home)) as made,
     ):
         yield made

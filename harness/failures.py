@@ -41,6 +41,8 @@ class Failure(Struct, frozen=True):
     trace: str = ""
     # The parts of the site that differ, such as "v_proj".
     parts: tuple[str, ...] = ()
+    # What SGLang logged while the case ran.
+    warnings: tuple[str, ...] = ()
 
     @property
     def signature(self) -> str:

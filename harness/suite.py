@@ -1,5 +1,6 @@
 """Runs the properties from outside pytest: in this process, or in a child that hands back its report."""
 
+import itertools
 import json
 import os
 import signal
@@ -19,11 +20,27 @@ _PROPERTIES = Path(__file__).resolve().parents[1] / "conformance"
 PYTEST_ARGUMENTS = (f"--config-file={_PROPERTIES / 'installed.ini'}", f"--rootdir={_PROPERTIES}")
 # Each worker may run eight ranks at once.
 _MOST_WORKERS = 8
+_TAKE_A_VALUE = ("--sglang", "--base", "--report-dir", "-k", "--profile")
 
 
 def _chooses_workers(word: str) -> bool:
     flags = ("-n", "--numprocesses", "--tx", "--dist", "--pdb", "--co")
-    return word.startswith(flags) and not word.startswith(("--compile-for", "--color", "--code"))
+    # Several workers' output would be mixed up.
+    return word in ("-s", "--capture=no") or (
+        word.startswith(flags) and not word.startswith(("--compile-for", "--color", "--code"))
+    )
+
+
+def _for_files(words: Sequence[str]) -> list[str]:
+    """A user's own tests get their conftest.py and pytest's account of an assertion. Ours start faster without."""
+    paths = [
+        Path(word.partition("::")[0])
+        for before, word in itertools.pairwise(["", *words])
+        if before not in _TAKE_A_VALUE
+    ]
+    if any(path.suffix == ".py" or path.is_dir() for path in paths):
+        return ["--rootdir=.", "--confcutdir=."]
+    return ["--assert=plain", "--noconftest"]
 
 
 def run(words: Sequence[str]) -> int:
@@ -47,7 +64,9 @@ def run(words: Sequence[str]) -> int:
     sys.path[:] = [
         entry for entry in sys.path if Path(entry).resolve() != Path.cwd() or "site-packages" in entry
     ]
-    status = int(pytest.main([*PYTEST_ARGUMENTS, *workers, *words], plugins=[OneLineUsageErrors()]))
+    status = int(
+        pytest.main([*PYTEST_ARGUMENTS, *_for_files(words), *workers, *words], plugins=[OneLineUsageErrors()])
+    )
     if status == pytest.ExitCode.USAGE_ERROR:
         return errors.BAD_USAGE
     if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED):

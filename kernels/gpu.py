@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import sys
 from typing import Any
 
@@ -17,15 +18,26 @@ from .interpreter import launches
 _JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
 
 
-def _has_sgl_kernel() -> bool:
+def has_sgl_kernel() -> bool:
     return "sgl_kernel" in sys.modules and importlib.util.find_spec("sgl_kernel") is not None
 
 
 def description() -> dict[str, str]:
     return {
         "gpu": torch.cuda.get_device_name(),
-        "aligner": "sgl_kernel" if _has_sgl_kernel() else "SGLang's JIT kernels",
+        "aligner": "sgl_kernel" if has_sgl_kernel() else "SGLang's JIT kernels",
     }
+
+
+def share_among_ranks() -> None:
+    """NCCL refuses two ranks on one GPU of one host. So each process is a host of its own, on loopback."""
+    os.environ.update(
+        NCCL_HOSTID=f"process-{os.getpid()}",
+        NCCL_NET="Socket",
+        NCCL_IB_DISABLE="1",
+        NCCL_NVLS_ENABLE="0",
+        NCCL_RAS_ENABLE="0",
+    )
 
 
 def prepare_torch() -> None:
@@ -45,7 +57,7 @@ def prepare_torch() -> None:
 
 def adapt_sglang() -> None:
     """Call after SGLang is imported."""
-    if _has_sgl_kernel():
+    if has_sgl_kernel():
         return
 
     def align(*args: Any) -> None:

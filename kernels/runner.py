@@ -11,7 +11,7 @@ from ..cases.checks import kinds
 from ..cases.observations import Observation
 from ..cases.types import Adapter, Case, Model, ServingCase
 from ..models.registry import FAMILIES
-from . import compiler, gpu, watchdog
+from . import compiler, gpu, logs, watchdog
 from .bridge import failures, runtime
 from .bridge.features import modules_named
 from .interpreter import launches, releases
@@ -38,20 +38,24 @@ _CHECKS = {
 }
 
 
-def prepare(device: str, stock: bool) -> dict[str, str]:
-    """Readies a new worker, and says what it runs on."""
-    # After a fork torch rebuilds its thread pool on first use, and two loader threads would race to do so.
-    torch.set_num_threads(1)
-    environment = {"torch": str(torch.__version__), "triton": triton.__version__}
-    if device == "cuda":
-        return environment | gpu.description()
-    fast = device == "cpu" and not stock and releases.is_accelerated(triton.__version__)
-    if fast:
+def install_speed_up(device: str) -> bool:
+    if is_possible := device == "cpu" and releases.is_accelerated(triton.__version__):
         # Even importing it touches private names.
         from .interpreter import speedup
 
         speedup.install()
-    return environment | {"interpreter": "accelerated" if fast else "stock"}
+    return is_possible
+
+
+def prepare(device: str, stock: bool) -> dict[str, str]:
+    """Readies a new worker, and says what it runs on."""
+    # After a fork torch rebuilds its thread pool on first use, and two loader threads would race to do so.
+    torch.set_num_threads(1)
+    logs.keep_warnings()
+    environment = {"torch": str(torch.__version__), "triton": triton.__version__}
+    if device == "cuda":
+        return environment | gpu.description()
+    return environment | {"interpreter": "accelerated" if not stock and install_speed_up(device) else "stock"}
 
 
 def observe(case: Case, place: Place) -> Observation:
@@ -87,6 +91,7 @@ def observe(case: Case, place: Place) -> Observation:
     except (Exception, watchdog.Spinning) as error:
         seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
     seen.stand_ins |= usage.used
+    seen.warnings = logs.take_warnings()
     if place.device == "cuda":
         gpu.finish_case(seen, place.rank)
     seen.spoiled |= bool(seen.stop and seen.stop.kind == "hang")

@@ -1,14 +1,19 @@
 """Gets distinct cases out of a Hypothesis test, in rounds."""
 
+import functools
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 from unittest import mock
 
 import hypothesis
+from hypothesis.database import ExampleDatabase
+from hypothesis.errors import StopTest, UnsatisfiedAssumption
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 
+from ..cases.inputs import BadInput
 from ..cases.recipes import Recipe
 from ..cases.types import Case
 
@@ -16,6 +21,12 @@ from ..cases.types import Case
 _ROUND = 400
 # Hypothesis opens a run with its simplest examples. A short profile would see nothing else.
 _OPENING = 50
+_SETTINGS, _SEED = "_hypothesis_internal_use_settings", "_hypothesis_internal_use_seed"
+_REFUSED_SETTINGS = {
+    "deadline": "its cases run after they are drawn. Use --minutes to limit a run",
+    "database": "findings are saved in the report folder, and the next run tries them first",
+    "backend": "use --seed for other cases",
+}
 
 
 class _Enough(BaseException):
@@ -33,6 +44,67 @@ def settings() -> hypothesis.settings:
         stateful_step_count=10,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
+
+
+def _own_settings(test: Any) -> dict[str, Any]:
+    """What the test's `@settings` sets."""
+    if not getattr(test, "_hypothesis_internal_settings_applied", False):
+        return {}
+    own, usual = getattr(test, _SETTINGS), hypothesis.settings.default
+    names = (name for name in ("max_examples", "phases", "deadline", "backend") if hasattr(own, name))
+    given = {name: getattr(own, name) for name in names if getattr(own, name) != getattr(usual, name)}
+    # Its property would make up a default.
+    database = vars(own).get("_database", vars(own).get("database"))
+    return given | {"database": isinstance(database, ExampleDatabase)}
+
+
+def examples_asked(test: Any) -> int:
+    """By `@settings`, or else Hypothesis's usual number."""
+    return int(_own_settings(test).get("max_examples", 100))
+
+
+def own_seed(test: Any, default: int) -> int:
+    """By `@seed`."""
+    own = getattr(test, _SEED, None)
+    return default if own is None else int(own)
+
+
+@contextmanager
+def configured(test: Any, drawer: "Drawer") -> Iterator[None]:
+    """For one round. Hypothesis's own decorators can be applied only once."""
+    if not hasattr(test, "hypothesis"):
+        yield
+        return
+    own, inner = _own_settings(test), test.hypothesis.inner_test
+    for name, instead in _REFUSED_SETTINGS.items():
+        if own.get(name):
+            raise BadInput(f"@settings({name}=...) does not apply to a property: {instead}")
+    phases = [
+        phase
+        for phase in (*settings().phases, hypothesis.Phase.shrink)
+        if phase in own.get("phases", [phase])
+    ]
+
+    @functools.wraps(inner)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return inner(*args, **kwargs)
+        except BaseException as error:
+            drawer.has_failed |= not isinstance(error, _Enough | UnsatisfiedAssumption | StopTest)
+            raise
+
+    chosen = hypothesis.settings(settings(), phases=phases, report_multiple_bugs=False)
+    with (
+        mock.patch.dict(vars(getattr(test, "__func__", test)), {_SETTINGS: chosen, _SEED: drawer.seed}),
+        mock.patch.object(test.hypothesis, "inner_test", watched),
+    ):
+        yield
+
+
+def _is_explicit() -> bool:
+    """An `@example`, or a case that a test gives with no Hypothesis at all."""
+    return not hypothesis.currently_in_test_context() or hypothesis.control.current_build_context().is_final
 
 
 def _without_variations() -> AbstractContextManager[object]:
@@ -61,17 +133,25 @@ class Drawer:
         self._round: list[Case | Recipe] = []
         self._opening: list[Case | Recipe] = []
         self._wanted = 0
+        self._explicit: dict[Case | Recipe, None] = {}
+        # The test's own code has raised. What Hypothesis draws from then on is for shrinking that.
+        self.has_failed = False
         # The seed of the current round.
         self.seed = 0
 
     def offer(self, case: Case | Recipe) -> None:
-        if len(self._opening) < _OPENING:
+        if self.has_failed:
+            return
+        if _is_explicit():
+            self._explicit[case] = None
+        elif len(self._round) >= self._wanted:
+            # Only now, so that the test has run to its end for every case that was taken.
+            raise _Enough
+        elif len(self._opening) < _OPENING:
             self._opening.append(case)
         elif hash(case) not in self._seen:
             self._seen.add(hash(case))
             self._round.append(case)
-        if len(self._round) >= self._wanted:
-            raise _Enough
 
     def rounds(self, generate: Callable[[], object], total: int | None) -> Iterator[list[Case | Recipe]]:
         """`generate` runs the test with `self.seed`, and the test calls `offer`."""
@@ -85,10 +165,13 @@ class Drawer:
             try:
                 with _without_variations(), _without_local_constants():
                     generate()
+                is_used_up = True
             except _Enough:
-                yield self._round
-            else:
-                # The strategy has no more to give.
+                is_used_up = False
+            if not number and self._explicit:
+                yield list(self._explicit)
+            if is_used_up:
                 yield list(dict.fromkeys(self._round + self._opening[::-1]))[: self._wanted]
                 return
+            yield self._round
             number += 1

@@ -124,7 +124,7 @@ def test_an_adapter_in_a_config_file_is_refused_in_sglangs_words(
     saved_by_peft("a", target_modules=["o_proj"])
     edit(tmp_path / "a")
     (tmp_path / "server.yaml").write_text("model-path: a model\nlora-paths:\n  - a=a\n")
-    code, shown = check("--", "--config", "server.yaml")
+    code, shown = check("--", "--config", str(tmp_path / "server.yaml"))
     last = shown.splitlines()[-1]
     assert (code, last.startswith("REFUSED"), reason in last) == (125, True, True), shown
 

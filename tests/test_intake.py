@@ -113,10 +113,9 @@ def test_layers_that_are_adapted_differently_each_reach_the_twin(tmp_path):
     assert set(by_layer.values()) == {1, 4}
 
 
-def test_a_router_is_a_stray_and_a_copy_of_the_embedding_is_not(tmp_path):
-    more = {f"base_model.model.model.layers.{n}.mlp.gate.lora_A.weight": torch.ones(4, 24) for n in range(12)}
+def test_a_routers_whole_weight_is_a_stray_and_a_copy_of_the_embedding_is_not(tmp_path):
+    more = {f"base_model.model.model.layers.{n}.mlp.gate.weight": torch.ones(4, 24) for n in range(12)}
     more["base_model.model.model.embed_tokens.base_layer.weight"] = torch.ones(64, 24)
-    more |= {key.replace("_A", "_B"): torch.ones(4, 4) for key in more if "lora_A" in key}
     (twin,) = on_the_twin(saved(tmp_path, Adapter(4, 8.0, ATTENTION), more=more))
     assert {module_name(stray.key) for stray in launches.strays(twin)} == {"mlp.gate"}
 
@@ -202,7 +201,6 @@ def test_an_adapter_that_does_not_fit_the_model_is_bad_input(tmp_path, save, cau
     [
         ({"architectures": ["NovelForCausalLM"], "model_type": "novel"}, 125, "NovelForCausalLM"),
         ({"num_hidden_layers": 10**6}, 125, "more than 512 layers"),
-        ({"num_key_value_heads": 3}, 125, "KV heads must divide"),
         ({"hidden_size": None}, 2, "hidden_size is missing"),
         ({"num_experts": "4"}, 2, "num_experts is '4'"),
     ],

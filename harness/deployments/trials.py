@@ -15,6 +15,7 @@ from ...cases.types import ArchitectureCase, SavedAdapter
 from ...models.derived import configs
 from ...models.derived.anatomy import Anatomy
 from ..checks.architecture import MOST_RANKS
+from ..errors import CannotTest
 from .deployment import Deployment, GivenAdapter
 from .launch import Launch
 
@@ -54,6 +55,11 @@ class Planner:
         if type(heads) is int and ranks and heads % ranks:
             raise BadInput(
                 f"SGLang cannot run this model: {heads} query heads do not divide among {ranks} ranks"
+            )
+        kv_heads = configs.text_of(deployment.model.config).get("num_key_value_heads")
+        if type(heads) is type(kv_heads) is int and kv_heads and heads % kv_heads:
+            raise CannotTest(
+                f"the KV heads must divide the query heads, and {kv_heads} does not divide {heads}"
             )
 
     def _is_pinned(self, given: GivenAdapter) -> bool:

@@ -45,6 +45,7 @@ def fault(found: Fault, entries: list[Entry], target: Target) -> Iterator[str]:
         yield "this shows once the cause of another finding is taken away"
     yield _CONSEQUENCES[seen.kind]
     yield from seen.message.split("\n")
+    yield from text.logged(seen)
     if seen.kind == "dropped-weights":
         configs = [launches.parsed(a.config) for a in found.trial.case.adapters if launches.strays(a)]
         for name in (

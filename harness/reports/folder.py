@@ -18,10 +18,19 @@ from ..known import NONE, KnownFindings
 from ..search.results import Finding, PropertyResult
 from ..targets import Target
 from ..targets.base import Base
-from . import changes, earlier, page, tables
+from . import changes, earlier, run_page, run_summary, timeline
 from .disk import write_together, write_whole
+from .story import Story
 
 FORMAT = 1
+_ENDINGS = {
+    None: "Not finished: the run is still going, or was killed. This is what it had so far.",
+    errors.CONFORMS: "Passed.",
+    errors.FINDING: "Failed: there is a finding.",
+    errors.BAD_USAGE: "Not run: bad usage or input.",
+    errors.CANNOT_TEST: "Could not test everything, so this is no pass.",
+    errors.INTERRUPTED: "Interrupted. This is what the run had so far.",
+}
 _PROPERTY_FIELDS = (
     "name",
     "verdict",
@@ -32,6 +41,7 @@ _PROPERTY_FIELDS = (
     "counts",
     "reasons",
     "error",
+    "assertion",
     "drift",
     "seconds",
 )
@@ -63,6 +73,15 @@ class Run:
     def base_obstacle(self) -> str | None:
         return self.base.obstacle or next((r.base_obstacle for r in self.results if r.base_obstacle), None)
 
+    @property
+    def verdict(self) -> str:
+        if "check" in self.extra:
+            return str(self.extra["check"]["verdict"])
+        is_allowed = all(finding.is_allowed for result in self.results for finding in result.findings)
+        if self.exit_code == errors.FINDING and is_allowed and any(r.assertion for r in self.results):
+            return "Failed: an assertion in a test does not hold."
+        return _ENDINGS[self.exit_code]
+
     def base_note(self) -> str | None:
         """The first thing to say: what the target changed, or why that is not known."""
         if self.base_obstacle:
@@ -93,10 +112,6 @@ def _notes(run: Run) -> list[str]:
     notes = [run.base_note(), *changes.lost_and_fixed(run.results)]
     if run.results:
         notes.append(changes.cases_line(run.results))
-    if groups := changes.by_effect(run.results, run.known):
-        notes.append(
-            f"Known findings: {'; '.join(f'{len(ids)} {effect}' for effect, ids in groups.items())}."
-        )
     return [note for note in notes if note]
 
 
@@ -160,6 +175,9 @@ class ReportFolder:
             "after_cases": finding.after_cases,
             "picture": found.picture,
             "trace": found.trace,
+            "warnings": found.warnings,
+            "summary": entry and entry.summary,
+            "timeline": msgspec.to_builtins(timeline.of(finding.case, found.step)),
         }
 
     def _property(self, result: PropertyResult) -> dict[str, Any]:
@@ -171,6 +189,7 @@ class ReportFolder:
         report = {
             "format": FORMAT,
             "exit_code": run.exit_code,
+            "verdict": run.verdict,
             "interrupted": run.exit_code is None or run.error is not None,
             "error": run.error,
             "target": _described(run.target)
@@ -196,11 +215,11 @@ class ReportFolder:
                 for finding in result.findings
             ],
         } | run.extra
-        table = tables.of_one_run(report, self.path, _notes(run))
+        story = Story(report, _notes(run), self.path)
         write_together(
             {
                 self.path / "report.json": json.dumps(report, indent=1).encode() + b"\n",
-                self.path / "report.html": page.as_html(table).encode(errors="backslashreplace"),
-                self.path / "summary.md": tables.as_markdown(table).encode(),
+                self.path / "report.html": run_page.as_html(story).encode(errors="backslashreplace"),
+                self.path / "summary.md": run_summary.as_markdown(story).encode(),
             }
         )

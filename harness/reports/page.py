@@ -1,4 +1,4 @@
-"""One self-contained HTML page of findings by target. A single run is a table of one column."""
+"""One self-contained HTML page of findings by release."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -67,7 +67,7 @@ class Table:
         return [self.rows[row].get(column) or self.gaps.get(column, Cell("pass")) for column in self.columns]
 
 
-def _picture(rows: Sequence[str]) -> str:
+def picture(rows: Sequence[str]) -> str:
     if not rows:
         return ""
     boxes = "".join(
@@ -85,7 +85,7 @@ def _panel(name: str, where: str, cell: Cell) -> str:
     return (
         f'<section id="{name}"><a class="close" href="#-">Close</a>'
         f"<h2>{escape(where)}</h2><h3>{escape(cell.heading)}</h3>"
-        f"<pre>{escape(chr(10).join(cell.description))}</pre><pre>{escape(cell.message)}</pre>{_picture(cell.picture)}"
+        f"<pre>{escape(chr(10).join(cell.description))}</pre><pre>{escape(cell.message)}</pre>{picture(cell.picture)}"
         f'<p>Replay it:</p><pre class="command">{escape(cell.replay)}</pre>'
         f"<details><summary>The case file</summary><pre>{escape(cell.case_text)}</pre></details></section>"
     )

@@ -1,5 +1,6 @@
-"""What a run prints at its end. What the target changed comes first."""
+"""What a run prints at its end. The verdict and what the target changed come first."""
 
+import textwrap
 from collections.abc import Iterator
 
 from ...cases import files
@@ -29,35 +30,51 @@ def _in_full(finding: Finding, run: Run, folder: ReportFolder) -> str:
     return text.finding(finding.case, finding.failure, run.target, run.device, notes) + "\n"
 
 
-def _on_record(findings: list[Finding], run: Run, folder: ReportFolder) -> Iterator[str]:
+def _on_record(findings: list[Finding], run: Run, folder: ReportFolder, verbose: bool) -> Iterator[str]:
     summaries = {entry.id: entry.summary for entry in run.known.entries}
     cases = {finding.known: finding.case for finding in findings}
     for effect, ids in changes.by_effect(run.results, run.known).items():
-        yield f"{changes.counted(len(ids), 'known finding')}, {effect}:"
+        heading = f"{changes.counted(len(ids), 'known finding')}, {effect}:"
+        if not verbose:
+            yield textwrap.fill(
+                errors.printable(f"{heading} {', '.join(ids)}"),
+                110,
+                subsequent_indent="  ",
+                break_on_hyphens=False,
+            )
+            continue
+        yield heading
         for name in ids:
             yield errors.paragraph(
                 [f"known: {name}: {summaries[name]}", _way_to_replay(cases[name], run, folder)]
             )
-        yield ""
 
 
-def lines(run: Run, folder: ReportFolder) -> Iterator[str]:
+def _gravity(finding: Finding) -> tuple[int, int]:
+    """Silent faults first."""
+    return finding.failure.is_stop + 2 * (finding.failure.kind == "refusal"), _FIRST_TO_LAST.index(
+        finding.standing
+    )
+
+
+def lines(run: Run, folder: ReportFolder, verbose: bool = False) -> Iterator[str]:
+    """With `verbose`, also every property, and each known finding's summary and case."""
     results = run.results
-    findings = sorted(changes.distinct_findings(results), key=lambda f: _FIRST_TO_LAST.index(f.standing))
-    if opening := run.base_note():
-        yield from (errors.printable(opening), "")
-    yield from (_in_full(finding, run, folder) for finding in findings if not finding.is_allowed)
-    if notes := list(changes.lost_and_fixed(results)):
-        yield from (*map(errors.one_line, notes), "")
-    yield from text.table(results)
+    findings = sorted(changes.distinct_findings(results), key=_gravity)
+    yield errors.printable(" ".join(filter(None, (run.verdict, run.base_note()))))
+    yield from map(errors.one_line, changes.lost_and_fixed(results))
     yield ""
+    yield from (_in_full(finding, run, folder) for finding in findings if not finding.is_allowed)
+    yield from (errors.one_line(f"{r.name} fails: {r.assertion}") for r in results if r.assertion)
     yield from (_in_full(f, run, folder) for f in findings if f.is_allowed and not f.known)
-    yield from _on_record(findings, run, folder)
+    yield from _on_record(findings, run, folder, verbose)
+    if verbose:
+        yield from text.table(results)
     for cause in dict.fromkeys(result.error for result in results if result.error and not result.lost):
         yield f"could not test: {errors.one_line(cause)}"
     if run.unfinished:
         yield text.unfinished(len(run.unfinished))
     if not any(result.outcomes.keys() & {"pass", "finding"} for result in results):
         yield "nothing was checked"
-    kernel_cases, where = sum(r.kernel_cases for r in results), str(folder.path / "report.json")
+    kernel_cases, where = sum(r.kernel_cases for r in results), str(folder.path / "report.html")
     yield f"{changes.cases_line(results)} {kernel_cases} launched Triton kernels. Report: {errors.printable(where)}"

@@ -1,23 +1,13 @@
-"""Builds the table of findings by target from reports, and writes it as text and as Markdown."""
+"""Builds the table of findings by release from reports, and writes it as text and as Markdown."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from .. import errors
 from ..errors import printable
 from ..known import EFFECTS
 from .page import LEGEND, MARKS, Cell, Table
-from .text import replay_command, unfinished
-
-_ENDINGS = {
-    None: "Not finished: the run is still going, or was killed. This is what it had so far.",
-    errors.CONFORMS: "Passed.",
-    errors.FINDING: "Failed: there is a finding.",
-    errors.BAD_USAGE: "Not run: bad usage or input.",
-    errors.CANNOT_TEST: "Could not test everything, so this is no pass.",
-    errors.INTERRUPTED: "Interrupted. This is what the run had so far.",
-}
+from .text import replay_command
 
 
 def finding_cell(report: dict[str, Any], finding: dict[str, Any], folder: Path) -> Cell:
@@ -51,28 +41,6 @@ def add_report(table: Table, column: str, report: dict[str, Any], folder: Path) 
             table.rows.setdefault(entry["name"], {})[column] = Cell("error", entry["error"])
 
 
-def _notes(report: dict[str, Any], further: list[str]) -> list[str]:
-    notes = [report["check"]["verdict"] if "check" in report else _ENDINGS[report["exit_code"]], *further]
-    if report["error"] and report["exit_code"] != errors.INTERRUPTED:
-        notes.append(f"The run was cut short: {report['error']}")
-    if report["unfinished"]:
-        notes.append(f"{unfinished(len(report['unfinished']))}.")
-    causes = dict.fromkeys(entry["error"] for entry in report["properties"] if entry["error"])
-    return notes + [f"Could not test: {errors.one_line(cause)}" for cause in causes]
-
-
-def of_one_run(report: dict[str, Any], folder: Path, notes: list[str]) -> Table:
-    column = report["target"]["version"] or report["target"]["spec"] or ""
-    table = Table(f"LoRA conformance of SGLang {column}".strip(), [column], notes=_notes(report, notes))
-    add_report(table, column, report, folder)
-    for entry in report["properties"]:
-        if entry["verdict"] in ("pass", "absent", "refused"):
-            table.rows[entry["name"]] = {column: Cell(entry["verdict"], f"{entry['cases']} cases")}
-    for name in report["unfinished"]:
-        table.rows.setdefault(name, {column: Cell("interrupted")})
-    return table
-
-
 def as_text(table: Table) -> str:
     """Release names run downwards, to keep twenty of them within a terminal's width."""
     width, height = max(map(len, table.rows), default=0), max(map(len, table.columns), default=0)
@@ -84,14 +52,12 @@ def as_text(table: Table) -> str:
     return "\n".join(map(printable, [*lines, "", LEGEND, *table.notes]))
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", printable(text))
 
 
 def as_markdown(table: Table) -> str:
-    lines = [["", *map(_markdown_text, table.columns)], ["---", *[":-:"] * len(table.columns)]]
-    lines += [
-        [_markdown_text(row), *(MARKS[cell.verdict] for cell in table.cells(row))] for row in table.rows
-    ]
-    notes = "".join(f"{_markdown_text(note)}\n\n" for note in table.notes)
+    lines = [["", *map(markdown_text, table.columns)], ["---", *[":-:"] * len(table.columns)]]
+    lines += [[markdown_text(row), *(MARKS[cell.verdict] for cell in table.cells(row))] for row in table.rows]
+    notes = "".join(f"{markdown_text(note)}\n\n" for note in table.notes)
     return notes + "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{LEGEND}\n"

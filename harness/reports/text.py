@@ -40,9 +40,14 @@ def about(entry: Entry, target: Target) -> list[str]:
     return lines
 
 
+def logged(found: Failure) -> list[str]:
+    """The report has the others too."""
+    return [f"SGLang warned: {line}" for line in found.warnings if "lora" in line.lower()][:3]
+
+
 def finding(case: Case, found: Failure, target: Target, device: str, notes: Iterable[str] = ()) -> str:
     heading = f"{title(found)}  {target.name}  {device}"
-    return paragraph([heading, *describe(case), *found.message.split("\n"), *notes])
+    return paragraph([heading, *describe(case), *found.message.split("\n"), *logged(found), *notes])
 
 
 def against_the_base(found: Finding) -> list[str]:
@@ -65,7 +70,7 @@ def drift(measured: Drift) -> str:
 
 
 def _details(result: PropertyResult) -> str:
-    known = sorted({finding.known for finding in result.findings if finding.known})
+    known = {finding.known for finding in result.findings if finding.known}
     notes = [
         f"{count} {verdict}" for verdict in ("refused", "absent") if (count := result.outcomes.get(verdict))
     ]
@@ -74,7 +79,7 @@ def _details(result: PropertyResult) -> str:
     if result.verdict in ("absent", "refused"):
         notes = [max(result.reasons, key=lambda reason: result.reasons[reason])]
     if known:
-        notes.append(", ".join(known))
+        notes.append(f"{len(known)} known")
     return "; ".join(notes)
 
 

@@ -20,6 +20,7 @@ from .verdicts import Assessment, Sighting, Verdicts
 _LEAST_EFFECTIVE = 0.25
 # Fewer cases may all ask for the base model by chance.
 _FEWEST_TO_JUDGE = 8
+_SECONDS_BETWEEN_COUNTS = 5
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Search:
         self._verdicts, self._effort, self._on_change = verdicts, effort, on_change
         self._evaluator = verdicts.target.evaluator
         self._reducer = reducer or Reducer(verdicts, verdicts.target.known, effort.reductions)
-        self._started = time.monotonic()
+        self._started = self._last_told = time.monotonic()
         # The first reason that a case did not run which is not the environment's.
         self._obstacle: str | None = None
         self._looked_at: set[str] = set()
@@ -194,6 +195,9 @@ class Search:
             for entry in self._verdicts.entries:
                 if entry.id not in self._looked_at and entry.has_its_cause(case):
                     self.look_for_fix(entry)
+        if time.monotonic() - self._last_told > _SECONDS_BETWEEN_COUNTS:
+            self._last_told = time.monotonic()
+            self._on_change(self.result)
         return assessed.outcome
 
     def _should_have_run(self) -> bool:

@@ -71,6 +71,8 @@ class PropertyResult(Struct):
     # Why the verdict is `error`, and a case that shows it.
     error: str | None = None
     error_case: Case | None = None
+    # An assertion in the test's own code that has failed.
+    assertion: str | None = None
     # Each case once: passed, inherited, known, failed, refused, absent or errors.
     counts: dict[str, int] = field(default_factory=dict)
     # Why cases that the base runs could not be tested, with how many each.
@@ -86,9 +88,12 @@ class PropertyResult(Struct):
     environment: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
 
+    def fail_assertion(self, message: str) -> None:
+        self.verdict, self.assertion = "finding", message
+
     def abort(self, reason: str) -> None:
         """The property cannot go on. What it has found stays."""
-        has_finding = any(finding.confirmed and not finding.is_allowed for finding in self.findings)
+        has_finding = self.assertion or any(f.confirmed and not f.is_allowed for f in self.findings)
         self.verdict, self.error = "finding" if has_finding else "error", reason
 
 

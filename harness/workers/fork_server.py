@@ -8,6 +8,7 @@ import ctypes
 import faulthandler
 import gc
 import importlib
+import json
 import os
 import runpy
 import select
@@ -38,14 +39,18 @@ class ForkServer:
     def __init__(self, home: Path, root: Path, device: str, bytecode: Path) -> None:
         self.home, self.root, self.device, self.bytecode = home, root, device, bytecode
         self.failure: str | None = None
+        self.shows_output, self._terminal, self._rank = json.loads(sys.argv[6])
         self.imports_in_each_worker = device == "cuda" and _IMPORT_LATE in os.environ
 
     def _import(self) -> None:
         try:
+            from ...kernels import debugger
             from ...kernels.bridge import startup
 
+            debugger.install(self.home, self.shows_output, self._terminal, self._rank)
             startup.import_sglang(self.root, self.device, self.bytecode)
-            if self.device == "cpu":
+            # The warm-up's cases would print, and stop at breakpoints.
+            if self.device == "cpu" and not self.shows_output:
                 from ...kernels import runner
 
                 runner.warm_up(runner.Place(self.root, self.device, self.home))
@@ -98,9 +103,12 @@ class ForkServer:
         return Ready(os.getpid(), environment=environment)
 
     def _work(self, connection: Connection) -> None:
-        os.dup2(os.open(self.home / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-        faulthandler.enable(all_threads=False)
-        faulthandler.register(signal.SIGUSR1, all_threads=False)
+        log = os.open(self.home / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        if not self.shows_output:
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+        faulthandler.enable(log, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, log, all_threads=False)
         ready = self._prepare_worker(connection.recv())
         connection.send(ready)
         if ready.failure:
@@ -115,7 +123,7 @@ class ForkServer:
                 trimmed = time.monotonic()
             job = connection.recv()
             # The log is only read for the job that a worker dies in.
-            os.ftruncate(2, 0)
+            os.ftruncate(log, 0)
             if isinstance(job, ParseFlags):
                 connection.send(server_flags.parse(job.words))
             elif isinstance(job, Compile):

@@ -1,6 +1,7 @@
 """Starts and stops the fork server, from which all workers come."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..targets import cache
+from .messages import UNWATCHED, Watching
 
 _EVERYWHERE = {
     # Left alone, SGLang's address discovery may reach for a public address.
@@ -52,26 +54,36 @@ def _note_exit(server: "subprocess.Popen[bytes]", home: Path) -> None:
         (home / "server.exit").write_text(str(code))
 
 
+def new_home() -> Path:
+    return Path(tempfile.mkdtemp(prefix="lora-conformance-", dir=_scratch_space()))
+
+
+def environment_for(device: str, home: Path) -> dict[str, str]:
+    # Compilers run programs and load libraries from the temporary folder, which shared memory may forbid.
+    return os.environ | _EVERYWHERE | _BY_DEVICE[device] | ({"TMPDIR": str(home)} if device == "cpu" else {})
+
+
 @contextlib.contextmanager
-def fork_server(root: Path, device: str, launcher: Sequence[str] = ()) -> Iterator[Path]:
+def fork_server(
+    root: Path, device: str, launcher: Sequence[str] = (), watching: Watching = UNWATCHED
+) -> Iterator[Path]:
     """Yields at once, with the private folder that holds the server's socket. The import goes on behind it."""
-    bytecode = cache.folder("bytecode")
-    home = Path(tempfile.mkdtemp(prefix="lora-conformance-", dir=_scratch_space()))
-    environment = os.environ | _EVERYWHERE | _BY_DEVICE[device]
-    # Compilers run programs and load libraries from there, which shared memory may forbid.
-    if device == "cpu":
-        environment["TMPDIR"] = str(home)
-    with socket.socket(socket.AF_UNIX) as listener, (home / "server.log").open("wb") as log:
+    bytecode, home = cache.folder("bytecode"), new_home()
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(str(home / "socket"))
         listener.listen(256)
-        arguments = map(str, (home, root, device, bytecode, listener.fileno()))
+        log = None if watching.output else stack.enter_context((home / "server.log").open("wb"))
+        terminal = stack.enter_context(os.fdopen(os.dup(0))).fileno() if watching.debugger else None
+        shown = json.dumps([watching.output, terminal, watching.rank])
+        arguments = map(str, (home, root, device, bytecode, listener.fileno(), shown))
         server = subprocess.Popen(
-            [*launcher, sys.executable, "-P", "-m", f"{__package__}.fork_server", *arguments],
-            env=environment,
+            [*launcher, sys.executable, "-P", "-u", "-m", f"{__package__}.fork_server", *arguments],
+            env=environment_for(device, home),
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            pass_fds=[listener.fileno()],
+            pass_fds=[listener.fileno(), *filter(None, [terminal])],
             start_new_session=True,
         )
     threading.Thread(target=_note_exit, args=(server, home), daemon=True).start()

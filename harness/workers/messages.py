@@ -6,6 +6,20 @@ from ...cases.types import Case
 
 
 @dataclass(frozen=True)
+class Watching:
+    """What the user gets to see of a fork server's workers."""
+
+    # SGLang's prints and logs.
+    output: bool = False
+    # pdb stops at breakpoints and crashes: on this rank, or with None on the first that gets there.
+    debugger: bool = False
+    rank: int | None = None
+
+
+UNWATCHED = Watching()
+
+
+@dataclass(frozen=True)
 class Hello:
     """The first message to a new worker."""
 

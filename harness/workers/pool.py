@@ -74,6 +74,9 @@ class WorkerPool:
                     replies[rank] = workers[rank].connection.recv()
                 except (EOFError, OSError):
                     replies[rank], intact = Observation(stop=workers[rank].death(rank)), False
+            if waiting and (self._home / "stopped").exists():
+                # A debugger is waiting for the user.
+                started = quiet_since = time.monotonic()
             now, failed = time.monotonic(), any(reply.stop for reply in replies.values())
             if not waiting or now - quiet_since < (_POLL if failed else _UNWATCHED):
                 continue

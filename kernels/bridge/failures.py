@@ -10,6 +10,7 @@ import triton
 from triton.runtime.errors import InterpreterError
 
 from ...cases.observations import Locus, Stop, StopKind
+from .. import debugger
 from ..compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
@@ -160,4 +161,6 @@ def stop_for(
         stop = _kernel_stop(error)
     else:
         stop = _exception_stop(error, root, may_refuse, lora_only)
+    if stop.kind not in ("refused", "error"):
+        debugger.post_mortem(error.__cause__ or error if isinstance(error, KernelError) else error)
     return dataclasses.replace(stop, rank=rank, step=step, trace="".join(traceback.format_exception(error)))

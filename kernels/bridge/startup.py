@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ...models.registry import FAMILIES
-from .. import gpu
+from .. import debugger, gpu
 from ..interpreter import launches
 from ..stand_ins import (
     aligners,
@@ -101,7 +101,8 @@ def _skip_repeated_work() -> None:
 def import_sglang(root: Path, device: str, cache: Path) -> None:
     """The device "compiler" is a CPU on which nothing is interpreted."""
     warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    if debugger.shows_output:
+        logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
     # Masked-off lanes may hold anything.
     np.seterr(all="ignore")
     torch.set_num_threads(1)

@@ -38,6 +38,18 @@ def _let_scalars_bound_loops() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def _wrap_masks_of_block_pointers() -> None:
+    """Some releases pass them on as bare arrays, whose `data` is no array."""
+    stock = interpreter.BlockPointerHandle.materialize_pointers
+
+    def materialize(*args: Any) -> Any:
+        pointers, mask = stock(*args)
+        is_wrapped = isinstance(mask, interpreter.TensorHandle)
+        return pointers, mask if is_wrapped else interpreter.TensorHandle(mask, tl.int1)
+
+    interpreter.BlockPointerHandle.materialize_pointers = materialize
+
+
 def _launch_through_run() -> None:
     """In 3.5 each kernel has a `run` of its own, and `kernel[grid]` goes around even that."""
     function = interpreter.InterpretedFunction
@@ -57,5 +69,7 @@ def install() -> None:
     """Call it before any kernel is defined."""
     _make_comparisons_boolean()
     _let_scalars_bound_loops()
+    if hasattr(interpreter, "BlockPointerHandle"):
+        _wrap_masks_of_block_pointers()
     if not hasattr(interpreter.InterpretedFunction, "run"):
         _launch_through_run()

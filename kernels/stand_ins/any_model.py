@@ -7,10 +7,10 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 from ...cases import launches
-from ...cases.types import ArchitectureCase
+from ...models.family import Config
 from ..bridge.features import find, find_module, need, replace_everywhere, sglang_modules
 from ..interpreter import loops
-from . import cards, images
+from . import cards
 from .usage import note
 
 # Several models accept no attention backend that runs on a CPU, and all accept this one.
@@ -21,9 +21,9 @@ _CONVOLUTIONS = (
 )
 
 
-def attention_backend(case: ArchitectureCase) -> str:
+def attention_backend(config: Config) -> str:
     # Latent attention hands its queries over in another form to a backend of that name.
-    return "torch_native" if launches.text_config(case).get("kv_lora_rank") else _ACCEPTED
+    return "torch_native" if launches.text_of(config).get("kv_lora_rank") else _ACCEPTED
 
 
 def _attend_in_torch() -> None:
@@ -88,22 +88,21 @@ def _scale_in_the_runner() -> None:
     replace_everywhere({native: scaled})
 
 
-def _attend_to_every_token(case: ArchitectureCase) -> None:
+def _attend_to_every_token(config: Config) -> None:
     """A sparse attention's indexer picks all tokens of so short a prompt. Its kernels need a GPU."""
     is_sparse = find("is_deepseek_dsa", "sglang.srt.configs.model_config") or find(
         "is_deepseek_nsa", "sglang.srt.configs.model_config"
     )
-    if is_sparse and launches.text_config(case).get("index_topk"):
+    if is_sparse and launches.text_of(config).get("index_topk"):
         note("no-indexer")
         replace_everywhere({is_sparse: lambda _: False})
 
 
-def install(case: ArchitectureCase) -> None:
+def install(config: Config, card: str) -> None:
     """For good, in an engine's first process, once the model's class has been imported."""
-    images.install(case)
     _attend_in_torch()
     _interpret_state_kernels()
     _compute_as_cuda_does()
     _scale_in_the_runner()
-    _attend_to_every_token(case)
-    cards.fuse_as_on(case.gpu, launches.text_config(case).get("quantization_config"))
+    _attend_to_every_token(config)
+    cards.fuse_as_on(card, launches.text_of(config).get("quantization_config"))

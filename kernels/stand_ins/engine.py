@@ -1,4 +1,4 @@
-"""What SGLang's whole engine needs to start on a CPU, beyond what its layers need."""
+"""What SGLang's whole engine needs to start, beyond what its layers need."""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ import torch
 from ...models.registry import FAMILIES
 from ..bridge import startup
 from ..bridge.features import find, find_module, need, replace_everywhere
+from . import gpu_engine
 from .usage import note
 
 _UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
@@ -133,22 +134,30 @@ def _do_ahead() -> None:
         load_plugins()
 
 
+def _on_a_cpu() -> None:
+    _adapt_attention()
+    _leave_threads_unbound()
+    _delay_copies()
+    replacements = {
+        need("get_available_gpu_memory", *_UTILS): _free_memory,
+        find("adjust_config_with_unaligned_cpu_tp", "sglang.srt.configs.update_config"): _unpadded,
+    }
+    replace_everywhere({old: new for old, new in replacements.items() if old})
+
+
 @functools.cache
-def install() -> None:
+def install(device: str = "cpu") -> None:
     """For good: a worker that has done this runs engines only."""
+    if device == "cuda":
+        gpu_engine.supply_missing_names()
     for uninstall in startup.layer_level_only:
         uninstall()
     _register_described_models_only()
     _never_build_rust()
     importlib.import_module("sglang.srt.entrypoints.engine")
     _do_ahead()
-    _adapt_attention()
     _keep_shared_memory_private()
-    _leave_threads_unbound()
-    _delay_copies()
-    replacements = {
-        need("get_available_gpu_memory", *_UTILS): _free_memory,
-        find("adjust_config_with_unaligned_cpu_tp", "sglang.srt.configs.update_config"): _unpadded,
-        find("shm_path_for", "sglang.srt.managers.load_snapshot"): _in_the_engines_folder,
-    }
-    replace_everywhere({old: new for old, new in replacements.items() if old})
+    if path_for := find("shm_path_for", "sglang.srt.managers.load_snapshot"):
+        replace_everywhere({path_for: _in_the_engines_folder})
+    if device == "cpu":
+        _on_a_cpu()

@@ -80,6 +80,12 @@ class Anatomy:
         with torch.device("meta"):
             return configs.model_class(configs.architecture_of(self.config))(configs.as_object(self.config))
 
+    def is_turned(self, matrix: Matrix) -> bool:
+        """Whether its weight has a row for each input."""
+        if matrix.experts:
+            return is_transposed(self._model.get_submodule(matrix.path.rpartition(".")[0]))
+        return matrix.is_table or isinstance(dict(self._model.named_modules()).get(matrix.path), Conv1D)
+
     @functools.cached_property
     def layer_kinds(self) -> list[object]:
         """Equal for layers that are built alike."""

@@ -210,3 +210,23 @@ def narrowed(config: Config, ranks: int) -> Config:
     if (text.get("max_position_embeddings") or 0) > 8 * _LONGEST_CONTEXT:
         text["max_position_embeddings"] = _LONGEST_CONTEXT
     return config
+
+
+def widened(config: Config, head_size: int) -> Config:
+    """A narrow config, with a language model whose heads have at least this size."""
+    config = copy.deepcopy(config)
+    text = text_of(config)
+    hidden = _field(text, _HIDDEN) or head_size
+    head = text.get("head_dim") or hidden // (_field(text, _HEADS) or 1)
+    factor = math.ceil(head_size / head)
+    of_towers = {id(owner) for tower in _towers(config) for owner, _, _ in _fields(tower)}
+    for owner, key, value in _fields(config):
+        follows = value == hidden and (_LIKE_HIDDEN.fullmatch(key) or _HIDDEN.fullmatch(key))
+        is_width = follows or _OF_A_HEAD.fullmatch(key) or _INNER.fullmatch(key) or key == "kv_lora_rank"
+        if is_width and _numbers(value) and (id(owner) not in of_towers or key.startswith(("out_", "text_"))):
+            owner[key] = [n * factor for n in value] if isinstance(value, list) else value * factor
+        elif key in ("short_factor", "long_factor") and value:
+            owner[key] = value * factor
+        elif key == "mrope_section" and value:
+            owner[key] = [share * factor for share in value]
+    return config

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from ....cases.adapter_files import adapter_name
 from ....cases.types import EngineCase, Flaw
 from ....models.registry import family_of, hf_config
+from ... import debugger
 from ...bridge import adapters, models, runtime
 from ...bridge.features import Absent, find_module, need
 from ...stand_ins import cache_tiers, speculation
@@ -135,5 +136,7 @@ def server_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
         "disable_shared_experts_fusion": True,
         "skip_tokenizer_init": True,
         "random_seed": 0,
-        "log_level": "error",
+        "log_level": debugger.log_level(),
+        # The suite tells a hang by itself, and a debugger may hold the scheduler for long.
+        "watchdog_timeout": 1e6,
     }

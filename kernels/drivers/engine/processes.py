@@ -136,13 +136,17 @@ def _supervised(stock: Any) -> Any:
     return run
 
 
+def fork_for_spawn() -> None:
+    """A spawned process would import SGLang anew, and without the stand-ins."""
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+
+
 @functools.cache
 def supervise() -> None:
     """For good, in the worker that engines are forked from."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
-    # A spawned process would import SGLang anew, and without the stand-ins.
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.set_start_method = lambda *_, **__: None
+    fork_for_spawn()
     BaseProcess.run = _supervised(BaseProcess.run)  # type: ignore[method-assign]
     os.kill = _kill
     replace_everywhere({need("kill_process_tree", *_UTILS): _give_up})

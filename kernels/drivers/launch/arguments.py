@@ -10,6 +10,7 @@ from typing import Any
 from ....cases import launches
 from ....cases.adapter_files import adapter_name
 from ....cases.types import ArchitectureCase
+from ... import debugger
 from ...bridge import runtime, server_flags
 from ...bridge.features import Absent, find, need
 from ...stand_ins import any_model, cards
@@ -79,10 +80,11 @@ def on_a_cpu(case: ArchitectureCase, folder: Path, decided: dict[str, Any]) -> d
     wanted = {
         "model_path": files.write_model(case, folder),
         "device": "cpu",
-        "attention_backend": any_model.attention_backend(case),
+        "attention_backend": any_model.attention_backend(launches.parsed(case.config)),
         "skip_tokenizer_init": True,
         "random_seed": 0,
-        "log_level": "error",
+        "log_level": debugger.log_level(),
+        "watchdog_timeout": 1e6,
         "context_length": launches.CONTEXT,
         "max_total_tokens": 16 * launches.CONTEXT,
         "max_running_requests": 16 * groups,

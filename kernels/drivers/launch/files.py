@@ -11,6 +11,7 @@ from ....cases import launches
 from ....cases.adapter_files import adapter_name
 from ....cases.types import ArchitectureCase
 from ....models import served
+from ....models.family import Config
 from ....models.published import unquantized
 from ...bridge.features import need
 
@@ -47,12 +48,12 @@ def adapter_folder(case: ArchitectureCase, folder: Path, index: int) -> str:
     return str(path)
 
 
-def register_model(case: ArchitectureCase, root: Path) -> None:
+def register_model(config: Config, implementation: str | None, root: Path) -> None:
     """Importing all of SGLang's models would take longer than the case."""
-    classes, config = served.entry_classes(root), launches.parsed(case.config)
+    classes = served.entry_classes(root)
     names = [*config["architectures"], *((config.get("text_config") or {}).get("architectures") or ())]
     wanted = {classes.get(name, served.FALLBACK) for name in names}
-    if launches.flag(case, "model_impl") == served.FALLBACK:
+    if implementation == served.FALLBACK:
         wanted.add(served.FALLBACK)
     registry = need("ModelRegistry", "sglang.srt.models.registry")
     for name in sorted(wanted):

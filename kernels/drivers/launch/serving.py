@@ -9,7 +9,7 @@ from ....cases.adapter_files import adapter_name
 from ....cases.observations import Call, Observation, Reply
 from ....cases.types import ArchitectureCase, Event, Generate, Prompt, TimedLoad, Timing
 from ...bridge.features import call, need
-from ...stand_ins import any_model
+from ...stand_ins import any_model, images
 from ..engine import client, history, sockets
 from ..engine.processes import Stops
 from . import arguments, files, inspection
@@ -71,8 +71,9 @@ def _events(case: ArchitectureCase) -> tuple[Event, ...]:
 
 def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) -> None:
     sockets.keep_private(folder)
-    files.register_model(case, stops.root)
-    any_model.install(case)
+    files.register_model(launches.parsed(case.config), launches.flag(case, "model_impl"), stops.root)
+    images.install(case)
+    any_model.install(launches.parsed(case.config), case.gpu)
     inspection.watch(case, folder)
     groups = launches.flag(case, "attn_dp_size", 1)
     try:

@@ -11,11 +11,11 @@ import torch
 from ....cases import launches
 from ....cases.adapter_files import adapter_name
 from ....cases.observations import Observation
-from ....cases.types import ArchitectureCase
+from ....cases.types import ArchitectureCase, SavedAdapter
 from ....models import served
 from ....models.keys import keys_of
 from ...bridge.features import need, need_module
-from ...stand_ins import any_model
+from ...stand_ins import any_model, images
 from ...stand_ins.usage import note
 from ..engine import sockets
 from ..engine.processes import Stopped, Stops
@@ -35,12 +35,15 @@ def _keep_offsets_on_the_host() -> None:
     vars(torch)["tensor"], torch.Tensor.cpu = tensor, cpu  # type: ignore[method-assign, assignment]
 
 
+def _in_file_order(adapter: SavedAdapter) -> list[tuple[str, tuple[int, ...]]]:
+    """A safetensors file sorts its keys."""
+    shapes = [(key, tensor.shape) for tensor in adapter.tensors for key in keys_of(tensor)]
+    return shapes if adapter.is_pickled else sorted(shapes)
+
+
 def _build_on_meta(case: ArchitectureCase) -> None:
     loaders = need_module("sglang.srt.model_loader.loader")
-    shapes = {
-        adapter_name(index): {key: tensor.shape for tensor in adapter.tensors for key in keys_of(tensor)}
-        for index, adapter in enumerate(case.adapters)
-    }
+    shapes = {adapter_name(index): _in_file_order(adapter) for index, adapter in enumerate(case.adapters)}
 
     def load_model(loader: Any, *, model_config: Any, **_: Any) -> Any:
         note("no-values")
@@ -50,7 +53,7 @@ def _build_on_meta(case: ArchitectureCase) -> None:
     def weights(loader: Any, source: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         # The file is empty, but SGLang has to find it under the launch's load format.
         yield from read(loader, source, *args, **kwargs)
-        for key, shape in shapes[Path(source.model_or_path).name].items():
+        for key, shape in shapes[Path(source.model_or_path).name]:
             yield key, torch.empty(shape, device="meta")
 
     read = loaders.DefaultModelLoader._get_weights_iterator
@@ -97,9 +100,10 @@ def _leave_when_ready(case: ArchitectureCase, folder: Path, has_lora: bool) -> N
 
 def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) -> None:
     sockets.keep_private(folder)
-    files.register_model(case, stops.root)
+    files.register_model(launches.parsed(case.config), launches.flag(case, "model_impl"), stops.root)
     seen.resolved = arguments.resolved_for_the_card(case, folder, stops)
-    any_model.install(case)
+    images.install(case)
+    any_model.install(launches.parsed(case.config), case.gpu)
     _build_on_meta(case)
     inspection.watch(case, folder)
     _leave_when_ready(case, folder, bool(seen.resolved["enable_lora"]))

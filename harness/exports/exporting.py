@@ -1,0 +1,180 @@
+"""Writes a case's scripts, runs them, and says that they reproduce only if they do."""
+
+import dataclasses
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...cases import launches
+from ...cases.facts import holds
+from ...cases.refusals import may_be_refused
+from ...cases.types import AlignmentCase, ArchitectureCase, Case, MappingCase, ServingCase
+from ...models.derived.adapters import Unfit
+from ...models.derived.matching import Foreign
+from ...models.published import CannotBuild
+from .. import errors
+from ..checks.architecture import MOST_RANKS
+from ..evaluate import Evaluator
+from ..known import KnownFindings
+from ..known.on_target import KnownOnTarget
+from ..reports.disk import write_together
+from ..workers import script_host
+from . import engine_script, function_scripts, issue, scenario, source
+from .calls import Calls
+from .scenario import Scenario
+from .subject import Attempt, ScriptRun, Subject
+
+_MOST_SECONDS = 600
+# By fact, why a script may not show what the suite does.
+_OBSTACLES = {
+    "graph": "the fault needs CUDA graphs, so export it with --device cuda",
+    "automatic-moe-runner": "the fault needs a card for which SGLang picks that runner",
+    "far-slot": "the fault needs a pool past element 2^31, whose earlier slots are all taken",
+    "tokenizer-workers": "the fault needs the HTTP server, with several tokenizer workers",
+    "image": "the fault may need an image, and the script sends none",
+}
+
+
+def examine(case: Case, known: KnownFindings, judge: Evaluator) -> Subject:
+    target = KnownOnTarget(known, judge)
+    outcome = target.outcome(case)
+    if outcome.verdict in ("absent", "error"):
+        raise errors.CannotTest(f"cannot run the case: {errors.one_line(outcome.reason)}")
+    found = next(iter(outcome.faults), None)
+    # Where the case passes, it can still be known as an entry's own.
+    names = target.ids(case, found) if found else [name for name, own in known.pinned.items() if case in own]
+    entry = known.entry(next(iter(names), None))
+    relatives = [one for one in known.pinned[entry.id] if one != case] if entry else []
+    flag_names = frozenset(judge.parse_flags([]).values)
+    return Subject(case, found, entry, relatives, judge.target, judge.device, judge.environment(), flag_names)
+
+
+def _spelled(flags: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    older = launches.OLDER_NAMES | {"cuda_graph_bs_decode": "cuda_graph_bs"}
+    flags = {name if name in names else older.get(name, name): value for name, value in flags.items()}
+    if "attn_dp_size" in flags and "enable_dp_attention" in names:
+        flags |= {"dp_size": flags.pop("attn_dp_size"), "enable_dp_attention": True}
+    return flags
+
+
+def _scenario(subject: Subject, case: ServingCase | ArchitectureCase) -> Scenario:
+    if isinstance(case, ArchitectureCase):
+        return scenario.of_architecture(case)
+    step = subject.failure and subject.failure.step
+    own = len(getattr(subject.case, "steps", ()))
+    return scenario.of_serving(
+        case, closing=4 * len(case.adapters) if step is None else max(step + 1 - own, 0)
+    )
+
+
+def _scripts(subject: Subject, case: Case, dtype: str | None) -> tuple[str, str | None]:
+    """The reproduction, and its control if it has one."""
+    controlled = subject.entry and subject.entry.without_its_cause(case)
+    headings = [source.heading(subject.title, is_control) for is_control in (False, True)]
+
+    def of_a_function(one: Case, heading: list[str]) -> str:
+        lines = (
+            function_scripts.mapping(one) if isinstance(one, MappingCase) else function_scripts.alignment(one)
+        )  # type: ignore[arg-type]
+        return "\n".join([*heading, *lines]) + "\n"
+
+    if isinstance(case, MappingCase | AlignmentCase):
+        return of_a_function(case, headings[0]), of_a_function(
+            controlled, headings[1]
+        ) if controlled else None
+
+    def of_an_engine(one: Scenario, heading: list[str], hanging_step: int | None = None) -> str:
+        flags = _spelled(one.flags | ({"dtype": dtype} if dtype else {}), subject.flag_names)
+        return engine_script.text(one, flags, Calls(one, hanging_step, may_be_refused(case)), heading)
+
+    failing, found = _scenario(subject, case), subject.failure
+    if failing.flags.get("tp_size", 1) > MOST_RANKS:
+        raise CannotBuild(f"an engine of more than {MOST_RANKS} ranks")
+    is_of_an_engine = isinstance(controlled, ServingCase | ArchitectureCase)
+    control = _scenario(subject, controlled) if is_of_an_engine else scenario.without_lora(failing)  # type: ignore[arg-type]
+    hanging = found.step if found and found.kind == "hang" and case == subject.case else None
+    return of_an_engine(failing, headings[0], hanging), of_an_engine(control, headings[1])
+
+
+def _run(subject: Subject, name: str, script: str) -> ScriptRun:
+    print(f"running {name} ...", end="", flush=True)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
+        (path := Path(folder, name)).write_text(script, encoding="utf-8")
+        try:
+            code = script_host.run(subject.target.root, subject.device, [str(path)], output, _MOST_SECONDS)
+        except subprocess.TimeoutExpired:
+            code = None
+        output.seek(0)
+        told = (
+            output.read()
+            .decode(errors="replace")
+            .replace(f"{folder}/", "")
+            .replace(f"{subject.target.root}/", "")
+        )
+    print(" passes" if code == 0 else " fails", flush=True)
+    return ScriptRun(script, code, told)
+
+
+def _shows_the_fault(subject: Subject, run: ScriptRun) -> bool:
+    """A script can also fail for a reason of its own."""
+    found = subject.failure
+    if found is None or run.exit_code is None:
+        return False
+    if found.kind == "hang":
+        return "Timeout (" in run.output
+    if found.kind in ("wrong-value", "dropped-weights") and not found.locus.exception:
+        return ("expected" in run.output and "AssertionError" in run.output) or "OutOfBounds" in run.output
+    return (
+        found.locus.exception or found.locus.kernel or "Error"
+    ) in run.output or "logprobs differ" in run.output
+
+
+def _attempt(subject: Subject, case: Case, dtype: str | None) -> Attempt:
+    script, control_script = _scripts(subject, case, dtype)
+    repro, doubt = _run(subject, "repro.py", script), None
+    if repro.exit_code == 0:
+        doubt = "repro.py passes" if subject.failure else f"the case does not fail on {subject.target.name}"
+    elif not _shows_the_fault(subject, repro):
+        doubt = "repro.py fails, but not as the case does"
+    if control_script is None:
+        return Attempt(case, repro, None, doubt)
+    control = ScriptRun(control_script, None, "") if doubt else _run(subject, "control.py", control_script)
+    return Attempt(
+        case, repro, control, doubt or ("control.py fails too" if control.exit_code != 0 else None)
+    )
+
+
+def _candidates(subject: Subject) -> Iterator[tuple[Case, str | None]]:
+    """Not every kernel of an ordinary installation takes float32, so float16 comes first."""
+    for case in (subject.case, *subject.relatives):
+        if holds("dtype=float32", case) and not (subject.entry and "dtype=float32" in subject.entry.when):
+            yield case, "float16"
+        yield case, None
+
+
+def export(subject: Subject, folder: Path) -> tuple[bool, str]:
+    """Returns whether the script reproduces the fault, and a line that says so."""
+    attempts: list[Attempt] = []
+    obstacle = next((why for fact, why in _OBSTACLES.items() if holds(fact, subject.case)), None)
+    try:
+        for case, dtype in _candidates(subject):
+            attempts.append(_attempt(subject, case, dtype))
+            if not attempts[-1].doubt or not subject.failure or obstacle:
+                break
+    except (CannotBuild, Foreign, Unfit) as reason:
+        if not attempts:
+            raise errors.CannotTest(f"cannot write a script for this case: {reason}") from None
+    kept = next((attempt for attempt in attempts if not attempt.doubt), attempts[0])
+    if kept.doubt and obstacle and subject.failure:
+        kept = dataclasses.replace(kept, doubt=f"{kept.doubt}; {obstacle}")
+    texts = {"repro.py": kept.repro.script, "issue.md": issue.text(subject, kept)}
+    (folder / "control.py").unlink(missing_ok=True)
+    if kept.control:
+        texts["control.py"] = kept.control.script
+    write_together({folder / name: text.encode() for name, text in texts.items()})
+    written = f"wrote {', '.join(sorted(texts))} to {folder}"
+    if kept.doubt:
+        return False, f"DOES NOT REPRODUCE: {kept.doubt}; {written}"
+    return True, f"REPRODUCES on {subject.target.name}, {subject.device}; {written}"

@@ -1,0 +1,87 @@
+"""What both pages of a run tell, in their order: the verdict, what changed, and the findings by effect."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import errors
+from ..known import EFFECTS
+from . import text
+
+Record = dict[str, Any]
+# For a finding with no entry, its kind is all that tells of its effect.
+_BY_KIND = {"crash": "crashes", "out-of-bounds": "crashes", "does-not-compile": "crashes", "hang": "hangs"}
+_BY_KIND |= {"refusal": EFFECTS["fails-request"]}
+_WORST_FIRST = [EFFECTS["silently-wrong"], "crashes", "hangs", *list(EFFECTS.values())[1:]]
+_STANDINGS = {"regression": "regression", "changed": "changed fault", "new": "new", "inherited": "inherited"}
+
+
+def effect_of(finding: Record) -> str:
+    if finding["known"]:
+        return EFFECTS[finding["effect"]]
+    return _BY_KIND.get(finding["kind"], EFFECTS["silently-wrong"])
+
+
+def label_of(finding: Record) -> str:
+    return str(finding["known"] or _STANDINGS.get(finding["standing"], finding["standing"]))
+
+
+def summary_of(finding: Record) -> str:
+    first_line = finding["message"].partition("\n")[0][:200]
+    return str(
+        finding["summary"] or f"{finding['kind'].replace('-', ' ')} at {finding['signature']}: {first_line}"
+    )
+
+
+@dataclass(frozen=True)
+class Story:
+    report: Record
+    # What the target changed, and how the cases divide.
+    changes: list[str]
+    folder: Path
+
+    @property
+    def title(self) -> str:
+        target = self.report["target"]
+        return f"LoRA conformance of SGLang {target['version'] or target['spec'] or ''}".strip()
+
+    @property
+    def is_running(self) -> bool:
+        return self.report["exit_code"] is None
+
+    @property
+    def notes(self) -> list[str]:
+        report, notes = self.report, list(self.changes)
+        if report["error"] and report["exit_code"] != errors.INTERRUPTED:
+            notes.append(f"The run was cut short: {report['error']}")
+        if report["unfinished"]:
+            notes.append(f"{text.unfinished(len(report['unfinished']))}.")
+        causes = dict.fromkeys(entry["error"] for entry in report["properties"] if entry["error"])
+        notes += [f"Could not test: {errors.one_line(cause)}" for cause in causes]
+        return notes + [
+            f"{p['name']} fails: {p['assertion']}" for p in report["properties"] if p["assertion"]
+        ]
+
+    def by_effect(self, allowed: bool) -> dict[str, list[Record]]:
+        """Each fault once, with its smallest case. Any finding fails `check` and `replay`."""
+        can_allow = self.report["profile"] not in ("check", "replay")
+        distinct: dict[object, Record] = {}
+        for found in sorted(self.report["findings"], key=lambda found: len("".join(found["description"]))):
+            if (found["allowed"] and can_allow) == allowed:
+                distinct.setdefault(found["known"] or (found["case"], found["signature"]), found)
+        ordered = sorted(distinct.values(), key=lambda found: (label_of(found), summary_of(found)))
+        groups = {
+            effect: [found for found in ordered if effect_of(found) == effect] for effect in _WORST_FIRST
+        }
+        return {effect: findings for effect, findings in groups.items() if findings}
+
+    def replay(self, finding: Record) -> str:
+        report = self.report
+        return text.replay_command(self.folder / finding["case"], report["target"]["spec"], report["device"])
+
+    @property
+    def properties(self) -> list[tuple[str, str, int]]:
+        """The name, the verdict and the cases of each."""
+        rows = {p["name"]: (p["verdict"], p["cases"]) for p in self.report["properties"]}
+        rows |= {name: ("not finished", rows.get(name, ("", 0))[1]) for name in self.report["unfinished"]}
+        return [(name, *rows[name]) for name in sorted(rows)]

@@ -1,0 +1,95 @@
+"""Runs a user's script in a process that has imported SGLang, and lets its engines start on this machine."""
+
+import contextlib
+import functools
+import os
+import runpy
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PretrainedConfig
+
+from . import cuda_fork, runner
+from .bridge import runtime, startup
+from .bridge.features import need
+from .drivers.engine import processes, sockets
+from .drivers.launch import files
+from .stand_ins import any_model, cache_tiers, engine, gpu_engine, speculation
+
+# SGLang decides on shared-expert fusion as on this card.
+_CARD = "H100"
+_KV_TOKENS = 8192
+
+
+def _for_a_cpu(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    any_model.install(config, _CARD)
+    if given.get("speculative_algorithm") == "NGRAM":
+        speculation.install()
+    if given.get("enable_hierarchical_cache"):
+        cache_tiers.install()
+    defaults = {"moe_runner_backend": "triton", "max_total_tokens": _KV_TOKENS, "max_running_requests": 32}
+    defaults |= {"max_mamba_cache_size": 160}
+    forced = {"device": "cpu", "attention_backend": any_model.attention_backend(config)}
+    forced_off = dict.fromkeys(("disable_piecewise_cuda_graph", "disable_prefill_cuda_graph"), True)
+    return defaults | given | forced | forced_off
+
+
+def _adapt_engines(root: Path, device: str, home: Path) -> None:
+    kind = need("Engine", "sglang.srt.entrypoints.engine")
+    stock = kind.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, **given: Any) -> None:
+        if "model_path" not in given:
+            raise TypeError(
+                "under `lora-conformance python`, give Engine its arguments by name, with model_path"
+            )
+        folder = Path(tempfile.mkdtemp(prefix="e", dir=home))
+        sockets.keep_private(folder)
+        # The default store listens on every interface.
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+        config = PretrainedConfig.get_config_dict(given["model_path"])[0]
+        files.register_model(config, given.get("model_impl"), root)
+        wanted = _for_a_cpu(config, given) if device == "cpu" else gpu_engine.arguments() | given
+        stock(self, **{k: v for k, v in wanted.items() if k in given or k in runtime.server_fields()})
+
+    kind.__init__ = init
+
+
+def prepare(root: Path, device: str, home: Path, bytecode: Path, stack: contextlib.ExitStack) -> None:
+    if device == "cuda":
+        stack.enter_context(cuda_fork.answering_queries())
+    startup.import_sglang(root, device, bytecode)
+    runner.install_speed_up(device)
+    engine.install(device)
+    if device == "cuda":
+        gpu_engine.start_cuda_in_schedulers(stack.close)
+    _adapt_engines(root, device, home)
+    processes.fork_for_spawn()
+    # No rank may outlast a script that is killed.
+    processes.die_with_parent()
+    os.register_at_fork(after_in_child=processes.die_with_parent)
+    torch.set_grad_enabled(True)
+    torch.use_deterministic_algorithms(False)
+
+
+def run(words: list[str]) -> None:
+    """As Python would: a file, or -m and a module, and then its arguments."""
+    is_module = words[0] == "-m"
+    sys.argv = words[is_module:]
+    sys.path.insert(0, str(Path.cwd() if is_module else Path(words[0]).resolve().parent))
+    try:
+        if is_module:
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(error.with_traceback(frames))
+        sys.exit(1)
