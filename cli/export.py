@@ -37,7 +37,6 @@ def execute(arguments: argparse.Namespace) -> int:
         # torch and transformers are imported here while the workers import SGLang.
         from ..harness.exports import exporting
 
-        subject = exporting.examine(case, entries, judge)
-    reproduces, verdict = exporting.export(subject, folder)
+        reproduces, verdict = exporting.export(exporting.examine(case, entries, judge), folder)
     print(errors.printable(verdict))
     return errors.CONFORMS if reproduces else errors.CANNOT_TEST

@@ -18,7 +18,7 @@ from .targets import Target
 from .workers import compilation
 from .workers.gpus import GpuPool, visible_count
 from .workers.launcher import fork_server
-from .workers.messages import UNWATCHED, Hello, ParseFlags, Watching
+from .workers.messages import UNWATCHED, Hello, ParseFlags, RunScript, Watching
 from .workers.pool import WorkerPool
 
 _CONTROLS_KEPT = 64
@@ -89,10 +89,13 @@ class Evaluator:
         # A worker that has started an engine has undone stand-ins that other cases need. By `Hello.stock`.
         self._engine_pools = {
             stock: WorkerPool(
-                home, dataclasses.replace(self._hello, stock=stock or self._hello.stock), self._gpus
+                home,
+                dataclasses.replace(self._hello, stock=stock or self._hello.stock, forks_engines=True),
+                self._gpus,
             )
             for stock in (False, True)
         }
+        self._script_pool = WorkerPool(home, Hello(forks_engines=True))
         self._compiler = compilation.Compiler(target.root)
         # While a case shrinks, many of its relatives have one control.
         self._controls = functools.lru_cache(_CONTROLS_KEPT)(lambda case: judge(case, self.observe(case)))
@@ -108,6 +111,16 @@ class Evaluator:
         except (EOFError, OSError):
             raise CannotTest(f"cannot ask SGLang to parse the flags: {worker.death(0).message}") from None
         return parsed
+
+    def run_script(self, path: Path, output: Path, seconds: float) -> int | None:
+        """As `lora-conformance python` would. Returns its exit code, or None if time runs out."""
+        (worker,) = self._script_pool.take(1)
+        worker.connection.send(RunScript(str(path), str(output), seconds))
+        try:
+            code: int | None = worker.connection.recv()
+        except (EOFError, OSError):
+            raise CannotTest(f"cannot run the script: {worker.death(0).message}") from None
+        return code
 
     def observe(self, case: Case, fresh: bool = False) -> Observation:
         """`fresh` runs the case in new workers, on Triton's interpreter as it ships."""
@@ -171,7 +184,7 @@ class Evaluator:
         self._compiler.close()
 
     def close(self) -> None:
-        for pool in (self._pool, *self._engine_pools.values()):
+        for pool in (self._pool, self._script_pool, *self._engine_pools.values()):
             pool.close()
         self._compiler.close()
 

@@ -1,6 +1,7 @@
 """Imports SGLang without starting CUDA, which no fork survives. A new worker then takes one second, not ten."""
 
 import contextlib
+import functools
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -8,6 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+# Empty outside `answering_queries`.
+_current: dict[str, Any] = {}
 
 
 class NoGpu(Exception):
@@ -31,10 +35,17 @@ def _answers() -> dict[str, Any]:
     }
 
 
+@functools.cache
+def _answers_of_a_child() -> dict[str, Any]:
+    answers: dict[str, Any] = _in_a_child(_answers)
+    return answers
+
+
 @contextlib.contextmanager
 def answering_queries() -> Iterator[None]:
     """Inside, questions about the GPU get the answers that a child process got."""
-    answers = _in_a_child(_answers)
+    answers = _current
+    answers.update(_answers_of_a_child())
 
     def answering(name: str, stock: Any) -> Any:
         # A module may keep this function, so it has to turn into the real one.

@@ -1,7 +1,7 @@
 """Runs a user's script in a process that has imported SGLang, and lets its engines start on this machine."""
 
-import contextlib
 import functools
+import multiprocessing
 import os
 import runpy
 import sys
@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 
-from . import cuda_fork, runner
+from . import runner
 from .bridge import runtime, startup
 from .bridge.features import need
 from .drivers.engine import processes, sockets
 from .drivers.launch import files
+from .place import Place
 from .stand_ins import any_model, cache_tiers, engine, gpu_engine, speculation
 
 # SGLang decides on shared-expert fusion as on this card.
@@ -60,14 +61,7 @@ def _adapt_engines(root: Path, device: str, home: Path) -> None:
     kind.__init__ = init
 
 
-def prepare(root: Path, device: str, home: Path, bytecode: Path, stack: contextlib.ExitStack) -> None:
-    if device == "cuda":
-        stack.enter_context(cuda_fork.answering_queries())
-    startup.import_sglang(root, device, bytecode)
-    runner.install_speed_up(device)
-    engine.install(device)
-    if device == "cuda":
-        gpu_engine.start_cuda_in_schedulers(stack.close)
+def _adapt(root: Path, device: str, home: Path) -> None:
     _adapt_engines(root, device, home)
     processes.fork_for_spawn()
     # No rank may outlast a script that is killed.
@@ -75,6 +69,35 @@ def prepare(root: Path, device: str, home: Path, bytecode: Path, stack: contextl
     os.register_at_fork(after_in_child=processes.die_with_parent)
     torch.set_grad_enabled(True)
     torch.use_deterministic_algorithms(False)
+
+
+def prepare(root: Path, device: str, home: Path, bytecode: Path) -> None:
+    """In a new process."""
+    if device == "cuda":
+        gpu_engine.start_cuda_in_schedulers_only()
+    startup.import_sglang(root, device, bytecode)
+    runner.install_speed_up(device)
+    engine.install(device)
+    _adapt(root, device, home)
+
+
+def run_in_a_fork(path: str, output: str, seconds: float, place: Place) -> int | None:
+    """In a worker, which has imported SGLang already. Returns the exit code, or None if time runs out."""
+    engine.install(place.device)
+
+    def adapt_and_run() -> None:
+        log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        _adapt(place.root, place.device, place.scratch)
+        run([path])
+
+    process = multiprocessing.get_context("fork").Process(target=adapt_and_run)
+    process.start()
+    process.join(seconds)
+    code = process.exitcode
+    process.kill()
+    return code
 
 
 def run(words: list[str]) -> None:

@@ -1,7 +1,6 @@
 """Writes a case's scripts, runs them, and says that they reproduce only if they do."""
 
 import dataclasses
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +19,6 @@ from ..evaluate import Evaluator
 from ..known import KnownFindings
 from ..known.on_target import KnownOnTarget
 from ..reports.disk import write_together
-from ..workers import script_host
 from . import engine_script, function_scripts, issue, scenario, source
 from .calls import Calls
 from .scenario import Scenario
@@ -48,7 +46,7 @@ def examine(case: Case, known: KnownFindings, judge: Evaluator) -> Subject:
     entry = known.entry(next(iter(names), None))
     relatives = [one for one in known.pinned[entry.id] if one != case] if entry else []
     flag_names = frozenset(judge.parse_flags([]).values)
-    return Subject(case, found, entry, relatives, judge.target, judge.device, judge.environment(), flag_names)
+    return Subject(case, found, entry, relatives, judge, flag_names)
 
 
 def _spelled(flags: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
@@ -100,16 +98,12 @@ def _scripts(subject: Subject, case: Case, dtype: str | None) -> tuple[str, str 
 
 def _run(subject: Subject, name: str, script: str) -> ScriptRun:
     print(f"running {name} ...", end="", flush=True)
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-        (path := Path(folder, name)).write_text(script, encoding="utf-8")
-        try:
-            code = script_host.run(subject.target.root, subject.device, [str(path)], output, _MOST_SECONDS)
-        except subprocess.TimeoutExpired:
-            code = None
-        output.seek(0)
+    with tempfile.TemporaryDirectory() as folder:
+        path, output = Path(folder, name), Path(folder, "output")
+        path.write_text(script, encoding="utf-8")
+        code = subject.judge.run_script(path, output, _MOST_SECONDS)
         told = (
-            output.read()
-            .decode(errors="replace")
+            output.read_text(errors="replace")
             .replace(f"{folder}/", "")
             .replace(f"{subject.target.root}/", "")
         )
@@ -177,4 +171,4 @@ def export(subject: Subject, folder: Path) -> tuple[bool, str]:
     written = f"wrote {', '.join(sorted(texts))} to {folder}"
     if kept.doubt:
         return False, f"DOES NOT REPRODUCE: {kept.doubt}; {written}"
-    return True, f"REPRODUCES on {subject.target.name}, {subject.device}; {written}"
+    return True, f"REPRODUCES on {subject.target.name}, {subject.judge.device}; {written}"

@@ -72,9 +72,9 @@ def _releases(subject: Subject) -> str:
 
 def _environment(subject: Subject) -> list[str]:
     versions = {"sglang": str(subject.target.version or "a checkout"), "python": platform.python_version()}
-    versions |= subject.environment | {"transformers": importlib.metadata.version("transformers")}
+    versions |= subject.judge.environment() | {"transformers": importlib.metadata.version("transformers")}
     lines = [f"{name}: {value}" for name, value in versions.items() if name != "interpreter"]
-    if subject.device == "cpu":
+    if subject.judge.device == "cpu":
         lines.append(
             "device: a CPU, with SGLang's kernels on Triton's interpreter. The script has not run on a GPU."
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...cases.types import Case
+from ..evaluate import Evaluator
 from ..failures import Failure
 from ..known import Entry
 from ..targets import Target
@@ -16,11 +17,13 @@ class Subject:
     entry: Entry | None
     # The entry's other cases. One of them may reach its fault through the engine where this case does not.
     relatives: list[Case]
-    target: Target
-    device: str
-    environment: dict[str, str]
+    judge: Evaluator
     # The fields of the target's ServerArgs.
     flag_names: frozenset[str]
+
+    @property
+    def target(self) -> Target:
+        return self.judge.target
 
     @property
     def title(self) -> str:

@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ..errors import one_line
-from .messages import Compile, Hello, ParseFlags, Ready
+from .messages import Compile, Hello, ParseFlags, Ready, RunScript
 
 _IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
 
@@ -88,6 +88,10 @@ class ForkServer:
             os.execve(sys.executable, sys.orig_argv, os.environ | {_IMPORT_LATE: "1"})
 
     def _prepare_worker(self, hello: Hello) -> Ready:
+        if hello.forks_engines and self.device == "cuda" and not self.failure:
+            from ...kernels.stand_ins import gpu_engine
+
+            gpu_engine.start_cuda_in_schedulers_only()
         if self.imports_in_each_worker:
             self._import()
         if self.failure:
@@ -113,7 +117,7 @@ class ForkServer:
         connection.send(ready)
         if ready.failure:
             return
-        from ...kernels import compiler, runner
+        from ...kernels import compiler, runner, script
         from ...kernels.bridge import server_flags
 
         trimmed = time.monotonic()
@@ -126,6 +130,9 @@ class ForkServer:
             os.ftruncate(log, 0)
             if isinstance(job, ParseFlags):
                 connection.send(server_flags.parse(job.words))
+            elif isinstance(job, RunScript):
+                place = runner.Place(self.root, self.device, self.home)
+                connection.send(script.run_in_a_fork(job.path, job.output, job.seconds, place))
             elif isinstance(job, Compile):
                 connection.send(compiler.compile_one(job.specialisation, job.architecture))
             else:

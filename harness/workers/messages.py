@@ -27,6 +27,8 @@ class Hello:
     stock: bool = False
     # A Python file to run first, and its arguments. The benchmarks trace and mutate SGLang with it.
     prelude: tuple[str, ...] = ()
+    # The worker forks engines, and so must never start CUDA itself.
+    forks_engines: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class RunCase:
 @dataclass(frozen=True)
 class ParseFlags:
     words: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunScript:
+    path: str
+    # The file for all that it prints.
+    output: str
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """What SGLang's whole engine needs on a GPU, where `sgl_kernel` and FlashInfer may be missing."""
 
+import contextlib
 import importlib
 import os
-from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from .. import gpu
+from .. import cuda_fork, gpu
 
 
 def _same_memory(tensor: Any) -> Any:
@@ -34,14 +34,14 @@ def arguments() -> dict[str, Any]:
     }
 
 
-def start_cuda_in_schedulers(stop_answering: Callable[[], None]) -> None:
-    """No fork survives CUDA, so every other process goes on getting its answers from a stand-in."""
-    stock = BaseProcess.run
+def start_cuda_in_schedulers_only() -> None:
+    """For good. No fork survives CUDA, so an engine's other processes get their answers from a stand-in."""
+    stock, answering = BaseProcess.run, contextlib.ExitStack()
+    answering.enter_context(cuda_fork.answering_queries())
 
     def run(process: BaseProcess) -> None:
-        target = vars(process)["_target"]
-        if "scheduler" in getattr(target, "__name__", ""):
-            stop_answering()
+        if "scheduler" in getattr(vars(process)["_target"], "__name__", ""):
+            answering.close()
             gpu.share_among_ranks()
         stock(process)
 
