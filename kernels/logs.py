@@ -5,6 +5,8 @@ import os
 import tempfile
 
 _MOST_KEPT, _LONGEST = 20, 400
+# Every tiny model gets this one, since no tiles have been tuned for its widths.
+_ABOUT_TUNING = "Using default MoE kernel config"
 
 
 class _Keeper(logging.Handler):
@@ -15,7 +17,8 @@ class _Keeper(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self.file is not None and record.levelno == logging.WARNING:
             text = " ".join(record.getMessage().split())
-            os.write(self.file, f"{record.name}: {text[:_LONGEST]}\n".encode(errors="backslashreplace"))
+            if not text.startswith(_ABOUT_TUNING):
+                os.write(self.file, f"{record.name}: {text[:_LONGEST]}\n".encode(errors="backslashreplace"))
 
 
 _keeper = _Keeper()

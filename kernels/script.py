@@ -33,7 +33,9 @@ def _for_a_cpu(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if given.get("enable_hierarchical_cache"):
         cache_tiers.install()
     defaults = {"moe_runner_backend": "triton", "max_total_tokens": _KV_TOKENS, "max_running_requests": 32}
-    defaults |= {"max_mamba_cache_size": 160}
+    defaults |= {"max_mamba_cache_size": 160, "disable_hybrid_swa_memory": True}
+    # A state-space model's usual cache needs a GPU, and the other one does without overlap.
+    defaults |= {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
     forced = {"device": "cpu", "attention_backend": any_model.attention_backend(config)}
     forced_off = dict.fromkeys(("disable_piecewise_cuda_graph", "disable_prefill_cuda_graph"), True)
     return defaults | given | forced | forced_off

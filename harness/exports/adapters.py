@@ -32,9 +32,12 @@ def _tensors(adapter: SavedAdapter) -> list[SavedTensor]:
     return [tensor for tensor in adapter.tensors if not is_base_copy(tensor.key)]
 
 
+def _shapes(adapter: SavedAdapter) -> dict[str, tuple[int, ...]]:
+    return {key: tensor.shape for tensor in _tensors(adapter) for key in keys_of(tensor)}
+
+
 def _placed(model: Anatomy, adapter: SavedAdapter) -> Iterator[tuple[str, str, str, Placement]]:
-    shapes = {key: tensor.shape for tensor in _tensors(adapter) for key in keys_of(tensor)}
-    matcher = Matcher(model, launches.parsed(adapter.config))
+    shapes, matcher = _shapes(adapter), Matcher(model, launches.parsed(adapter.config))
     for module, (a, b) in pairs_among(shapes).items():
         if a and b and (placement := matcher.place(module, shapes[a], shapes[b])):
             yield module, a, b, placement
@@ -72,7 +75,7 @@ def _weight(model: Anatomy, matrix: Matrix, rows: range, expert: str | None) -> 
 
 def _merges(model: Anatomy, adapter: SavedAdapter) -> Iterator[str]:
     copies = {tensor.key: tensor.copies for tensor in adapter.tensors}
-    looping = 0
+    shapes, looping = _shapes(adapter), 0
     for module, a, b, placement in _placed(model, adapter):
         count = (
             max(copies.get(for_any_expert(key), 0) for key in (a, b)) if placement.form == "numbered" else 0
@@ -84,8 +87,11 @@ def _merges(model: Anatomy, adapter: SavedAdapter) -> Iterator[str]:
             yield f"    for e in range({count}):"
         looping, indent = count, "    " * (1 + bool(count))
         scale = settings.scale(config_of(adapter), settings.path_for_patterns(module, placement))
+        has_an_experts_axis = 3 in (len(shapes[a]), len(shapes[b]))
         keys = [a] if b == a[::-1].replace("A_", "B_", 1)[::-1] else [a, b]
         update = f"{scale:.9g} * product(lora, {', '.join(_key(key, bool(count)) for key in keys)})"
+        if (count or expert is not None) and has_an_experts_axis:
+            update += "[0]"
         ends = itertools.accumulate((len(rows) for _, rows in placement.pieces), initial=0)
         for (matrix, rows), (start, stop) in zip(placement.pieces, itertools.pairwise(ends), strict=True):
             own = update + f"[..., {start}:{stop}, :]" * (len(placement.pieces) > 1)

@@ -33,11 +33,22 @@ class Calls:
         further = f", samples={call.samples}" * (call.samples > 1) + ", start=0" * call.scores_prompt
         first = call.prompts[0]
         if first.cache_key == "id" and first.key_of in self._loaded:
-            registered = f"engine.tokenizer_manager.lora_registry.get_all_adapters()[{literal(adapter_name(first.key_of))}]"
-            further += f", extra_key={registered}.lora_id"
+            registered = "engine.tokenizer_manager.lora_registry.get_all_adapters()"
+            further += f", extra_key={registered}[{literal(adapter_name(first.key_of))}].lora_id"
         elif first.cache_key != "none":
             further += f', extra_key="key-{first.key_of}"'
         return f"request({literal(names)}, [{prompts}], {call.new_tokens}{further})"
+
+    def _overlapping(self, step: int, call: Generate) -> str:
+        if len(call.prompts) > 1 or call.samples > 1:
+            ids = [f"request-{step}-{index}" for index in range(len(call.prompts))]
+            return f"engine.async_generate(**{self._request(call)}, rid={literal(ids)})"
+        # A batch of one would take the path for batches.
+        (prompt,) = call.prompts
+        name = literal(None if prompt.adapter is None else adapter_name(prompt.adapter))
+        sampling = literal({"max_new_tokens": call.new_tokens, "ignore_eos": True})
+        ids = f"prompt({prompt.text}, {prompt.tokens})"
+        return f"engine.async_generate(input_ids={ids}, lora_path={name}, sampling_params={sampling})"
 
     def _generate(self, call: Generate) -> list[str]:
         asked = [prompt.adapter for prompt in call.prompts]
@@ -46,6 +57,8 @@ class Calls:
         if is_too_long or not {*asked} <= {None, *self._weights}:
             return ["with contextlib.suppress(ValueError):", f"    engine.generate(**{self._request(call)})"]
         self._loaded |= {one for one in asked if one is not None}
+        if not self._scenario.compares_values:
+            return [f"engine.generate(**{self._request(call)})"]
         meant = [None if one is None else adapter_name(self._weights[one]) for one in asked]
         version = f", version={self._version}" * bool(self._version)
         return [f"check(engine, {self._request(call)}, {literal(meant)}{version})"]
@@ -62,8 +75,9 @@ class Calls:
             return [f"engine.async_load_lora_adapter({arguments})"]
         loading = f"engine.load_lora_adapter({arguments})"
         if adapter.loaded == "as-tensors":
-            files = f'load_file("{folder}/adapter_model.safetensors"), json.load(open("{folder}/adapter_config.json"))'
-            loading = f"engine.load_lora_adapter_from_tensors({name}, {files})"
+            tensors = f'load_file("{folder}/adapter_model.safetensors")'
+            config = f'json.load(open("{folder}/adapter_config.json"))'
+            loading = f"engine.load_lora_adapter_from_tensors({name}, {tensors}, {config})"
         if is_sound and self._may_be_refused:
             return [f"if not {loading}.success:", "    return  # A clean refusal is a right answer too."]
         return [f"assert {'' if is_sound else 'not '}{loading}.success"] if not self.overlaps else [loading]
@@ -80,7 +94,8 @@ class Calls:
         earlier = [n for n in reversed(range(step)) if isinstance(self._scenario.calls[n], Generate)]
         meant = earlier if call.back is None else earlier[call.back : call.back + 1]
         if call.hangs_up:
-            return [f"call_{n}.cancel()  # The client hangs up." for n in meant if self._is_overlapped(n)]
+            cancels = (f"engine.loop.call_soon(call_{n}.cancel)" for n in meant if self._is_overlapped(n))
+            return [f"{cancel}  # The client hangs up." for cancel in cancels]
         return ["engine.tokenizer_manager.abort_request(abort_all=True)"] * bool(meant)
 
     def _is_overlapped(self, step: int) -> bool:
@@ -102,9 +117,7 @@ class Calls:
             if not overlapping:
                 return [f"engine.loop.run_until_complete({lines[0]})"]
         elif isinstance(call, Generate):
-            lines = (
-                [f"engine.async_generate(**{self._request(call)})"] if overlapping else self._generate(call)
-            )
+            lines = [self._overlapping(step, call)] if overlapping else self._generate(call)
         elif isinstance(call, Load):
             lines = self._load(call, overlapping)
         else:
@@ -121,7 +134,8 @@ class Calls:
             if step == self._hanging_step:
                 yield f"faulthandler.dump_traceback_later({_SECONDS_FOR_A_HANG}, exit=True)  # The next call hangs."
             if call.after.iterations:
-                yield f"engine.loop.run_until_complete(asyncio.sleep({call.after.iterations * _SECONDS_FOR_AN_ITERATION}))"
+                seconds = call.after.iterations * _SECONDS_FOR_AN_ITERATION
+                yield f"engine.loop.run_until_complete(asyncio.sleep({seconds}))"
             for _ in range(call.after.turns):
                 yield "engine.loop.stop(), engine.loop.run_forever()  # One turn of the event loop."
             lines = self._lines(step, call)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...cases.adapter_files import adapter_name
@@ -42,6 +42,13 @@ def _telling_fields(config: Config) -> Config:
     return {
         key: value for key, value in short.items() if key not in ("architectures", "dtype", "torch_dtype")
     }
+
+
+def _unsaved(config: Config) -> Config:
+    """What published configs have, and transformers writes under another name."""
+    name, saved = configs.architecture_of(config), configs.as_object(config).to_dict()
+    fields = {key: value for key, value in _telling_fields(config).items() if key not in saved}
+    return fields | ({} if configs.model_class(name).__name__ == name else {"architectures": [name]})
 
 
 def _model(config: Config) -> Iterator[str]:
@@ -131,7 +138,10 @@ def _main(scenario: Scenario, calls: Calls, by_peft: bool) -> Iterator[str]:
         yield from source.mapping(
             "os.environ |= ", {k: str(v) for k, v in scenario.variables.items()}, indent="    "
         )
-    yield '    base_model().save_pretrained("model")'
+    yield '    base_model().to(getattr(torch, FLAGS["dtype"])).save_pretrained("model")'
+    if unsaved := _unsaved(unquantized(scenario.config)):
+        yield f'    config = json.load(open("model/config.json")) | {literal(unsaved)}  # As SGLang reads it.'
+        yield '    json.dump(config, open("model/config.json", "w"))'
     if scenario.adapters:
         yield from _saving(scenario, by_peft)
     yield '    with sglang.Engine(model_path="model", skip_tokenizer_init=True, **FLAGS) as engine, torch.no_grad():'
@@ -154,7 +164,8 @@ def text(scenario: Scenario, flags: dict[str, Any], calls: Calls, heading: list[
     by_peft = any(adapters.needs_peft(model, adapter) for adapter in scenario.adapters)
     paths = _lora_paths(scenario)
     vocab = min(configs.text_of(config)["vocab_size"] // 2, 128)
-    blocks = [
+    comparison = [_trained_model(scenario, by_peft), _check(calls, _TOLERANCES[flags["dtype"]])]
+    blocks: list[Iterable[str]] = [
         [
             *source.mapping("CONFIG = ", _telling_fields(config)),
             *source.mapping("FLAGS = ", flags | ({"lora_paths": paths} if paths else {})),
@@ -168,13 +179,9 @@ def text(scenario: Scenario, flags: dict[str, Any], calls: Calls, heading: list[
             adapters.function(model, name, one, not by_peft)
             for name, one in zip(names, scenario.adapters, strict=True)
         ),
-        [
-            *source.filled("ADAPTERS = {", (f'"{name}": adapter_{name}' for name in names), "}"),
-            "",
-            *_trained_model(scenario, by_peft),
-        ],
+        source.filled("ADAPTERS = {", (f'"{name}": adapter_{name}' for name in names), "}"),
         _request(),
-        _check(calls, _TOLERANCES[flags["dtype"]]),
+        *(comparison if scenario.compares_values else []),
         *([_update()] if calls.updates else []),
         _main(scenario, calls, by_peft),
         [

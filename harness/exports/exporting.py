@@ -4,7 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...cases import launches
 from ...cases.facts import holds
@@ -25,6 +25,8 @@ from .scenario import Scenario
 from .subject import Attempt, ScriptRun, Subject
 
 _MOST_SECONDS = 600
+# A shorter one could be in any output.
+_SHORTEST_MESSAGE = 20
 # By fact, why a script may not show what the suite does.
 _OBSTACLES = {
     "graph": "the fault needs CUDA graphs, so export it with --device cuda",
@@ -33,6 +35,14 @@ _OBSTACLES = {
     "tokenizer-workers": "the fault needs the HTTP server, with several tokenizer workers",
     "image": "the fault may need an image, and the script sends none",
 }
+
+
+class _Variant(NamedTuple):
+    """One way to write a case as a script."""
+
+    case: Case
+    dtype: str | None = None
+    compares_values: bool = True
 
 
 def examine(case: Case, known: KnownFindings, judge: Evaluator) -> Subject:
@@ -67,24 +77,25 @@ def _scenario(subject: Subject, case: ServingCase | ArchitectureCase) -> Scenari
     )
 
 
-def _scripts(subject: Subject, case: Case, dtype: str | None) -> tuple[str, str | None]:
+def _of_a_function(case: Case, heading: list[str]) -> str:
+    assert isinstance(case, MappingCase | AlignmentCase)
+    lines = function_scripts.mapping(case) if isinstance(case, MappingCase) else function_scripts.alignment(case)
+    return "\n".join([*heading, *lines]) + "\n"
+
+
+def _scripts(subject: Subject, variant: _Variant) -> tuple[str, str | None]:
     """The reproduction, and its control if it has one."""
+    case, dtype = variant.case, variant.dtype
     controlled = subject.entry and subject.entry.without_its_cause(case)
     headings = [source.heading(subject.title, is_control) for is_control in (False, True)]
 
-    def of_a_function(one: Case, heading: list[str]) -> str:
-        lines = (
-            function_scripts.mapping(one) if isinstance(one, MappingCase) else function_scripts.alignment(one)
-        )  # type: ignore[arg-type]
-        return "\n".join([*heading, *lines]) + "\n"
-
     if isinstance(case, MappingCase | AlignmentCase):
-        return of_a_function(case, headings[0]), of_a_function(
-            controlled, headings[1]
-        ) if controlled else None
+        control_of_a_function = _of_a_function(controlled, headings[1]) if controlled else None
+        return _of_a_function(case, headings[0]), control_of_a_function
 
     def of_an_engine(one: Scenario, heading: list[str], hanging_step: int | None = None) -> str:
         flags = _spelled(one.flags | ({"dtype": dtype} if dtype else {}), subject.flag_names)
+        one = dataclasses.replace(one, compares_values=variant.compares_values)
         return engine_script.text(one, flags, Calls(one, hanging_step, may_be_refused(case)), heading)
 
     failing, found = _scenario(subject, case), subject.failure
@@ -120,13 +131,18 @@ def _shows_the_fault(subject: Subject, run: ScriptRun) -> bool:
         return "Timeout (" in run.output
     if found.kind in ("wrong-value", "dropped-weights") and not found.locus.exception:
         return ("expected" in run.output and "AssertionError" in run.output) or "OutOfBounds" in run.output
-    return (
-        found.locus.exception or found.locus.kernel or "Error"
-    ) in run.output or "logprobs differ" in run.output
+    locus = found.locus
+    raises_alike = (locus.exception or locus.kernel or "Error") in run.output and locus.function in run.output
+    # SGLang may pass the message on in another exception. Where the case is refused, its tensors may be dropped.
+    message = found.message.partition(" (in ")[0].rpartition(": ")[2]
+    return raises_alike or (len(message) > _SHORTEST_MESSAGE and message in run.output) or "logprobs differ" in run.output
 
 
-def _attempt(subject: Subject, case: Case, dtype: str | None) -> Attempt:
-    script, control_script = _scripts(subject, case, dtype)
+def _attempt(subject: Subject, variant: _Variant) -> Attempt:
+    case = variant.case
+    if case != subject.case:
+        subject = dataclasses.replace(subject, failure=next(iter(subject.judge.evaluate(case).faults), None))
+    script, control_script = _scripts(subject, variant)
     repro, doubt = _run(subject, "repro.py", script), None
     if repro.exit_code == 0:
         doubt = "repro.py passes" if subject.failure else f"the case does not fail on {subject.target.name}"
@@ -140,12 +156,20 @@ def _attempt(subject: Subject, case: Case, dtype: str | None) -> Attempt:
     )
 
 
-def _candidates(subject: Subject) -> Iterator[tuple[Case, str | None]]:
+def _variants(subject: Subject) -> Iterator[_Variant]:
     """Not every kernel of an ordinary installation takes float32, so float16 comes first."""
     for case in (subject.case, *subject.relatives):
+        if isinstance(case, ArchitectureCase) and launches.flag(case, "lora_backend") == "torch_native":
+            # That backend is drawn for its speed on a CPU, and has faults of its own.
+            yield _Variant(launches.with_flags(case, lora_backend="triton"), "float16")
         if holds("dtype=float32", case) and not (subject.entry and "dtype=float32" in subject.entry.when):
-            yield case, "float16"
-        yield case, None
+            yield _Variant(case, "float16")
+        yield _Variant(case)
+    if isinstance(subject.case, ArchitectureCase) and not holds("dtype=float32", subject.case):
+        # In half precision, a router with many experts may pick other ones than transformers' does.
+        yield _Variant(subject.case, "float32")
+    if subject.failure and subject.failure.is_stop:
+        yield _Variant(subject.case, compares_values=False)
 
 
 def export(subject: Subject, folder: Path) -> tuple[bool, str]:
@@ -153,8 +177,8 @@ def export(subject: Subject, folder: Path) -> tuple[bool, str]:
     attempts: list[Attempt] = []
     obstacle = next((why for fact, why in _OBSTACLES.items() if holds(fact, subject.case)), None)
     try:
-        for case, dtype in _candidates(subject):
-            attempts.append(_attempt(subject, case, dtype))
+        for variant in _variants(subject):
+            attempts.append(_attempt(subject, variant))
             if not attempts[-1].doubt or not subject.failure or obstacle:
                 break
     except (CannotBuild, Foreign, Unfit) as reason:

@@ -43,6 +43,7 @@ class Scenario:
     calls: tuple[Event, ...]
     # Variables of the environment.
     variables: dict[str, int]
+    compares_values: bool = True
 
 
 def _wide(size: int, unit: int) -> int:
@@ -64,8 +65,9 @@ def _at_real_widths(model: Model, ranks: int) -> Model:
         inner=math.lcm(_wide(model.inner, 192), 32 * ranks),
         expert_inner=expert_inner,
         shared_inner=expert_inner * math.ceil(model.shared_inner / model.expert_inner),
-        # A router scores a group of experts by its best two.
+        # A router scores a group of experts by its best two, and its weights tell only if it picks two.
         experts=max(model.experts, 2) if model.experts else 0,
+        top_k=max(model.top_k, 2) if model.experts else 0,
         vocab=max(model.vocab, 256),
         q_latent=128,
         kv_latent=512,
@@ -107,6 +109,8 @@ def _server_flags(case: ServingCase) -> dict[str, Any]:
         "moe_runner_backend": case.model.experts
         and ("lora_triton" if server.backend == "triton_v2" else "triton"),
         "disable_shared_experts_fusion": bool(case.model.shared_inner),
+        # No layer of the case's model has a sliding window, although its family's do.
+        "disable_hybrid_swa_memory": "layer_types" in hf_config(case.model, server.dtype),
         "disable_cuda_graph": not (server.graph_batch or server.graph_tokens),
         "cuda_graph_bs_decode": server.graph_batch and [server.graph_batch],
     }

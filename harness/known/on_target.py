@@ -74,7 +74,8 @@ class KnownOnTarget:
         if control == case:
             return None
         outcome = self.outcome(control)
-        if outcome.verdict not in ("pass", "finding"):
+        is_refused_again = found.kind == "refusal" and outcome.refusal and outcome.refusal.key == found.key
+        if outcome.verdict not in ("pass", "finding") and not is_refused_again:
             return None
         return not any((other.key, other.adapter) == (found.key, found.adapter) for other in outcome.faults)
 
