@@ -3,10 +3,12 @@
 from msgspec.structs import replace
 
 from ..models.family import Rules
+from ..models.registry import family_of
 from . import noise
 from .types import (
     Abort,
     Control,
+    Engine,
     EngineCase,
     Event,
     Generate,
@@ -24,6 +26,11 @@ def token_ids(case: EngineCase, prompt: Prompt) -> list[int]:
         noise.bits(case.seed, f"text/{prompt.text}", (prompt.tokens,)) % case.model.vocab
     ).tolist()
     return ids
+
+
+def attends_in_triton(case: EngineCase) -> bool:
+    """On a GPU. SGLang's torch backend takes any other model, and cannot be captured."""
+    return case.model.head_size in (64, 128) and not family_of(case.model).latent_attention
 
 
 def name_index(load: Load) -> int:
@@ -81,6 +88,13 @@ def without_lora(case: EngineCase) -> EngineCase:
     return replace(case, steps=tuple(steps), engine=replace(case.engine, without_lora=True))
 
 
+def base_alone(case: EngineCase) -> EngineCase:
+    """The same model on a plain server without LoRA, which scores a few dozen tokens."""
+    request = Generate(tuple(Prompt(None, 16, text) for text in range(3)), 2, scores_prompt=True)
+    server = replace(case.server, graph_batch=0, graph_tokens=0)
+    return replace(case, server=server, steps=(request,), engine=Engine(pp=case.engine.pp, without_lora=True))
+
+
 def _suits_http(event: Event) -> bool:
     if isinstance(event, Abort):
         return event.hangs_up
@@ -90,12 +104,9 @@ def _suits_http(event: Event) -> bool:
 def rules(case: EngineCase) -> Rules:
     """Of the server, and of each call alone. Their order is free."""
     server, engine, adapters = case.server, case.engine, case.adapters
-    layer_level = (server.graph_batch, server.graph_tokens, server.slots_before, server.absorb_prefill)
-    yield not any(layer_level), "an engine on a CPU has no graphs or far slots, and chooses how it attends"
-    yield (
-        server.dtype == "float32" or server.backend == "triton_v2",
-        "an engine runs in float32, apart from triton_v2",
-    )
+    yield not (server.slots_before or server.absorb_prefill), "an engine has no far slots, and chooses how it attends"
+    if server.graph_batch or server.graph_tokens:
+        yield attends_in_triton(case), "an engine's graphs need plain attention, with heads of 64 or 128"
     at_startup = [adapter for adapter in adapters if adapter.at_startup]
     yield (
         sum(adapter.pinned for adapter in at_startup) < server.slots,

@@ -65,6 +65,8 @@ def _batch_sizes(case: ServingCase, device: str) -> Iterator[Size]:
     widths = sum((model.top_k + 1 if site.experts else 1) * (site.inputs + site.rows) for site in run)
     rows = sum(_rows(case, batch) for batch in case.batches)
     yield Size("activation values", rows * (widths + model.experts), 1 << (26 if device == "cpu" else 27))
+    widest = max(((model.top_k if site.experts else 1) * max(site.inputs, site.rows) for site in run), default=0)
+    yield Size("values of a layer for tokens_before", server.tokens_before * widest, 1 << 32)
     if whole_model:
         yield Size("tokens through a whole model, times its layers", rows * len(model.layers), 1 << 9)
     if device == "cpu":
@@ -91,7 +93,7 @@ def serving_sizes(case: ServingCase, device: str) -> Iterator[Size]:
         yield Size("matrices, times the experts of a layer", matrices * model.experts, 1 << 24)
     pooled = sites(model) if case.server.targets == "all" else targeted_sites(case)
     one_slot = case.max_rank * sum(_pool_values(case, site) for site in pooled)
-    yield Size("pool values", case.server.slots * one_slot, 1 << 30)
+    yield Size("pool values", case.server.slots * one_slot, 1 << (30 if device == "cpu" else 34))
     yield from _batch_sizes(case, device)
 
 

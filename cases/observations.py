@@ -182,6 +182,9 @@ class Observation:
     buffers: dict[str, dict[str, str]] = field(default_factory=dict)
     # Of an engine, by step.
     calls: dict[int, Call] = field(default_factory=dict)
+    graph_replays: int = 0
+    # What share of its worst-case bound the same model's rounding takes without LoRA. 0 if that is not known.
+    base_share_of_bound: float = 0.0
     wrappers: list[Wrapper] = field(default_factory=list)
     # The constants of stray tensors that some rank's pool has held.
     markers: set[float] = field(default_factory=set)
@@ -202,6 +205,7 @@ class Observation:
         self.specialisations |= other.specialisations
         self.buffers |= other.buffers
         self.calls |= other.calls
+        self.graph_replays += other.graph_replays
         self.wrappers += other.wrappers
         self.markers |= other.markers
         self.resolved |= other.resolved

@@ -65,8 +65,9 @@ class Model(Frozen, frozen=True):
     state_heads: Count = 1
     state_key_heads: Count = 1
     state_size: Count = 8
-    # The experts' base weights are 4-bit integers, laid out for this kernel.
-    packing: Literal["none", "wna16", "marlin"] = "none"
+    # wna16 and marlin: the experts' base weights are 4-bit integers, laid out for that kernel.
+    # fp8: those of all the decoder's layers are FP8, with a scale for each block.
+    packing: Literal["none", "wna16", "marlin", "fp8"] = "none"
 
 
 class Layout(Frozen, frozen=True):
@@ -110,7 +111,7 @@ class Server(Frozen, frozen=True):
     graph_surplus: Index = 0
     # Largest token count of the prefill graph; 0 for no graph.
     graph_tokens: Index = 0
-    # On a CPU, the device name that SGLang's tile tables are looked up by.
+    # The card whose tuned tiles SGLang looks up. "cpu" leaves it the device's own.
     tiles_of: str = "cpu"
     # Latent attention folds kv_b_proj into its queries and outputs in a prefill too, as it does in a decode.
     absorb_prefill: bool = False
@@ -125,6 +126,9 @@ class Server(Frozen, frozen=True):
     whole_dense_mlps: bool = False
     # There is no model and no manager. The MoE hooks are handed their buffers and their routing directly.
     bare: bool = False
+    # Each batch starts with a further request of this many tokens, for the base model, whose outputs are not
+    # looked at. Enough of them put the case's own rows past element 2**31 of a layer's input or output.
+    tokens_before: Index = 0
 
     @property
     def all_slots(self) -> int:

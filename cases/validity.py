@@ -6,6 +6,7 @@ from ..models.family import Rules
 from ..models.published import MOST_LAYERS
 from ..models.registry import FAMILIES, family_of, sites
 from ..models.sites import padded_vocab
+from . import quantized
 from .checks import kinds
 from .sites import adapts, targeted_sites
 from .types import Adapter, Batch, Case, Layout, Model, ServingCase
@@ -27,7 +28,7 @@ def _model_rules(model: Model) -> Rules:
         "top_k must be 1 to experts",
     )
     yield (
-        model.experts or not (model.fused_shared_expert or model.packing != "none"),
+        model.experts or not (model.fused_shared_expert or model.packing in ("wna16", "marlin")),
         "that option needs experts",
     )
     yield (
@@ -272,7 +273,13 @@ def serving_rules(case: ServingCase) -> Rules:
         not (graphs and model.fused_shared_expert),
         "graph buffers are not sized for a fused shared expert here",
     )
-    yield (model.packing != "none") == kind.packs_weights, "packed weights are for the packing check"
+    if model.packing != "none" or kind.packs_weights:
+        yield from quantized.rules(case)
+    if server.tokens_before:
+        yield kind.chains_experts and layout.tp == 1 and not graphs, "tokens_before is for layers on one rank"
+        yield all(batch.mode == "prefill" for batch in case.batches), "tokens_before is for prefills"
+        yield server.slots > len(case.adapters), "tokens_before needs a slot for the base model"
+        yield all(site.name != "lm_head" for site in targeted_sites(case)), "the LM head sees no such tokens"
     yield (
         not model.fused_shared_expert or kind.calls_hooks,
         "a fused shared expert is for the moe-kernels check",

@@ -32,7 +32,7 @@ def execute(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise BadInput(f"cannot make the folder {folder}: {error.strerror}") from None
     if arguments.device == "cuda":
-        gpus.visible_count()
+        gpus.visible()
     with evaluator(targets.resolve(arguments.sglang), arguments.device) as judge:
         # torch and transformers are imported here while the workers import SGLang.
         from ..harness.exports import exporting

@@ -26,5 +26,5 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.module and not Path(words[0]).is_file():
         raise BadInput(f"there is no script {words[0]}")
     if arguments.device == "cuda":
-        gpus.visible_count()
+        gpus.visible()
     return script_host.run(targets.resolve(arguments.sglang).root, arguments.device, words)

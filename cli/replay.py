@@ -15,7 +15,7 @@ from ..harness.reports import text
 from ..harness.reports.folder import ReportFolder, Run
 from ..harness.search.results import of_one_case
 from ..harness.workers import gpus, sanitizer
-from ..harness.workers.messages import Watching
+from ..harness.workers.messages import Hello, Watching
 from . import flags
 
 _EXIT_CODES = {"pass": errors.CONFORMS, "finding": errors.FINDING}
@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE.json", type=Path)
     flags.add_sglang(parser)
     flags.add_device(parser)
+    about = "through what ranks on GPUs talk"
+    parser.add_argument("--collectives", choices=("nccl", "gloo"), default="nccl", help=about)
     parser.add_argument("--sanitize", action="store_true", help="run under NVIDIA's compute-sanitizer")
     parser.add_argument("--trace", action="store_true", help="show SGLang's traceback, if there is one")
     parser.add_argument("--engine", action="store_true", help="run the case through SGLang's whole engine")
@@ -61,12 +63,12 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
     if arguments.sanitize and device != "cuda":
         raise BadInput("--sanitize needs --device cuda; on a CPU every access is checked anyway")
     if device == "cuda":
-        gpus.visible_count()
+        gpus.visible()
     run.target = target = targets.resolve(arguments.sglang)
     watching = _watching(arguments, case)
     with (
         sanitizer.watching(arguments.sanitize) as watch,
-        evaluator(target, device, watch.launcher, watching) as judge,
+        evaluator(target, device, watch.launcher, watching, Hello(collectives=arguments.collectives)) as judge,
     ):
         # A confirmation or a control would stop at every breakpoint again.
         outcome = watch.added_to(judge.once(case) if arguments.debug else judge.confirmed(case))

@@ -13,8 +13,6 @@ from hypothesis import given
 
 from lora_conformance.strategies import engine_histories as histories
 
-pytestmark = pytest.mark.needs("cpu")
-
 
 @pytest.mark.cases(36)
 @given(case=histories.busy_engines())
@@ -43,6 +41,7 @@ def test_an_rl_step_takes_effect(conforms, case):
 
 
 @pytest.mark.cases(8)
+@pytest.mark.needs("cpu")
 @pytest.mark.not_in_smoke
 @given(case=histories.tiered_engines())
 def test_the_cache_tiers_keep_adapters_apart(conforms, case):
@@ -50,6 +49,7 @@ def test_the_cache_tiers_keep_adapters_apart(conforms, case):
 
 
 @pytest.mark.cases(4)
+@pytest.mark.needs("cpu")
 @pytest.mark.not_in_smoke
 @given(case=histories.speculating_engines())
 def test_speculation_keeps_each_requests_adapter(conforms, case):
@@ -81,6 +81,7 @@ def test_a_trainer_can_serve_its_shared_outer_adapter(conforms, case):
 
 @pytest.mark.cases(3)
 @pytest.mark.not_in_smoke
+@pytest.mark.needs("cpu")
 @given(case=histories.http_servers(workers=1))
 def test_the_http_server_serves_a_history(conforms, case):
     """Its routes for loads and unloads, `model:adapter` names, and clients that hang up on a stream."""
@@ -89,6 +90,7 @@ def test_the_http_server_serves_a_history(conforms, case):
 
 @pytest.mark.cases(1)
 @pytest.mark.not_in_smoke
+@pytest.mark.needs("cpu")
 @given(case=histories.http_servers(workers=2))
 def test_two_tokenizer_workers_serve_alike(conforms, case):
     conforms(case)
@@ -102,6 +104,7 @@ def test_an_odd_adapter_is_served_or_turned_down(conforms, case):
 
 
 @pytest.mark.cases(12)
+@pytest.mark.needs("cpu")
 @pytest.mark.needs("pinned")
 @pytest.mark.not_in_smoke
 def test_pinned_histories_conform_or_are_known(conforms):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lora_conformance.strategies.hardware import far_expert_cases, far_token_cases
 from lora_conformance.strategies.kernels import alignment_cases, production_cases
 
 
@@ -22,3 +23,17 @@ def test_cuda_aligners_put_every_route_in_its_block(conforms, case):
 def test_production_sizes_match_the_reference(conforms, name, virtual, data):
     """One MoE layer. With virtual experts, there are over 1,024 of them."""
     conforms(data.draw(production_cases(name, virtual)))
+
+
+@pytest.mark.cases(60)
+@pytest.mark.needs("gpu")
+@given(case=far_token_cases())
+def test_a_token_past_element_two_to_the_31_is_served_right(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(2)
+@pytest.mark.needs("gpu")
+@given(case=far_expert_cases())
+def test_an_expert_past_element_two_to_the_31_is_read_right(conforms, case):
+    conforms(case)

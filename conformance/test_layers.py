@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 
 from lora_conformance.strategies import serving
+from lora_conformance.strategies.hardware import tuned_tile_cases
 from lora_conformance.strategies.layers import (
     absorbed_cases,
     far_slot_cases,
@@ -52,6 +53,13 @@ def test_csgmv_matches_at_the_widths_that_it_is_tuned_for(conforms, case):
 @pytest.mark.cases(80)
 @given(case=layer_cases(serving.experts))
 def test_the_whole_moe_layer_matches_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(3)
+@pytest.mark.not_in_smoke
+@given(case=tuned_tile_cases())
+def test_the_moe_layer_matches_with_any_cards_tiles(conforms, case):
     conforms(case)
 
 

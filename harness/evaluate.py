@@ -16,7 +16,7 @@ from .errors import CannotTest, one_line
 from .failures import Failure, Outcome, not_recurring
 from .targets import Target
 from .workers import compilation
-from .workers.gpus import GpuPool, visible_count
+from .workers.gpus import GpuPool, locks_of_this_machine, visible
 from .workers.launcher import fork_server
 from .workers.messages import UNWATCHED, Hello, ParseFlags, RunScript, Watching
 from .workers.pool import WorkerPool
@@ -27,6 +27,7 @@ _CONTROLS_KEPT = 64
 def judge(case: Case, seen: Observation) -> Outcome:
     """Whatever was seen before a stop still counts."""
     outcome = Outcome(stand_ins=seen.stand_ins, launches=seen.launches, specialisations=seen.specialisations)
+    outcome.graph_replays = seen.graph_replays
     assert isinstance(case.kind, Check)
     case.kind.judge(case, seen, outcome)
     if stop := seen.stop:
@@ -70,21 +71,12 @@ def _unless_lora_plays_no_part(case: Case, outcome: Outcome, control: Outcome) -
 
 class Evaluator:
     def __init__(
-        self,
-        target: Target,
-        device: str,
-        home: Path,
-        index: int = 0,
-        hello: Hello | None = None,
-        gpu_locks: Path | None = None,
+        self, target: Target, device: str, home: Path, index: int = 0, hello: Hello | None = None
     ) -> None:
-        """`home` is a fork server's folder, and `index` tells apart the evaluators that share it.
-
-        Evaluators of two servers share their GPUs through one folder of `gpu_locks`.
-        """
+        """`home` is a fork server's folder, and `index` tells apart the evaluators that share it."""
         self.target, self.device = target, device
         self._home, self._hello = home, hello or Hello()
-        self._gpus = GpuPool(gpu_locks or home, index, visible_count()) if device == "cuda" else None
+        self._gpus = GpuPool(locks_of_this_machine(), index, visible()) if device == "cuda" else None
         self._pool = WorkerPool(home, self._hello, self._gpus)
         # A worker that has started an engine has undone stand-ins that other cases need. By `Hello.stock`.
         self._engine_pools = {
@@ -150,8 +142,18 @@ class Evaluator:
             seen.stop = compilation.unless_triton_is_too_old(seen.stop, self.environment()["triton"])
         return seen
 
+    def _judged(self, case: Case, fresh: bool) -> Outcome:
+        seen = self.observe(case, fresh)
+        assert isinstance(case.kind, Check)
+        if seen.calls and (yardstick := case.kind.yardstick(case)):
+            control = self._controls(yardstick)
+            if control.verdict != "pass":
+                return _unless_lora_plays_no_part(case, Outcome(), control)
+            seen.base_share_of_bound = control.share_of_bound
+        return judge(case, seen)
+
     def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
-        outcome = judge(case, self.observe(case, fresh))
+        outcome = self._judged(case, fresh)
         assert isinstance(case.kind, Check)
         is_any_model = case.kind.may_lack_a_base_model
         in_doubt = outcome.failures or (is_any_model and outcome.verdict in ("error", "refused"))
@@ -191,10 +193,14 @@ class Evaluator:
 
 @contextlib.contextmanager
 def evaluator(
-    target: Target, device: str = "cpu", launcher: Sequence[str] = (), watching: Watching = UNWATCHED
+    target: Target,
+    device: str = "cpu",
+    launcher: Sequence[str] = (),
+    watching: Watching = UNWATCHED,
+    hello: Hello | None = None,
 ) -> Iterator[Evaluator]:
     with (
         fork_server(target.root, device, launcher, watching) as home,
-        contextlib.closing(Evaluator(target, device, home)) as made,
+        contextlib.closing(Evaluator(target, device, home, hello=hello)) as made,
     ):
         yield made

@@ -105,11 +105,13 @@ class Outcome:
     # For a case that is absent or an error: what the suite looked for in vain, and its file that did.
     symbol: str = ""
     bridge: str = ""
-    # Of an architecture case: an adapter's modules whose loss would not have shown, what SGLang has made of
-    # the flags, and how near to the bound the engine came.
+    # Of an architecture case: an adapter's modules whose loss would not have shown, and what SGLang has made of
+    # the flags.
     unseen: set[tuple[int, str]] = field(default_factory=set)
     resolved: dict[str, Any] = field(default_factory=dict)
+    # Of an engine: how near to the bound it came, and how often it replayed a CUDA graph.
     share_of_bound: float = 0.0
+    graph_replays: int = 0
     # A refusal, as the failure that it is where the base serves the case.
     refusal: Failure | None = None
     # By a failure's locus and adapter, and then by where the tensor was seen.

@@ -15,3 +15,5 @@ class Place:
     rendezvous: str | None = None
     # The GPU of every rank.
     gpus: tuple[int, ...] = ()
+    # The backend of torch.distributed through which they talk.
+    collectives: str = "gloo"

@@ -77,13 +77,15 @@ def observe(case: Case, place: Place) -> Observation:
     launches.listeners[:] = [note_launch]
     usage.begin_case()
     aligners.overruns.clear()
-    if place.device == "cuda":
+    # A worker that forks engines must leave CUDA alone.
+    uses_gpu = place.device == "cuda" and not case.kind.starts_engine
+    if uses_gpu:
         gpu.begin_case()
     is_watched = place.device == "cpu" and not case.kind.starts_engine
     watch = watchdog.watching(progress) if is_watched else contextlib.nullcontext()
     try:
         with watch:
-            if place.gpus:
+            if uses_gpu and place.gpus:
                 torch.cuda.set_device(place.gpus[place.rank])
             _CHECKS[case.check].run(case, place, seen)
         if aligners.overruns:
@@ -92,7 +94,7 @@ def observe(case: Case, place: Place) -> Observation:
         seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
     seen.stand_ins |= usage.used
     seen.warnings = logs.take_warnings()
-    if place.device == "cuda":
+    if uses_gpu:
         gpu.finish_case(seen, place.rank)
     seen.spoiled |= bool(seen.stop and seen.stop.kind == "hang")
     return seen

@@ -23,7 +23,14 @@ from .stand_ins import any_model, cache_tiers, engine, gpu_engine, speculation
 
 # SGLang decides on shared-expert fusion as on this card.
 _CARD = "H100"
-_KV_TOKENS = 8192
+# Defaults that keep an engine small, on a CPU or a GPU.
+_ON_EITHER = {
+    "moe_runner_backend": "triton",
+    "max_total_tokens": 8192,
+    "max_running_requests": 32,
+    "max_mamba_cache_size": 160,
+    "disable_hybrid_swa_memory": True,
+}
 
 
 def _for_a_cpu(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -32,10 +39,8 @@ def _for_a_cpu(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         speculation.install()
     if given.get("enable_hierarchical_cache"):
         cache_tiers.install()
-    defaults = {"moe_runner_backend": "triton", "max_total_tokens": _KV_TOKENS, "max_running_requests": 32}
-    defaults |= {"max_mamba_cache_size": 160, "disable_hybrid_swa_memory": True}
     # A state-space model's usual cache needs a GPU, and the other one does without overlap.
-    defaults |= {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+    defaults = _ON_EITHER | {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
     forced = {"device": "cpu", "attention_backend": any_model.attention_backend(config)}
     forced_off = dict.fromkeys(("disable_piecewise_cuda_graph", "disable_prefill_cuda_graph"), True)
     return defaults | given | forced | forced_off
@@ -57,7 +62,9 @@ def _adapt_engines(root: Path, device: str, home: Path) -> None:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
         config = PretrainedConfig.get_config_dict(given["model_path"])[0]
         files.register_model(config, given.get("model_impl"), root)
-        wanted = _for_a_cpu(config, given) if device == "cpu" else gpu_engine.arguments() | given
+        if device == "cuda" and (ranks := given.get("tp_size", 1) * given.get("pp_size", 1)) > torch.cuda.device_count():
+            gpu_engine.run_on([0] * ranks)
+        wanted = _for_a_cpu(config, given) if device == "cpu" else gpu_engine.arguments() | _ON_EITHER | given
         stock(self, **{k: v for k, v in wanted.items() if k in given or k in runtime.server_fields()})
 
     kind.__init__ = init

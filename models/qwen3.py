@@ -9,4 +9,5 @@ FAMILY = Family(
     layer_kinds=(DENSE,),
     whole_forward=True,
     head_norms=True,
+    loads_fp8_blocks=True,
 )

@@ -26,5 +26,6 @@ FAMILY = Qwen3Moe(
     whole_forward=True,
     dp_attention=True,
     head_norms=True,
+    loads_fp8_blocks=True,
     infers_head_size=True,
 )

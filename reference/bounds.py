@@ -40,6 +40,15 @@ def _longest_sum(matrix: Floats) -> int:
     return int(np.count_nonzero(matrix, axis=1).max())
 
 
+def _in_fp8(x: Bounded) -> Bounded:
+    """A product with FP8 weights scales its input so that the largest value is 448, and rounds it to 4 bits."""
+    size = np.abs(x.value) + x.error
+    largest = size.max(axis=-1, keepdims=True)
+    # The largest value loses only what float32 does on the way there and back. FP8's own gaps end at 2**-9.
+    is_kept = (x.error == 0) & ((size == largest) | (size == 0))
+    return replace(x, error=x.error + np.where(is_kept, size * 2.0**-20, size / 16 + largest * 2.0**-10 / 448))
+
+
 class Bounds:
     def __init__(self, case: ServingCase) -> None:
         self.case = case
@@ -71,7 +80,8 @@ class Bounds:
 
     def _part(self, adapter: int, site: Site, part: Part, expert: int | None, x: Bounded) -> Bounded:
         weight = of_expert(base_weight(self.case, site, part), expert)
-        total = x.through(weight).rounded(self.bits, _OPERANDS + _RESULT, _longest_sum(weight))
+        base_input = _in_fp8(x) if self.case.model.packing == "fp8" and site.layer is not None else x
+        total = base_input.through(weight).rounded(self.bits, _OPERANDS + _RESULT, _longest_sum(weight))
         total = self._with_float16_allowance(site, total)
         if (offset := bias(self.case, site, part)) is not None:
             total = (total + Bounded.given(offset)).rounded(self.bits, _RESULT)

@@ -28,13 +28,13 @@ class Sequences:
             else case.server.dtype
         )
         self.negligible = _FEW_ROUNDINGS[dtype] * 2.0 ** -SIGNIFICAND_BITS[dtype]
-        self.logprobs = functools.cache(self._logprobs)
+        self.logprobs, self.bounds = functools.cache(self._logprobs), functools.cache(self._bounds)
 
     def _logprobs(self, adapter: int, ids: tuple[int, ...]) -> Floats:
         """Of each token but the first."""
         with torch.no_grad():
             return self._trainer.score(adapter, np.array(ids[:-1]), np.array(ids[1:])).numpy()
 
-    def bounds(self, adapter: int, ids: tuple[int, ...], wanted: slice) -> Floats:
+    def _bounds(self, adapter: int, ids: tuple[int, ...]) -> Floats:
         request = Request(None if adapter == BASE else adapter, len(ids) - 1)
-        return Prompt(self._trainer, request, np.array(ids[:-1]), np.array(ids[1:]), wanted).bounds[wanted]
+        return Prompt(self._trainer, request, np.array(ids[:-1]), np.array(ids[1:]), slice(None)).bounds

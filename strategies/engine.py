@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ..cases.events import attends_in_triton
 from ..cases.types import Adapter, Backend, Engine, EngineCase, Layout, Model, Server
 from ..models.family import DENSE, MOE
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, families_that
@@ -16,9 +17,13 @@ MOE_FAMILIES = [name for name in WHOLE_FAMILIES if FAMILIES[name].may_have_exper
 def small_model(family: str, moe: bool, layers: int = 1) -> Model:
     """Widths are the kernels' matter, which the other chapters search. It divides among two ranks."""
     model = Model(family, (MOE if moe else DENSE,) * layers, heads=2, kv_heads=2)
+    if space.current().has_a_gpu and not FAMILIES[family].latent_attention:
+        # The smallest that Triton's attention takes.
+        model = replace(model, hidden=128, head_size=64, inner=128, expert_inner=128)
     if moe:
         shared = model.expert_inner if FAMILIES[family].needs_shared_expert else 0
-        model = replace(model, experts=2, top_k=1, shared_inner=shared)
+        # In half precision, a router's choice is seldom beyond doubt.
+        model = replace(model, experts=2, top_k=2 if space.current().has_a_gpu else 1, shared_inner=shared)
     return model
 
 
@@ -65,6 +70,18 @@ def scheduling(draw: Draw, slots: int) -> Engine:
     )
 
 
+def _as_on_a_gpu(draw: Draw, case: EngineCase) -> EngineCase:
+    """In half precision, on a backend with kernels, and as a rule with graphs."""
+    settings = case.server
+    if settings.backend == "torch_native":
+        settings = replace(settings, backend=pick(draw, ("csgmv", "triton")))
+    if settings.backend != "triton_v2":
+        settings = replace(settings, dtype=pick(draw, ("bfloat16", "float16")))
+    if attends_in_triton(case):
+        settings = replace(settings, graph_batch=pick(draw, (4, 2, 0)), graph_tokens=pick(draw, (0, 16)))
+    return replace(case, server=settings)
+
+
 def server(
     draw: Draw,
     model: Model | None = None,
@@ -84,9 +101,10 @@ def server(
         eviction=pick(draw, ("lru", "fifo")),
     )
     placed = _placed(draw, drawn, slots, engine.host_slots)
-    return EngineCase(
+    case = EngineCase(
         model=model, server=settings, adapters=placed, tier="real", seed=space.seed(draw), engine=engine
     )
+    return _as_on_a_gpu(draw, case) if space.current().has_a_gpu else case
 
 
 def any_backend(draw: Draw) -> EngineCase:
@@ -124,4 +142,5 @@ def two_ranks(draw: Draw) -> EngineCase:
     case = _fewer(server(draw, small_model(pick(draw, MOE_FAMILIES), moe=True), "triton", serving.experts))
     if way == "ep":
         return replace(case, layout=Layout(2, 2))
-    return all_pinned(replace(case, layout=Layout(2, pick(draw, (1, 2)), 2)))
+    no_prefill_graph = replace(case.server, graph_tokens=0)
+    return all_pinned(replace(case, layout=Layout(2, pick(draw, (1, 2)), 2), server=no_prefill_graph))

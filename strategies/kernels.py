@@ -89,6 +89,9 @@ def production_cases(draw: Draw, name: str, virtual: bool) -> ServingCase:
     targets = tuple(part.target for site in sites(model) if site.experts for part in site.parts)
     adapter = Adapter(4, 8.0, targets, expert_format="packed", shared_outer=one_in(draw, 2))
     server = replace(serving.server_for(draw, ("triton",)), max_rank=16, slots=5, virtual_experts=virtual)
+    if server.dtype == "float32":
+        # Nobody serves it, and with virtual experts it would stop before any value is compared.
+        server = replace(server, dtype="bfloat16")
     # The reference's time and memory grow with tokens times width.
     quarter = min(512, (1 << 20) // shape.hidden)
     batch = Batch((Request(0, 2 * quarter), Request(None, quarter), Request(0, quarter + 1)))

@@ -38,6 +38,8 @@ class Space:
     tiles_of: tuple[str, ...] = ("cpu", "cpu", "NVIDIA H200", "NVIDIA B200")
     live_tp: tuple[int, ...] = (2, 2, 2, 4, 4, 8)
     models: dict[str, Model] = field(default_factory=shapes.load)
+    # Cases may then need real graph runners, half-precision attention or Marlin's kernels.
+    has_a_gpu: bool = False
 
 
 # On a GPU each new width, rank or dtype costs a compilation of seconds.
@@ -56,7 +58,7 @@ FEW_SPECIALISATIONS = Space(
     top_ks=(2,),
     chunks=(16,),
     tiles_of=("cpu",),
-    live_tp=(2,),
+    live_tp=(2, 2, 4, 8),
 )
 _current = [Space()]
 

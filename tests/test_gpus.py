@@ -36,7 +36,7 @@ def test_no_gpu_of_a_multi_gpu_world_is_used_by_another_and_nobody_deadlocks(tmp
     holders, books, clashes = collections.defaultdict(list), threading.Lock(), []
 
     def work(worker):
-        pool = gpus.GpuPool(tmp_path, worker, 6)
+        pool = gpus.GpuPool(tmp_path, worker, "abcdef")
         for turn in range(60):
             with pool.lease((1, 2, 4, 8)[(turn + worker) % 4]) as placed:
                 with books:
@@ -52,6 +52,22 @@ def test_no_gpu_of_a_multi_gpu_world_is_used_by_another_and_nobody_deadlocks(tmp
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(work, range(6), timeout=120)) == list(range(6))
     assert clashes == []
+
+
+def test_workers_that_number_the_gpus_differently_still_exclude_each_other(tmp_path):
+    first, second = gpus.GpuPool(tmp_path, 0, ["x", "y"]), gpus.GpuPool(tmp_path, 2, ["v", "w", "x"])
+    order = []
+
+    def take_one():
+        with second.lease(1) as placed:
+            order.append(placed)
+
+    with first.lease(2):
+        (other := threading.Thread(target=take_one)).start()
+        other.join(0.2)
+        order.append("released")
+    other.join()
+    assert order == ["released", (2,)]
 
 
 def test_cuda_without_a_gpu_is_an_error_and_no_fall_back(command):

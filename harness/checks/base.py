@@ -23,6 +23,10 @@ class Check(CheckKind[C]):
         """A case that must pass before this one's failure says anything about LoRA."""
         return None
 
+    def yardstick(self, case: C) -> C | None:
+        """A case without LoRA that says what share of the worst-case bound real rounding takes."""
+        return None
+
 
 class ServingCheck(Check[ServingCase]):
     """Whatever else it looks at, the manager's books must be right, and inputs must stay as they were."""

@@ -42,6 +42,9 @@ class Histories(Check[EngineCase]):
     def without_lora(self, case: EngineCase) -> EngineCase | None:
         return None if case.engine.without_lora else events.without_lora(case)
 
+    def yardstick(self, case: EngineCase) -> EngineCase | None:
+        return None if case.engine.without_lora or case.server.dtype == "float32" else events.base_alone(case)
+
     def judge(self, case: EngineCase, seen: Observation, outcome: Outcome) -> None:
         if not seen.calls:
             return
@@ -49,7 +52,7 @@ class Histories(Check[EngineCase]):
         from .shared.replies import Replies
 
         ledger = Ledger(case, seen.calls)
-        replies = Replies(ledger, outcome)
+        replies = Replies(ledger, outcome, seen.base_share_of_bound)
         for step, call in seen.calls.items():
             if call.ended is not None:
                 outcome.failures += ledger.failures(step)

@@ -31,6 +31,8 @@ _SHORTEST_MESSAGE = 20
 _OBSTACLES = {
     "graph": "the fault needs CUDA graphs, so export it with --device cuda",
     "automatic-moe-runner": "the fault needs a card for which SGLang picks that runner",
+    "far-token": "the fault needs a batch of tens of thousands of tokens",
+    "packed-weights": "the fault may need quantized base weights, and the script's are plain",
     "far-slot": "the fault needs a pool past element 2^31, whose earlier slots are all taken",
     "tokenizer-workers": "the fault needs the HTTP server, with several tokenizer workers",
     "image": "the fault may need an image, and the script sends none",
@@ -168,7 +170,7 @@ def _variants(subject: Subject) -> Iterator[_Variant]:
     if isinstance(subject.case, ArchitectureCase) and not holds("dtype=float32", subject.case):
         # In half precision, a router with many experts may pick other ones than transformers' does.
         yield _Variant(subject.case, "float32")
-    if subject.failure and subject.failure.is_stop:
+    if subject.failure and subject.failure.kind not in ("wrong-value", "dropped-weights"):
         yield _Variant(subject.case, compares_values=False)
 
 

@@ -36,6 +36,7 @@ _PROPERTY_FIELDS = (
     "verdict",
     "cases",
     "kernel_cases",
+    "graph_replays",
     "effective",
     "outcomes",
     "counts",

@@ -1,6 +1,6 @@
 """How much each profile searches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...strategies.space import FEW_SPECIALISATIONS, Space
 from .property import Effort
@@ -30,4 +30,4 @@ PROFILES = {
 
 def space_for(profile: str, device: str) -> Space:
     short = profile == "gpu" or (profile == "smoke" and device == "cuda")
-    return FEW_SPECIALISATIONS if short else Space()
+    return replace(FEW_SPECIALISATIONS if short else Space(), has_a_gpu=device == "cuda")

@@ -80,6 +80,7 @@ class Search:
         result = self.result
         result.cases += 1
         result.kernel_cases += bool(outcome.launches)
+        result.graph_replays += outcome.graph_replays
         result.effective += outcome.effective or outcome.verdict == "finding"
         result.outcomes[outcome.verdict] = result.outcomes.get(outcome.verdict, 0) + 1
         result.stand_ins |= outcome.stand_ins

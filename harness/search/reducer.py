@@ -115,7 +115,7 @@ class Reducer:
             if still_fails(smaller.reduce(finding.case, on_paper, _PAPER_REDUCTIONS)):
                 return
         budget = self._reductions
-        if finding.takes_a_wait or "far-slot" in facts(finding.case):
+        if finding.takes_a_wait or {"far-slot", "far-token", "far-expert"} & facts(finding.case):
             budget = min(budget, _SLOW_REDUCTIONS)
         elif finding.is_allowed:
             budget = min(budget, _EXCUSED_REDUCTIONS)

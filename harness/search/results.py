@@ -84,6 +84,8 @@ class PropertyResult(Struct):
     stand_ins: set[str] = field(default_factory=set)
     # A short hash of each distinct kernel specialisation that was compiled.
     compiled: set[str] = field(default_factory=set)
+    # How often SGLang's own graph runners replayed a CUDA graph.
+    graph_replays: int = 0
     drift: Drift | None = None
     environment: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0

@@ -136,8 +136,8 @@ class ForkServer:
             elif isinstance(job, Compile):
                 connection.send(compiler.compile_one(job.specialisation, job.architecture))
             else:
-                place = runner.Place(self.root, self.device, self.home, job.rank, job.rendezvous, job.gpus)
-                connection.send(runner.observe(job.case, place))
+                world = job.rank, job.rendezvous, job.gpus, job.collectives
+                connection.send(runner.observe(job.case, runner.Place(self.root, self.device, self.home, *world)))
 
     def _fork(self, listener: socket.socket) -> None:
         accepted, _ = listener.accept()

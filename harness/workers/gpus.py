@@ -1,28 +1,43 @@
-"""Shares out a machine's GPUs among pytest workers."""
+"""Shares out a machine's GPUs among pytest workers, those of other runs included."""
 
 import contextlib
 import fcntl
+import functools
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import CannotTest
 
 
-def visible_count() -> int:
-    """Asks a child process, since the answer depends on CUDA_VISIBLE_DEVICES as only CUDA reads it."""
-    script = (
-        "import ctypes; cuda = ctypes.CDLL('libcuda.so.1'); count = ctypes.c_int()\n"
-        "print(0 if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) else count.value)"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    if result.returncode or not int(result.stdout):
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+_LIST_THEM = """
+import ctypes
+cuda, count, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+if not (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))):
+    for device in range(count.value):
+        cuda.cuDeviceGetUuid_v2(uuid, device)
+        print(uuid.raw.hex())
+"""
+
+
+@functools.cache
+def visible() -> tuple[str, ...]:
+    """Their UUIDs. Asks a child process, since the answer depends on CUDA_VISIBLE_DEVICES as only CUDA reads it."""
+    result = subprocess.run([sys.executable, "-c", _LIST_THEM], capture_output=True, text=True, check=False)
+    if result.returncode or not result.stdout:
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hint = "" if chosen is None else f" (CUDA_VISIBLE_DEVICES is {chosen!r})"
         raise CannotTest(f"--device cuda needs an NVIDIA GPU, and none is visible{hint}")
-    return int(result.stdout)
+    return tuple(result.stdout.split())
+
+
+def locks_of_this_machine() -> Path:
+    """One for all of the user's runs, since remote workers share nothing else. TMPDIR may differ among them."""
+    folder = Path(f"/tmp/lora-conformance-gpus-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
 
 
 def placement(ranks: int, home: int, count: int) -> tuple[int, ...]:
@@ -36,8 +51,8 @@ def placement(ranks: int, home: int, count: int) -> tuple[int, ...]:
 
 
 class GpuPool:
-    def __init__(self, locks: Path, home: int, count: int) -> None:
-        self._locks, self._home, self._count = locks, home, count
+    def __init__(self, locks: Path, home: int, uuids: Sequence[str]) -> None:
+        self._locks, self._home, self._uuids = locks, home, uuids
 
     @contextlib.contextmanager
     def lease(self, ranks: int) -> Iterator[tuple[int, ...]]:
@@ -45,9 +60,9 @@ class GpuPool:
 
         Everyone locks in rising order, which rules out a deadlock. A lock dies with its process.
         """
-        gpus = placement(ranks, self._home, self._count)
+        gpus = placement(ranks, self._home, len(self._uuids))
         mode = fcntl.LOCK_EX if len(set(gpus)) > 1 else fcntl.LOCK_SH
         with contextlib.ExitStack() as stack:
-            for gpu in sorted(set(gpus)):
-                fcntl.flock(stack.enter_context((self._locks / f"gpu{gpu}.lock").open("a")), mode)
+            for uuid in sorted({self._uuids[gpu] for gpu in gpus}):
+                fcntl.flock(stack.enter_context((self._locks / uuid).open("a")), mode)
             yield gpus

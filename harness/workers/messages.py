@@ -29,6 +29,8 @@ class Hello:
     prelude: tuple[str, ...] = ()
     # The worker forks engines, and so must never start CUDA itself.
     forks_engines: bool = False
+    # Through what ranks on GPUs talk: "nccl" or "gloo".
+    collectives: str = "nccl"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class RunCase:
     rendezvous: str | None = None
     # The GPU of every rank.
     gpus: tuple[int, ...] = ()
+    collectives: str = "gloo"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from ...cases.limits import ranks_of
 from ...cases.observations import Observation, Stop
 from ...cases.types import Case, Layout, ServingCase
 from .gpus import GpuPool
@@ -19,7 +20,7 @@ _UNWATCHED = 1.0
 # Ranks that all sleep for this long are waiting for each other.
 _DEADLOCK = 10.0
 # Once a rank has failed, the others can only be waiting for it.
-_ABANDONED = 0.3
+_ABANDONED, _ABANDONED_ON_A_GPU = 0.3, 10.0
 # A worker notices by itself when Python code spins. These catch native code, and a GPU, which compiles for long.
 MOST_CPU_SECONDS = 900.0
 _MOST_GPU_SECONDS = 300.0
@@ -38,6 +39,7 @@ def live_layout(case: Case) -> Layout | None:
 class WorkerPool:
     def __init__(self, home: Path, hello: Hello, gpus: GpuPool | None = None) -> None:
         self._home, self._hello, self._gpus = home, hello, gpus
+        self._collectives = hello.collectives if gpus else "gloo"
         self._workers: list[Worker] = []
         self._world: object = None
         self._rendezvous: str | None = None
@@ -58,18 +60,18 @@ class WorkerPool:
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
-        self._workers, self._world, self._cases = [], None, 0
+        self._workers, self._world, self._rendezvous, self._cases = [], None, None, 0
 
     def _collect(self, workers: Sequence[Worker]) -> tuple[list[Observation], bool]:
         """Each rank's reply, and whether all ranks are fit to go on."""
         waiting: dict[Any, int] = {worker.connection: rank for rank, worker in enumerate(workers)}
         replies: dict[int, Observation] = {}
         intact, started = True, time.monotonic()
-        first_used, used, quiet_since = None, 0.0, started
+        first_used, used, quiet_since, last_reply = None, 0.0, started, started
         while waiting:
             for connection in wait(list(waiting), _POLL):
                 rank = waiting.pop(connection)
-                quiet_since = time.monotonic()
+                quiet_since = last_reply = time.monotonic()
                 try:
                     replies[rank] = workers[rank].connection.recv()
                 except (EOFError, OSError):
@@ -84,12 +86,12 @@ class WorkerPool:
             total = sum(seconds for seconds, _ in activity)
             first_used = total if first_used is None else first_used
             # gloo's own thread wakes now and then, so a sleeper uses a little CPU.
-            if total - used > 0.02 * len(workers) + 0.03 * (now - quiet_since) or any(
-                busy for _, busy in activity
-            ):
+            has_worked = total - used > 0.02 * len(workers) + 0.03 * (now - quiet_since)
+            if has_worked or any(busy for _, busy in activity):
                 used, quiet_since = total, now
             if self._gpus:
-                overdue = now - started > _MOST_GPU_SECONDS
+                # A rank that waits in NCCL spins, and so never looks idle.
+                overdue = now - started > _MOST_GPU_SECONDS or (failed and now - last_reply > _ABANDONED_ON_A_GPU)
             else:
                 overdue = now - quiet_since > _DEADLOCK or total - first_used > MOST_CPU_SECONDS * len(
                     workers
@@ -106,13 +108,16 @@ class WorkerPool:
         return [replies[rank] for rank in sorted(replies)], intact
 
     def _run(self, case: Case, layout: Layout | None, gpus: tuple[int, ...]) -> Observation:
-        workers = self.take(layout.tp if layout else 1)
         if (layout, gpus) != self._world:
+            if self._rendezvous and self._collectives == "nccl":
+                # All ranks would have to leave an NCCL world together, and some may be stuck in a collective.
+                self.close()
             self._world = (layout, gpus)
             self._rendezvous = f"file://{self._home}/{uuid.uuid4().hex}" if layout else None
+        workers = self.take(layout.tp if layout else 1)
         try:
             for rank, worker in enumerate(workers):
-                worker.connection.send(RunCase(case, rank, self._rendezvous, gpus))
+                worker.connection.send(RunCase(case, rank, self._rendezvous, gpus, self._collectives))
         except OSError:
             self.close()
             return Observation(stop=Stop("error", "a worker died between two cases"))
@@ -134,5 +139,5 @@ class WorkerPool:
         layout = live_layout(case)
         if self._gpus is None:
             return self._run(case, layout, ())
-        with self._gpus.lease(layout.tp if layout else 1) as gpus:
+        with self._gpus.lease(len(ranks_of(case)) if layout or case.kind.starts_engine else 1) as gpus:
             return self._run(case, layout, gpus)

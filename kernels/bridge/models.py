@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from numpy.typing import NDArray
 
+from ...cases import quantized
 from ...cases.model_files import checkpoint
 from ...cases.types import Dtype, Model, ServingCase
 from ...models.family import InSglang
@@ -24,12 +25,12 @@ from .features import Absent, find_module, need
 MODULES = {name: family.sglang.module for name, family in FAMILIES.items()}
 
 
-def torch_dtype(name: Dtype) -> torch.dtype:
+def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
-def as_tensor(values: NDArray[Any], dtype: Dtype, device: Any = "cpu") -> torch.Tensor:
+def as_tensor(values: NDArray[Any], dtype: str, device: Any = "cpu") -> torch.Tensor:
     return torch.from_numpy(values).to(device, torch_dtype(dtype), memory_format=torch.contiguous_format)
 
 
@@ -67,6 +68,11 @@ def _as_launched(family: InSglang) -> Iterator[None]:
         yield
 
 
+def _fp8_config() -> Any:
+    kind = need("Fp8Config", "sglang.srt.layers.quantization.fp8")
+    return kind(is_checkpoint_fp8_serialized=True, weight_block_size=[quantized.BLOCK] * 2)
+
+
 def construct(case: ServingCase, config: Any, device: str) -> Any:
     architecture = config.architectures[0]
     model_class = getattr(find_module(MODULES[case.model.family]), architecture, None)
@@ -77,7 +83,7 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
         need("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
     with _defaults(case.server.dtype, device), _as_launched(family_of(case.model).sglang):
         try:
-            return model_class(config=config, quant_config=None)
+            return model_class(config=config, quant_config=_fp8_config() if case.model.packing == "fp8" else None)
         except AssertionError as error:
             if case.layout.dp > 1 and "tensor parallel world size" in str(error).lower():
                 raise Absent(f"this release has no DP attention for {architecture}") from None
@@ -88,7 +94,8 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
 
 
 def checkpoint_tensors(case: ServingCase) -> list[tuple[str, torch.Tensor]]:
-    return [(name, as_tensor(values, case.server.dtype)) for name, values in checkpoint(case).items()]
+    saved = (one for name, weight in checkpoint(case).items() for one in quantized.saved(case, name, weight))
+    return [(name, as_tensor(values, dtype)) for name, values, dtype in saved]
 
 
 def load_weights(case: ServingCase, model: Any) -> None:

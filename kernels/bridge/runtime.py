@@ -12,6 +12,7 @@ import torch
 
 from ...cases.types import Layout, Server, ServingCase
 from ...models.registry import family_of
+from .. import gpu
 from ..stand_ins.peers import absent_peers, plain_collectives
 from ..stand_ins.usage import note
 from .features import Absent, SetUpError, call, find, need, need_module
@@ -31,6 +32,7 @@ class RankContext:
     rendezvous: str | None = None
     # The GPU of every live rank.
     gpus: tuple[int, ...] = ()
+    collectives: str = "gloo"
 
     @property
     def gpu(self) -> int:
@@ -71,7 +73,7 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
     if lacking := sorted(needed.keys() - fields):
         raise Absent(f"this release has no --{lacking[0].replace('_', '-')}", f"ServerArgs.{lacking[0]}")
     graph_config = find("default_cuda_graph_config", "sglang.srt.model_executor.cuda_graph_config")
-    moe_runner = "lora_triton" if server.backend == "triton_v2" else "triton"
+    moe_runner = "marlin" if case.model.packing == "marlin" else "triton"
     either_spelling = {
         "enable_lora": True,
         "max_loras_per_batch": server.all_slots,
@@ -80,7 +82,7 @@ def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
         "device_lora_eviction_policy": server.eviction,
         "max_lora_chunk_size": server.chunk,
         "enable_lora_overlap_loading": False,
-        "moe_runner_backend": "marlin" if case.model.packing == "marlin" else moe_runner,
+        "moe_runner_backend": f"lora_{moe_runner}" if server.backend == "triton_v2" else moe_runner,
         "disable_shared_experts_fusion": True,
         "attention_backend": "torch_native",
         "disable_custom_all_reduce": True,
@@ -134,15 +136,15 @@ def leave() -> None:
 def _join(context: RankContext) -> None:
     state = need_module("sglang.srt.distributed.parallel_state")
     layout = context.layout
-    # NCCL cannot put two ranks on one GPU.
-    backend = "nccl" if len(set(context.gpus)) > 1 else "gloo"
+    if len(set(context.gpus)) < len(context.gpus):
+        gpu.share_among_ranks()
     with absent_peers(context.rank, layout.tp, wanted=context.rendezvous is None), plain_collectives(state):
         state.init_distributed_environment(
             world_size=layout.tp,
             rank=context.rank,
             local_rank=context.gpu,
             distributed_init_method=context.rendezvous,
-            backend=backend,
+            backend=context.collectives if context.rendezvous else "gloo",
         )
         call(
             state.initialize_model_parallel,

@@ -29,6 +29,7 @@ from ..stand_ins import (
     native_ops,
     packages,
     scheduler,
+    tiles,
     vision,
 )
 from . import adapters, bytecode, requirements
@@ -147,7 +148,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     for family in families:
         if family.vision_tower:
             layer_level_only.append(vision.install(family.vision_tower))
-    collectives.install()
+    undo_collectives = collectives.install()
+    tiles.install(device)
     adapters.keep_load_errors()
     if device == "cpu":
         cpu.adapt_sglang()
@@ -156,6 +158,8 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         native_experts.install()
         hopper.install()
     else:
+        # An engine has SGLang's own NCCL wrapper.
+        layer_level_only.append(undo_collectives)
         gpu.adapt_sglang()
         native_ops.install()
     # This fills every `torch.empty` with NaN or the largest integer, so reading it cannot go unseen.

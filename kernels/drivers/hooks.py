@@ -19,7 +19,7 @@ from ...models.sites import Site
 from ..bridge import models, runtime
 from ..bridge.features import call, need
 from ..guard_bands import guard
-from ..stand_ins import cpu
+from ..stand_ins import tiles
 from ..stand_ins.usage import note
 from . import moe_hooks
 from .interface import Driver, HookCall, OnBatch
@@ -91,8 +91,7 @@ class HooksDriver(Driver):
         case, context = self.case, self.context
         note("bare-buffers")
         moe_hooks.builder()
-        if context.device == "cpu":
-            cpu.use_tiles_of(case.server.tiles_of)
+        tiles.use_those_of(case.server.tiles_of)
         if not runtime.is_in_force(_ANY_SERVER, context):
             runtime.enter(_ANY_SERVER, context, models.load_config(_ANY_SERVER.model, "float16"))
         self._weights = {}

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ...cases.observations import Observation
 from ...cases.types import ArchitectureCase, EngineCase, ServingCase
+from ..bridge.features import Absent
 from ..bridge.runtime import RankContext
 from ..place import Place
 from .engine import history, host
@@ -26,6 +27,8 @@ def drive_engine(case: EngineCase, place: Place, seen: Observation) -> None:
 
 
 def drive_launch(case: ArchitectureCase, place: Place, seen: Observation) -> None:
+    if place.device != "cpu":
+        raise Absent("an architecture's case runs on a CPU only", is_environment=True)
     play = start_up.play if case.kind.allocates_only else serving.play
     seen.absorb(host.observe(functools.partial(play, case), place))
 
@@ -37,7 +40,7 @@ def drive(case: ServingCase, place: Place, seen: Observation, observe: Callable[
     for rank in (place.rank,) if case.live else case.layout.ranks:
         if seen.stop:
             return
-        context = RankContext(layout, rank, place.device, place.rendezvous, place.gpus)
+        context = RankContext(layout, rank, place.device, place.rendezvous, place.gpus, place.collectives)
         with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
             driver = chosen(case, context, Path(folder), seen)
             try:

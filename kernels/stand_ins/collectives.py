@@ -1,6 +1,8 @@
 """The collectives over uneven shares, which SGLang has for its own NCCL wrapper alone."""
 
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -32,7 +34,11 @@ def _all_gatherv(group: Any, input_: Any, sizes: list[int] | None = None, output
     return gathered
 
 
-def install() -> None:
+def install() -> Callable[[], None]:
+    """Returns the way back."""
     from sglang.srt.distributed.parallel_state import GroupCoordinator
 
-    GroupCoordinator.reduce_scatterv, GroupCoordinator.all_gatherv = _reduce_scatterv, _all_gatherv
+    replacements = {"reduce_scatterv": _reduce_scatterv, "all_gatherv": _all_gatherv}
+    patch = mock.patch.multiple(GroupCoordinator, create=True, **replacements)  # type: ignore[call-overload]
+    patch.start()
+    return lambda: patch.stop()

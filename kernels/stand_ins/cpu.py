@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import mmap
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from ..bridge.features import find_module, modules_named, replace_everywhere
+from ..bridge.features import find_module, replace_everywhere
 from .usage import note
 
-device_name = "cpu"
 _LARGE = 1 << 18
 _MAP_NORESERVE = 0x4000
 
@@ -73,35 +71,16 @@ def prepare_torch() -> None:
 def _answer(value: Any) -> Any:
     def query(*_: Any, **__: Any) -> Any:
         note("device-queries")
-        return device_name if value is None else value
+        return value
 
     return query
-
-
-@functools.lru_cache(maxsize=1)
-def _tile_caches(_modules_imported: int) -> list[Any]:
-    return [
-        value
-        for module in (*modules_named("fused_moe_triton_config"), *modules_named("lora_tuning_config"))
-        for value in vars(module).values()
-        if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "cache_clear")
-    ]
-
-
-def use_tiles_of(name: str) -> None:
-    """SGLang picks tuned tile sizes by the device's name, and remembers what it picked."""
-    global device_name
-    if name != device_name:
-        device_name = name
-        for remembering in _tile_caches(len(sys.modules)):
-            remembering.cache_clear()
 
 
 def adapt_sglang() -> None:
     """Call after SGLang is imported."""
     from sglang.srt import utils
 
-    answers = {"get_device_name": None, "get_device": "cpu", "get_available_gpu_memory": 0.0}
+    answers = {"get_device": "cpu", "get_available_gpu_memory": 0.0}
     replacements = {getattr(utils, name): _answer(value) for name, value in answers.items()}
     rotary = find_module("sglang.srt.layers.rotary_embedding.factory", "sglang.srt.layers.rotary_embedding")
 

@@ -135,7 +135,6 @@ def _do_ahead() -> None:
 
 
 def _on_a_cpu() -> None:
-    _adapt_attention()
     _leave_threads_unbound()
     _delay_copies()
     replacements = {
@@ -159,5 +158,9 @@ def install(device: str = "cpu") -> None:
     _keep_shared_memory_private()
     if path_for := find("shm_path_for", "sglang.srt.managers.load_snapshot"):
         replace_everywhere({path_for: _in_the_engines_folder})
+    _adapt_attention()
     if device == "cpu":
         _on_a_cpu()
+    else:
+        # Its algorithms for indexing wait for the GPU, which a graph cannot.
+        torch.use_deterministic_algorithms(False)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -23,15 +24,27 @@ def supply_missing_names() -> None:
 
 
 def arguments() -> dict[str, Any]:
-    """Backends that need nothing but Triton and torch, and room for other engines on the same GPU."""
+    """Backends that need nothing but Triton and torch."""
     return {
         "attention_backend": "triton",
         "sampling_backend": "pytorch",
         "moe_runner_backend": "triton",
         "disable_custom_all_reduce": True,
-        "max_total_tokens": 8192,
-        "max_running_requests": 8,
     }
+
+
+def run_on(gpus: Sequence[int]) -> None:
+    """Before an engine starts. Each rank then sees its own GPU alone, which several may share."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[index] if visible else str(index) for index in gpus]
+    os.environ.update(CUDA_VISIBLE_DEVICES=",".join(names), SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS="1")
+    # Other engines take and free memory on the same GPU, between one rank's look and the next's.
+    os.environ["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
+
+
+def allow_compilation() -> None:
+    os.environ.pop("TORCHDYNAMO_DISABLE", None)
+    importlib.import_module("torch._dynamo").config.disable = False
 
 
 def start_cuda_in_schedulers_only() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -9,11 +10,11 @@ from unittest import mock
 import torch
 
 from ..bridge.features import find, replace_everywhere
-from . import cpu
+from . import cpu, tiles
 
 
 def _capability(*_: Any) -> tuple[int, int]:
-    return (10, 0) if "B200" in cpu.device_name else (9, 0)
+    return (10, 0) if re.search("B[23]00", tiles.card) else (9, 0)
 
 
 def install() -> None:
@@ -35,7 +36,7 @@ def install() -> None:
             weight.__class__, torch.cuda.get_device_capability = kind, stock
 
     def initialize_for_tiles(runner: Any, *args: Any, **kwargs: Any) -> None:
-        if cpu.device_name != "cpu":
+        if tiles.card != tiles.OWN:
             kwargs["architecture"] = architecture_of(_capability()[0])
         initialize(runner, *args, **kwargs)
 

@@ -1,6 +1,6 @@
 """Gives a model's experts 4-bit weights, through SGLang's own compressed-tensors schemes.
 
-Stood in for are the parsed quantization config, and Marlin's CUDA repacking, of which only shapes matter.
+Stood in for are the parsed quantization config, and on a CPU Marlin's repacking, by its shapes alone.
 """
 
 import contextlib
@@ -11,13 +11,14 @@ from unittest import mock
 
 import torch
 
+from ...cases.quantized import GROUP
 from ..bridge.features import Absent, call, find, need, need_module
 from .stubs import Stub
 from .usage import note
 
 _HOME = "sglang.srt.layers.quantization.compressed_tensors"
 _SCHEMES = {"marlin": "CompressedTensorsWNA16MoE", "wna16": "CompressedTensorsWNA16TritonMoE"}
-_BITS, _GROUP = 4, 32
+_BITS = 4
 
 
 def _repacked(packed: torch.Tensor, _order: Any, inputs: int, outputs: int, bits: int) -> torch.Tensor:
@@ -30,18 +31,19 @@ def _config(**attributes: Any) -> Stub:
 
 def _scheme(packing: str) -> Any:
     module = need_module(f"{_HOME}.schemes.compressed_tensors_wNa16_moe")
-    module.gptq_marlin_moe_repack = _repacked
-    module.marlin_make_workspace = lambda device, *_: torch.zeros(1, dtype=torch.int32, device=device)
+    if not torch.cuda.is_available():
+        module.gptq_marlin_moe_repack = _repacked
+        module.marlin_make_workspace = lambda device, *_: torch.zeros(1, dtype=torch.int32, device=device)
     module.CompressionFormat = SimpleNamespace(pack_quantized=SimpleNamespace(value="pack-quantized"))
     # Its class is in a package that may be missing.
-    weights = Stub((), num_bits=_BITS, strategy="group", group_size=_GROUP, symmetric=True, actorder=None)
+    weights = Stub((), num_bits=_BITS, strategy="group", group_size=GROUP, symmetric=True, actorder=None)
     config = _config(quant_format="pack-quantized", target_scheme_map={"Linear": {"weights": weights}})
     return call(getattr(module, _SCHEMES[packing]), config, weight_quant=weights)
 
 
 @contextlib.contextmanager
 def packed_experts(packing: str) -> Iterator[None]:
-    if packing == "none":
+    if packing not in _SCHEMES:
         yield
         return
     note("packed-weights")

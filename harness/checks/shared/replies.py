@@ -17,13 +17,16 @@ from .tensors import picture
 
 # An adapter's effect counts if it is this many times what is let pass unseen.
 _CLEAR_EFFECT = 16
+# The largest of the base model's 50 errors is a little over two standard deviations. Four times that is nine.
+_MARGIN_OVER_THE_BASE = 4
 
 
 class _Served:
     """One reply, as the tokens and the logprobs of a sequence."""
 
-    def __init__(self, sequences: Sequences, prompt_ids: list[int], reply: Reply) -> None:
-        self._sequences = sequences
+    def __init__(self, sequences: Sequences, prompt_ids: list[int], reply: Reply, share: float) -> None:
+        """`share` is how much of the worst-case bound is allowed."""
+        self._sequences, self._share = sequences, share
         self.ids = (*prompt_ids, *reply.output_ids)
         self.got = np.array([*reply.prompt_logprobs, *reply.output_logprobs], dtype=np.float64)
         self.scored = slice(len(self.ids) - 1 - len(self.got), None)
@@ -38,18 +41,24 @@ class _Served:
         negligible = np.full(len(self.got), self._sequences.negligible)
         if self.distance(adapter) <= self._sequences.negligible:
             return negligible
-        bounds: Floats = np.maximum(negligible, self._sequences.bounds(adapter, self.ids, self.scored))
+        bounds: Floats = np.maximum(negligible, self._share * self.worst_case(adapter))
         return bounds
+
+    def worst_case(self, adapter: int) -> Floats:
+        return self._sequences.bounds(adapter, self.ids)[self.scored]
 
     def is_that_of(self, adapter: int) -> bool:
         return self.distance(adapter) <= self._sequences.negligible
 
-    def shows_an_effect(self) -> bool:
-        return self.distance(BASE) > _CLEAR_EFFECT * self._sequences.negligible
+    def shows_an_effect(self, bounds: Floats) -> bool:
+        clear = np.maximum(2 * bounds, _CLEAR_EFFECT * self._sequences.negligible)
+        return bool((np.abs(self.got - self.expected(BASE)) > clear).any())
 
 
 class Replies:
-    def __init__(self, ledger: Ledger, outcome: Outcome) -> None:
+    def __init__(self, ledger: Ledger, outcome: Outcome, base_share: float) -> None:
+        """In half precision the worst case is as large as an adapter's effect. `base_share` narrows it."""
+        self._share = min(1.0, _MARGIN_OVER_THE_BASE * base_share) or 1.0
         self._ledger, self._case, self._outcome = ledger, ledger.case, outcome
         self._sequences = functools.cache(functools.partial(Sequences, ledger.case))
 
@@ -64,7 +73,10 @@ class Replies:
         wrong = ~(difference <= bounds)
         if not wrong.any():
             is_base = adapter == BASE
-            outcome.effective = outcome.effective or (not is_base and served.shows_an_effect())
+            outcome.effective = outcome.effective or (not is_base and served.shows_an_effect(bounds))
+            if self._case.server.dtype != "float32":
+                share = float((difference / served.worst_case(adapter)).max())
+                outcome.share_of_bound = max(outcome.share_of_bound, share)
             if len(bounded := difference[np.isfinite(bounds)]):
                 drift = Drift(float(bounded.max()), float(bounded.mean()), len(bounded))
                 outcome.drift = drift + (outcome.drift or Drift())
@@ -104,5 +116,5 @@ class Replies:
                     Failure("wrong-state", Locus(aspect="generate succeeds"), message, step=step)
                 )
             elif updates is not None:
-                served = _Served(self._sequences(updates), events.token_ids(self._case, prompt), reply)
+                served = _Served(self._sequences(updates), events.token_ids(self._case, prompt), reply, self._share)
                 self._compare(step, position, served, allowed)

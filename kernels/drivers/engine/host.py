@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ....cases.observations import Locus, Observation, Stop
-from ...bridge.features import Absent
 from ...interpreter import launches
 from ...place import Place
-from ...stand_ins import engine, usage
+from ...stand_ins import engine, gpu_engine, usage
 from . import processes
 
 # Starts an engine with its files in the folder, and notes what it does.
@@ -24,6 +23,8 @@ def _play(play: Play, place: Place, folder: Path) -> Observation:
     stops = processes.Stops(folder, place.root)
     try:
         tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
+        if place.gpus:
+            gpu_engine.run_on(place.gpus)
         launches.listeners[:] = [processes.count_launch]
         try:
             play(folder, stops, seen)
@@ -43,10 +44,8 @@ def _reap_all() -> None:
 
 
 def observe(play: Play, place: Place) -> Observation:
-    if place.device != "cpu":
-        raise Absent("the engine chapter runs on a CPU only", is_environment=True)
-    engine.install()
-    processes.supervise()
+    engine.install(place.device)
+    processes.supervise(watches_for_spinning=place.device == "cpu")
     with tempfile.TemporaryDirectory(dir=place.scratch, prefix="e") as name:
         result = Path(name, "observation")
         if not (host := os.fork()):

@@ -5,15 +5,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
+from ....cases import events
 from ....cases.adapter_files import adapter_name
 from ....cases.types import EngineCase, Flaw
 from ....models.registry import family_of, hf_config
 from ... import debugger
 from ...bridge import adapters, models, runtime
 from ...bridge.features import Absent, find_module, need
-from ...stand_ins import cache_tiers, speculation
+from ...stand_ins import cache_tiers, gpu_engine, speculation
 
 
 def adapter_folder(case: EngineCase, folder: Path, index: int, flaw: Flaw | None = None) -> str:
@@ -111,11 +113,39 @@ def _tier_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
     }
 
 
+def _graph_arguments(case: EngineCase) -> dict[str, Any]:
+    decode, prefill, fields = case.server.graph_batch, case.server.graph_tokens, runtime.server_fields()
+    arguments: dict[str, Any] = {
+        _spelling("cuda_graph_max_bs_decode", "cuda_graph_max_bs"): decode,
+        _spelling("disable_decode_cuda_graph", "disable_cuda_graph"): not decode,
+        _spelling("cuda_graph_max_bs_prefill", "piecewise_cuda_graph_max_tokens"): prefill,
+        _spelling("disable_prefill_cuda_graph", "disable_piecewise_cuda_graph"): not prefill,
+    }
+    if prefill and "cuda_graph_backend_prefill" not in fields:
+        # Such a release has only torch.compile's pieces for a prefill, and under LoRA only if told to.
+        arguments["enforce_piecewise_cuda_graph"] = True
+        gpu_engine.allow_compilation()
+    return arguments
+
+
+def _device_arguments(case: EngineCase) -> dict[str, Any]:
+    if torch.cuda.is_available():
+        if case.engine.drafts or case.engine.prefix_cache in ("host", "file"):
+            raise Absent("speculation and the cache's tiers run on a CPU only", is_environment=True)
+        attention = {} if events.attends_in_triton(case) else {"attention_backend": "torch_native"}
+        return gpu_engine.arguments() | attention | _graph_arguments(case)
+    if case.server.graph_batch or case.server.graph_tokens:
+        raise Absent("an engine's graphs need --device cuda", is_environment=True)
+    # A release that has piecewise graphs captures them on a CPU too, and cannot.
+    has_them = "disable_piecewise_cuda_graph" in runtime.server_fields()
+    return {"device": "cpu", "attention_backend": "torch_native", "disable_piecewise_cuda_graph": has_them}
+
+
 def server_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
     runtime.set_environment(case.server)
     # The default store listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
-    asked = _layout_arguments(case) | _scheduler_arguments(case)
+    asked = _device_arguments(case) | _layout_arguments(case) | _scheduler_arguments(case)
     if case.engine.prefix_cache in ("host", "file"):
         asked |= _tier_arguments(case, folder)
     if case.engine.drafts:
@@ -126,13 +156,9 @@ def server_arguments(case: EngineCase, folder: Path) -> dict[str, Any]:
     asked = {name: value for name, value in asked.items() if value}
     if lacking := sorted(asked.keys() - runtime.server_fields()):
         raise Absent(f"this release has no --{lacking[0].replace('_', '-')}", f"ServerArgs.{lacking[0]}")
-    # A release that has these captures graphs on a CPU too, and cannot.
-    asked |= dict.fromkeys({"disable_piecewise_cuda_graph"} & runtime.server_fields(), True)
     return asked | {
         "model_path": _model_folder(case, folder),
-        "device": "cpu",
         "dtype": case.server.dtype,
-        "attention_backend": "torch_native",
         "disable_shared_experts_fusion": True,
         "skip_tokenizer_init": True,
         "random_seed": 0,

@@ -1,5 +1,6 @@
 """How an engine's processes start and end, and how the reason for an end gets out."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -15,6 +16,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from ....cases.observations import Locus, Stop
 from ... import watchdog
 from ...bridge import failures
@@ -24,7 +27,7 @@ from ...interpreter import launches
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
 # What this process has got done. If none of it changes for long, its code spins.
-work = {"forward passes": 0, "launches": 0, "iterations": 0}
+work = {"forward passes": 0, "launches": 0, "iterations": 0, "graph replays": 0}
 
 
 class Stopped(BaseException):
@@ -88,15 +91,14 @@ class Stops:
         return replace(stop or self._stop_for(error), step=self.step)
 
 
-def _count_forward_passes() -> None:
-    runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
-    stock = runner.forward
+def _count(what: str, owner: Any, method: str) -> None:
+    stock = getattr(owner, method)
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        work["forward passes"] += 1
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        work[what] += 1
         return stock(*args, **kwargs)
 
-    runner.forward = forward
+    setattr(owner, method, counted)
 
 
 def count_launch(*_: Any) -> None:
@@ -124,11 +126,11 @@ def _kill(pid: int, number: int) -> None:
     posix.kill(pid, number)
 
 
-def _supervised(stock: Any) -> Any:
+def _supervised(stock: Any, watches_for_spinning: bool) -> Any:
     def run(process: BaseProcess) -> None:
         die_with_parent()
         try:
-            with watchdog.watching(_progress):
+            with watchdog.watching(_progress) if watches_for_spinning else contextlib.nullcontext():
                 stock(process)
         except (Exception, watchdog.Spinning):
             _give_up()
@@ -143,16 +145,17 @@ def fork_for_spawn() -> None:
 
 
 @functools.cache
-def supervise() -> None:
-    """For good, in the worker that engines are forked from."""
+def supervise(watches_for_spinning: bool) -> None:
+    """For good, in the worker that engines are forked from. On a GPU, a compiler would look like spinning."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     fork_for_spawn()
-    BaseProcess.run = _supervised(BaseProcess.run)  # type: ignore[method-assign]
+    BaseProcess.run = _supervised(BaseProcess.run, watches_for_spinning)  # type: ignore[method-assign]
     os.kill = _kill
     replace_everywhere({need("kill_process_tree", *_UTILS): _give_up})
     if watcher := find("SubprocessWatchdog", "sglang.srt.utils.watchdog"):
         # Its thread would notice a death at a time of its own.
         watcher.start = lambda _: None
-    _count_forward_passes()
+    _count("forward passes", need("ModelRunner", "sglang.srt.model_executor.model_runner"), "forward")
+    _count("graph replays", torch.cuda.CUDAGraph, "replay")
     # The collector would touch every object, and so copy its page into each process.
     gc.freeze()

@@ -8,6 +8,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
+import torch
 import zmq
 
 from ...bridge.features import need
@@ -28,6 +29,7 @@ class Held:
     sent: dict[str, int]
     forward_passes: int
     launches: int
+    graph_replays: int
     stand_ins: frozenset[str]
 
 
@@ -75,7 +77,10 @@ class _Gate:
     def _hold(self) -> None:
         assert self._connection
         cache_tiers.run_storage_threads()
-        counts = work["forward passes"], work["launches"]
+        if torch.cuda.is_initialized():
+            # A copy runs beside its iteration, and has ended by the next.
+            torch.cuda.synchronize()
+        counts = work["forward passes"], work["launches"], work["graph replays"]
         self._connection.send(
             Held(address_of(self._socket), self.is_scheduler, dict(sent), *counts, frozenset(usage.used))
         )

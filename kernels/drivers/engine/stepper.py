@@ -53,6 +53,7 @@ class Stepper:
                 self._due.update(held.sent)
                 self._seen.stand_ins |= held.stand_ins
         self._seen.launches = sum(held.launches for held in self._held.values())
+        self._seen.graph_replays = sum(held.graph_replays for held in self._held.values())
 
     def take_over(self, dp_ranks: int) -> None:
         """Each DP rank has a scheduler that reads a socket. So has the detokenizer, and several a controller."""

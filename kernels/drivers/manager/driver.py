@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from ....cases import activations
 from ....cases.adapter_files import stray_value
@@ -102,7 +103,11 @@ class ManagerDriver(Driver):
                     self.context.device
                 )
             ids = torch.from_numpy(activations.token_ids(self.case, step)[rows])
-            self._forward_batch = server.begin(batch, ids, scored)
+            if before := self.case.server.tokens_before:
+                longer = replace(batch, requests=(Request(None, before), *batch.requests))
+                self._forward_batch = server.begin(longer, torch.cat([ids.new_zeros(before), ids]))
+            else:
+                self._forward_batch = server.begin(batch, ids, scored)
         idle = not (filled or batch).on_rank(self.context.dp_rank)
         self._note_state(
             step, stale_routing=idle and routing_before is not None and backend.batch_info is routing_before

@@ -41,6 +41,10 @@ class Probe:
     def _tensor(self, values: Floats) -> torch.Tensor:
         return models.as_tensor(values, self.case.server.dtype, self.server.context.device)
 
+    def _behind_others(self, rows: torch.Tensor) -> torch.Tensor:
+        before = self.case.server.tokens_before
+        return torch.cat([rows[:1].expand(before, *rows.shape[1:]), rows]) if before else rows
+
     def _group(self, site: Site) -> Any:
         return runtime.group("attn_tp" if site.group == "attention" else "tp")
 
@@ -57,15 +61,16 @@ class Probe:
 
     def _routes(self, site: Site, rows: Rows, hidden: torch.Tensor) -> Any:
         routing = activations.routing(self.case, self.step, site.layer)
-        logits = torch.from_numpy(rows.spread(routing.logits, np.arange(site.experts))).to(
-            hidden.device, torch.float32
-        )
+
+        def placed(values: Any, padding: Any, dtype: torch.dtype) -> torch.Tensor:
+            return self._behind_others(torch.from_numpy(rows.spread(values, padding)).to(hidden.device, dtype))
+
+        logits = placed(routing.logits, np.arange(site.experts), torch.float32)
         if self.case.tier == "real":
             return self.server.modules.router_at(site)(hidden, logits)
-        weights = torch.from_numpy(rows.spread(routing.weights)).to(hidden.device, torch.float32)
-        experts = torch.from_numpy(rows.spread(routing.experts, np.arange(self.case.model.top_k)))
+        experts = placed(routing.experts, np.arange(self.case.model.top_k), torch.int32)
         output = need("StandardTopKOutput", "sglang.srt.layers.moe.topk")
-        return output(weights, experts.to(hidden.device, torch.int32), logits)
+        return output(placed(routing.weights, 1, torch.float32), experts, logits)
 
     def _may_work_in_place(self, site: Site) -> bool:
         """The experts may, unless a graph's second stream reads the same input for the shared expert."""
@@ -76,7 +81,7 @@ class Probe:
     def feed(self, site: Site, rows: Rows, forward: Callable[..., Any]) -> Any:
         """Runs `forward` on the site's input. An expert site stands for the whole MoE layer."""
         spot = Spot(self.server.context.rank, self.step, site.layer, "experts" if site.experts else site.name)
-        hidden = self._input(site, rows)
+        hidden = self._behind_others(self._input(site, rows))
         original = hidden.clone()
         with _noting_reductions() as reductions:
             result = forward(hidden, self._routes(site, rows, hidden)) if site.experts else forward(hidden)
@@ -86,8 +91,6 @@ class Probe:
         if (site.experts or site.split == "inputs") and not reductions:
             # The layer has left the sum over ranks to its caller.
             output = self._group(site).all_reduce(output.clone())
-        if output.shape[0] != rows.count:
-            self.seen.tensors[spot] = as_array(output)
-        else:
-            self.seen.tensors[spot] = as_array(output[rows.placed])
+        output = output[self.case.server.tokens_before :]
+        self.seen.tensors[spot] = as_array(output[rows.placed] if len(output) == rows.count else output)
         return result

@@ -14,9 +14,18 @@ from ....models.registry import family_of
 from ...bridge import adapters, models, runtime
 from ...bridge.features import Absent, SetUpError, call, need
 from ...bridge.runtime import RankContext
-from ...stand_ins import attention, cpu, packing, scheduler
+from ...stand_ins import attention, cpu, packing, scheduler, tiles
 from . import batches, pool, updates
 from .modules import Modules
+
+
+def _require_its_device(case: ServingCase, device: str) -> None:
+    if device == "cuda" and case.server.slots_before:
+        raise Absent("a pool this large is mapped lazily, which takes a CPU", is_environment=True)
+    if device == "cpu" and case.server.tokens_before:
+        raise Absent("a batch this long needs --device cuda", is_environment=True)
+    if device == "cpu" and case.live and case.model.packing == "marlin":
+        raise Absent("Marlin's kernels need --device cuda", is_environment=True)
 
 
 class Server:
@@ -26,10 +35,8 @@ class Server:
             "LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"
         ):
             raise Absent(f"this release has no {case.server.backend} backend", "LORA_SUPPORTED_BACKENDS")
-        if context.device == "cpu":
-            cpu.use_tiles_of(case.server.tiles_of)
-        elif case.server.slots_before:
-            raise Absent("a pool this large is mapped lazily, which takes a CPU")
+        _require_its_device(case, context.device)
+        tiles.use_those_of(case.server.tiles_of)
         self.config = models.load_config(case.model, case.server.dtype)
         self.arguments = runtime.enter(case, context, self.config)
         untouched = case.kind.allocates_only
@@ -38,7 +45,7 @@ class Server:
         if case.live:
             outdated = any(isinstance(step, Update) for step in case.steps)
             models.load_weights(replace(case, seed=case.seed ^ 1) if outdated else case, self.model)
-        elif case.kind.packs_weights:
+        if case.model.packing != "none":
             updates.post_process(self.model, context.device)
         attention.choose_latent_form(
             self.model, family_of(case.model).sglang.module, case.server.absorb_prefill

@@ -1,0 +1,21 @@
+"""Over quantized base weights, a wrapped layer equals the dequantized one with the adapter merged in."""
+
+import pytest
+from hypothesis import given
+
+from lora_conformance.strategies.quantized import four_bit_cases, fp8_cases
+
+pytestmark = pytest.mark.not_in_smoke
+
+
+@pytest.mark.cases(20)
+@given(case=fp8_cases())
+def test_layers_over_fp8_weights_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(20)
+@given(case=four_bit_cases())
+def test_experts_over_four_bit_weights_match_the_reference(conforms, case):
+    """On the Triton runner, and on a GPU on Marlin's too."""
+    conforms(case)

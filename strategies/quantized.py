@@ -1,0 +1,64 @@
+"""Cases whose base weights are quantized."""
+
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from ..cases.quantized import BLOCK
+from ..cases.types import Backend, Layout, Model, ServingCase
+from ..models.family import DENSE, MOE
+from ..models.registry import FAMILIES, families_that
+from . import adapters, serving, space
+from .space import Draw, one_in, pick
+
+_WITH_EXPERTS = families_that(lambda family: family.whole_forward and family.may_have_experts)
+_BACKENDS: tuple[Backend, ...] = ("triton", "csgmv", "triton_v2")
+
+
+def _experts(draw: Draw, family: str, layout: Layout) -> Model:
+    inner, experts = BLOCK * layout.moe_tp * pick(draw, (1, 2)), pick(draw, (2, 4))
+    return Model(
+        family,
+        (MOE,),
+        BLOCK * pick(draw, (1, 2)),
+        heads=layout.tp,
+        kv_heads=layout.tp,
+        head_size=BLOCK,
+        experts=experts,
+        top_k=pick(draw, (2, 1)),
+        expert_inner=inner,
+        shared_inner=inner if FAMILIES[family].needs_shared_expert else 0,
+    )
+
+
+def _served(draw: Draw, model: Model, layout: Layout, backends: tuple[Backend, ...]) -> ServingCase:
+    server = serving.server_for(draw, backends)
+    server = replace(server, dtype="bfloat16") if server.dtype == "float32" else server
+    scope: adapters.Scope = serving.experts if model.experts else serving.dense
+    case = serving.with_adapters(draw, "layers", model, layout, server, scope, most_sites=2)
+    powers_of_two = tuple(replace(a, alpha=a.rank * pick(draw, (1.0, 2.0, 0.5))) for a in case.adapters)
+    case = replace(case, adapters=powers_of_two, tier="exact")
+    return serving.with_batches(draw, case, {"one batch"}, graphs=layout.tp == 1 and one_in(draw, 4))
+
+
+def _layout(draw: Draw, moe: bool) -> Layout:
+    return Layout(2, pick(draw, (1, 2)) if moe else 1) if one_in(draw, 4) else Layout()
+
+
+@st.composite
+def fp8_cases(draw: Draw) -> ServingCase:
+    family = pick(draw, families_that(lambda family: family.loads_fp8_blocks))
+    moe = FAMILIES[family].may_have_experts
+    layout = _layout(draw, moe)
+    dense = Model(family, (DENSE,), BLOCK * pick(draw, (1, 2)), layout.tp, layout.tp, BLOCK, inner=2 * BLOCK)
+    model = _experts(draw, family, layout) if moe else dense
+    return _served(draw, replace(model, packing="fp8"), layout, _BACKENDS)
+
+
+@st.composite
+def four_bit_cases(draw: Draw) -> ServingCase:
+    layout = _layout(draw, moe=True)
+    model = _experts(draw, pick(draw, _WITH_EXPERTS), layout)
+    if space.current().has_a_gpu and not one_in(draw, 3):
+        return _served(draw, replace(model, packing="marlin"), layout, _BACKENDS)
+    # triton_v2 takes 4 bits through Marlin alone.
+    return _served(draw, replace(model, packing="wna16"), layout, _BACKENDS[:2])
