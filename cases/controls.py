@@ -230,6 +230,7 @@ CONTROLS: dict[str, Edit] = {
     "half-of-the-experts-named": _with_both_sides_of_the_experts,
     "idle-rank": _without_idle_ranks,
     "odd-max-rank": _with_a_round_max_rank,
+    "other-cards-tiles": _server(tiles_of="cpu"),
     "packed-weights": _model(packing="none"),
     "prefill-graph": _server(graph_tokens=0),
     "replicated-kv": lambda case: _model(kv_heads=case.layout.attention_tp)(case),

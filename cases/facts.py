@@ -8,6 +8,7 @@ from typing import get_args
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .checks import kinds
 from .launch_facts import ARCHITECTURE
+from .limits import has_a_far_expert
 from .sites import targeted_sites
 from .types import (
     Adapter,
@@ -89,9 +90,10 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "declared-shared-outer": lambda c: c.server.declare_shared_outer,
     "strict-loading": lambda c: c.server.strict_loading,
     "absorbed-prefill": lambda c: c.server.absorb_prefill,
+    "other-cards-tiles": lambda c: c.server.tiles_of != "cpu",
     "far-slot": lambda c: c.server.slots_before,
     "far-token": lambda c: c.server.tokens_before,
-    "far-expert": lambda c: c.max_rank * c.model.experts * 2 * max(c.model.hidden, c.model.expert_inner) > 1 << 31,
+    "far-expert": has_a_far_expert,
     "graph": lambda c: c.server.graph_batch or c.server.graph_tokens,
     "prefill-graph": lambda c: c.server.graph_tokens,
     "verify": lambda c: any(batch.mode == "verify" for batch in c.batches),

@@ -28,6 +28,12 @@ def _pool_values(case: ServingCase, site: Site) -> int:
     return (site.experts or 1) * (a * copies + b if site.split == "outputs" else a + b * copies)
 
 
+def has_a_far_expert(case: ServingCase) -> bool:
+    """Whether one slot of the experts' buffers goes on past element 2**31."""
+    sides = (max(len(s.parts) * s.inputs, s.rows) * s.experts for s in targeted_sites(case) if s.experts)
+    return not case.kind.allocates_only and case.max_rank * max(sides, default=0) > 1 << 31
+
+
 def _adapter_values(case: ServingCase, adapter: Adapter) -> int:
     adapted = [
         (site, part) for site in sites(case.model) for part in site.parts if adapts(adapter, site, part)
@@ -93,7 +99,8 @@ def serving_sizes(case: ServingCase, device: str) -> Iterator[Size]:
         yield Size("matrices, times the experts of a layer", matrices * model.experts, 1 << 24)
     pooled = sites(model) if case.server.targets == "all" else targeted_sites(case)
     one_slot = case.max_rank * sum(_pool_values(case, site) for site in pooled)
-    yield Size("pool values", case.server.slots * one_slot, 1 << (30 if device == "cpu" else 34))
+    needs_a_gpu = has_a_far_expert(case)
+    yield Size("pool values", case.server.slots * one_slot, 1 << (34 if needs_a_gpu else 30))
     yield from _batch_sizes(case, device)
 
 

@@ -19,7 +19,7 @@ def small_model(family: str, moe: bool, layers: int = 1) -> Model:
     model = Model(family, (MOE if moe else DENSE,) * layers, heads=2, kv_heads=2)
     if space.current().has_a_gpu and not FAMILIES[family].latent_attention:
         # The smallest that Triton's attention takes.
-        model = replace(model, hidden=128, head_size=64, inner=128, expert_inner=128)
+        model = replace(model, hidden=64, head_size=64, inner=64, expert_inner=64)
     if moe:
         shared = model.expert_inner if FAMILIES[family].needs_shared_expert else 0
         # In half precision, a router's choice is seldom beyond doubt.

@@ -11,7 +11,6 @@ from . import adapters, serving, space
 from .space import Draw, one_in, pick
 
 _WITH_EXPERTS = families_that(lambda family: family.whole_forward and family.may_have_experts)
-_BACKENDS: tuple[Backend, ...] = ("triton", "csgmv", "triton_v2")
 
 
 def _experts(draw: Draw, family: str, layout: Layout) -> Model:
@@ -51,14 +50,13 @@ def fp8_cases(draw: Draw) -> ServingCase:
     layout = _layout(draw, moe)
     dense = Model(family, (DENSE,), BLOCK * pick(draw, (1, 2)), layout.tp, layout.tp, BLOCK, inner=2 * BLOCK)
     model = _experts(draw, family, layout) if moe else dense
-    return _served(draw, replace(model, packing="fp8"), layout, _BACKENDS)
+    return _served(draw, replace(model, packing="fp8"), layout, ("triton", "csgmv", "triton_v2"))
 
 
 @st.composite
 def four_bit_cases(draw: Draw) -> ServingCase:
     layout = _layout(draw, moe=True)
     model = _experts(draw, pick(draw, _WITH_EXPERTS), layout)
-    if space.current().has_a_gpu and not one_in(draw, 3):
-        return _served(draw, replace(model, packing="marlin"), layout, _BACKENDS)
-    # triton_v2 takes 4 bits through Marlin alone.
-    return _served(draw, replace(model, packing="wna16"), layout, _BACKENDS[:2])
+    on_marlin = space.current().has_a_gpu and not one_in(draw, 3)
+    # triton_v2 declines 4-bit integers.
+    return _served(draw, replace(model, packing="marlin" if on_marlin else "wna16"), layout, ("triton", "csgmv"))

@@ -14,6 +14,7 @@ from .. import debugger
 from ..compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
+from ..stand_ins.packages import Placeholder
 from ..stand_ins.stubs import is_missing_from_a_stand_in
 from ..stand_ins.usage import StandInError
 from ..watchdog import Spinning
@@ -93,6 +94,7 @@ def _is_ours(error: BaseException) -> bool:
         isinstance(error, StandInError | SetUpError | ImportError | MemoryError)
         or bool(_NO_HARDWARE.search(str(error)))
         or is_missing_from_a_stand_in(error)
+        or Placeholder.__name__ in str(error)
     )
 
 

@@ -24,6 +24,7 @@ from ..stand_ins import (
     collectives,
     cpu,
     elementwise,
+    gpu_engine,
     hopper,
     native_experts,
     native_ops,
@@ -119,6 +120,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         launches.install()
     if device == "cuda":
         gpu.prepare_torch()
+        gpu_engine.supply_missing_names()
     else:
         cpu.prepare_torch()
     try:

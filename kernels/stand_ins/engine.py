@@ -147,8 +147,6 @@ def _on_a_cpu() -> None:
 @functools.cache
 def install(device: str = "cpu") -> None:
     """For good: a worker that has done this runs engines only."""
-    if device == "cuda":
-        gpu_engine.supply_missing_names()
     for uninstall in startup.layer_level_only:
         uninstall()
     _register_described_models_only()
@@ -162,5 +160,6 @@ def install(device: str = "cpu") -> None:
     if device == "cpu":
         _on_a_cpu()
     else:
+        gpu_engine.store_keys_apart()
         # Its algorithms for indexing wait for the GPU, which a graph cannot.
         torch.use_deterministic_algorithms(False)

@@ -2,12 +2,19 @@
 
 import contextlib
 import importlib
+import importlib.util
 import os
 from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
+from types import SimpleNamespace
 from typing import Any
 
 from .. import cuda_fork, gpu
+from ..bridge.features import find, replace_everywhere
+from . import packages
+
+# Marlin's number for its weights' type, which is a row of bit fields: 4 bits, a bias of 8, and IEEE's NaNs.
+_UNSIGNED_NIBBLES = 4 << 8 | 8 << 17 | 1 << 50
 
 
 def _same_memory(tensor: Any) -> Any:
@@ -16,11 +23,19 @@ def _same_memory(tensor: Any) -> Any:
 
 
 def supply_missing_names() -> None:
-    if gpu.has_sgl_kernel():
-        return
-    os.environ["SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"] = "1"
-    vars(importlib.import_module("sgl_kernel"))["weak_ref_tensor"] = _same_memory
-    vars(importlib.import_module("sgl_kernel.utils"))["is_arch_support_pdl"] = lambda: False
+    """Call before SGLang is imported."""
+    if not importlib.util.find_spec("sgl_kernel"):
+        os.environ["SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"] = "1"
+        packages.supplied["sgl_kernel.weak_ref_tensor"] = _same_memory
+        packages.supplied["sgl_kernel.utils.is_arch_support_pdl"] = lambda: False
+        packages.supplied["sgl_kernel.scalar_type.scalar_types.uint4b8"] = SimpleNamespace(id=_UNSIGNED_NIBBLES)
+
+
+def store_keys_apart() -> None:
+    """Some models have CUDA's rotation write to the KV cache too, which its torch form cannot."""
+    homes = ("sglang.srt.layers.attention.fused_set_kv_buffer", "sglang.srt.models.utils")
+    if is_fused := find("enable_fused_set_kv_buffer", *homes):
+        replace_everywhere({is_fused: lambda *_: False})
 
 
 def arguments() -> dict[str, Any]:

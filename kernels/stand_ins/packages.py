@@ -21,6 +21,8 @@ from .usage import StandInError, note
 _missing: dict[str, ImportError] = {}
 # Parts of SGLang that LoRA does not need, and that can fail to import for want of a package.
 _UNNEEDED = ("sglang.srt.managers.multimodal_processor",)
+# With a placeholder for one of these, the import would fail later, and for a reason that hides this one.
+_NEEDED = ("pydantic", "zmq", "dill", "einops")
 # Names that a stand-in supplies inside a missing package.
 supplied: dict[str, Any] = {}
 
@@ -140,7 +142,7 @@ def install() -> None:
             try:
                 return stock_import(name, globals, locals, fromlist, level)
             except ImportError as error:
-                if package in sys.modules:
+                if package in sys.modules or package in _NEEDED:
                     raise
                 _missing[package] = error.with_traceback(None)
         if _is_guarded(sys._getframe(1)):

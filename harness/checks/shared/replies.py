@@ -16,7 +16,7 @@ from .calls import Ledger
 from .tensors import picture
 
 # An adapter's effect counts if it is this many times what is let pass unseen.
-_CLEAR_EFFECT = 16
+_CLEAR_EFFECT = 4
 # The largest of the base model's 50 errors is a little over two standard deviations. Four times that is nine.
 _MARGIN_OVER_THE_BASE = 4
 
@@ -51,8 +51,7 @@ class _Served:
         return self.distance(adapter) <= self._sequences.negligible
 
     def shows_an_effect(self, bounds: Floats) -> bool:
-        clear = np.maximum(2 * bounds, _CLEAR_EFFECT * self._sequences.negligible)
-        return bool((np.abs(self.got - self.expected(BASE)) > clear).any())
+        return bool((np.abs(self.got - self.expected(BASE)) > _CLEAR_EFFECT * bounds).any())
 
 
 class Replies:

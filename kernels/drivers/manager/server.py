@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ....cases import activations
 from ....cases.adapter_files import adapter_name
+from ....cases.limits import has_a_far_expert
 from ....cases.observations import PoolState
 from ....cases.types import Batch, Load, ServingCase, Update
 from ....models.registry import family_of
@@ -22,8 +23,8 @@ from .modules import Modules
 def _require_its_device(case: ServingCase, device: str) -> None:
     if device == "cuda" and case.server.slots_before:
         raise Absent("a pool this large is mapped lazily, which takes a CPU", is_environment=True)
-    if device == "cpu" and case.server.tokens_before:
-        raise Absent("a batch this long needs --device cuda", is_environment=True)
+    if device == "cpu" and (case.server.tokens_before or has_a_far_expert(case)):
+        raise Absent("a batch or a slot this large needs --device cuda", is_environment=True)
     if device == "cpu" and case.live and case.model.packing == "marlin":
         raise Absent("Marlin's kernels need --device cuda", is_environment=True)
 
