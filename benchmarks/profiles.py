@@ -1,6 +1,6 @@
 """Times whole runs, and measures the memory of all their processes together.
 
-python benchmarks/profiles.py                       # smoke, ci, and one slice of ci at two scales
+python benchmarks/profiles.py                       # smoke and ci
 python benchmarks/profiles.py -- --seed 3           # one run with these flags
 """
 
@@ -16,12 +16,9 @@ import psutil
 
 from lora_conformance.harness import suite
 
-SLICE = ("-k", "test_dense_layers", "-n0")
 DEFAULT_RUNS = (
     ("--profile", "smoke"),
-    ("--profile", "ci"),
-    (*SLICE, "--scale", "1"),
-    (*SLICE, "--scale", "10"),
+    ("--base", "none"),
 )
 
 

@@ -104,7 +104,10 @@ def _suits_http(event: Event) -> bool:
 def rules(case: EngineCase) -> Rules:
     """Of the server, and of each call alone. Their order is free."""
     server, engine, adapters = case.server, case.engine, case.adapters
-    yield not (server.slots_before or server.absorb_prefill), "an engine has no far slots, and chooses how it attends"
+    yield (
+        not (server.slots_before or server.absorb_prefill),
+        "an engine has no far slots, and chooses how it attends",
+    )
     if server.graph_batch or server.graph_tokens:
         yield attends_in_triton(case), "an engine's graphs need plain attention, with heads of 64 or 128"
     at_startup = [adapter for adapter in adapters if adapter.at_startup]

@@ -71,7 +71,9 @@ def _batch_sizes(case: ServingCase, device: str) -> Iterator[Size]:
     widths = sum((model.top_k + 1 if site.experts else 1) * (site.inputs + site.rows) for site in run)
     rows = sum(_rows(case, batch) for batch in case.batches)
     yield Size("activation values", rows * (widths + model.experts), 1 << (26 if device == "cpu" else 27))
-    widest = max(((model.top_k if site.experts else 1) * max(site.inputs, site.rows) for site in run), default=0)
+    widest = max(
+        ((model.top_k if site.experts else 1) * max(site.inputs, site.rows) for site in run), default=0
+    )
     yield Size("values of a layer for tokens_before", server.tokens_before * widest, 1 << 32)
     if whole_model:
         yield Size("tokens through a whole model, times its layers", rows * len(model.layers), 1 << 9)

@@ -28,7 +28,10 @@ def rules(case: ServingCase) -> Rules:
     if case.kind.packs_weights:
         yield model.packing in ("wna16", "marlin"), "the packing check needs 4-bit experts"
         return
-    yield case.kind.chains_experts and case.tier == "exact", "quantized values are for layers, in the exact tier"
+    yield (
+        case.kind.chains_experts and case.tier == "exact",
+        "quantized values are for layers, in the exact tier",
+    )
     yield family.whole_forward and case.layout.dp == 1, "that model or layout is not quantized here"
     yield model.packing != "fp8" or family.loads_fp8_blocks, f"{model.family} has no FP8 form here"
     yield not any(isinstance(step, Update) for step in case.steps), "quantized weights are not updated here"

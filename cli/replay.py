@@ -68,7 +68,9 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
     watching = _watching(arguments, case)
     with (
         sanitizer.watching(arguments.sanitize) as watch,
-        evaluator(target, device, watch.launcher, watching, Hello(collectives=arguments.collectives)) as judge,
+        evaluator(
+            target, device, watch.launcher, watching, Hello(collectives=arguments.collectives)
+        ) as judge,
     ):
         # A confirmation or a control would stop at every breakpoint again.
         outcome = watch.added_to(judge.once(case) if arguments.debug else judge.confirmed(case))

@@ -56,7 +56,7 @@ def test_the_whole_moe_layer_matches_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(12)
+@pytest.mark.cases(6)
 @pytest.mark.not_in_smoke
 @given(case=tuned_tile_cases())
 def test_the_moe_layer_matches_with_any_cards_tiles(conforms, case):

@@ -5,8 +5,8 @@ import os
 import tempfile
 
 _MOST_KEPT, _LONGEST = 20, 400
-# Every tiny model gets this one, since no tiles have been tuned for its widths.
-_ABOUT_TUNING = "Using default MoE kernel config"
+# Every tiny model gets these, for want of tuned tiles and of settings for sampling.
+_ROUTINE = ("Using default MoE kernel config", "Using default W8A8", "Failed to load generation config")
 
 
 class _Keeper(logging.Handler):
@@ -17,7 +17,7 @@ class _Keeper(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self.file is not None and record.levelno == logging.WARNING:
             text = " ".join(record.getMessage().split())
-            if not text.startswith(_ABOUT_TUNING):
+            if not text.startswith(_ROUTINE):
                 os.write(self.file, f"{record.name}: {text[:_LONGEST]}\n".encode(errors="backslashreplace"))
 
 

@@ -62,7 +62,10 @@ def _adapt_engines(root: Path, device: str, home: Path) -> None:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
         config = PretrainedConfig.get_config_dict(given["model_path"])[0]
         files.register_model(config, given.get("model_impl"), root)
-        if device == "cuda" and (ranks := given.get("tp_size", 1) * given.get("pp_size", 1)) > torch.cuda.device_count():
+        if (
+            device == "cuda"
+            and (ranks := given.get("tp_size", 1) * given.get("pp_size", 1)) > torch.cuda.device_count()
+        ):
             gpu_engine.run_on([0] * ranks)
         wanted = _for_a_cpu(config, given) if device == "cpu" else gpu_engine.arguments() | _ON_EITHER | given
         stock(self, **{k: v for k, v in wanted.items() if k in given or k in runtime.server_fields()})

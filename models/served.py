@@ -21,3 +21,9 @@ def entry_classes(root: Path) -> dict[str, str]:
         for node in ast.walk(getattr(assigned, "value", assigned))
         if isinstance(node, ast.Name)
     }
+
+
+def differs(root: Path, base: Path, file: Path) -> bool:
+    """Whether two trees differ in a file, which either may lack."""
+    first, second = ((tree / file).read_bytes() if (tree / file).is_file() else None for tree in (root, base))
+    return first != second

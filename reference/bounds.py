@@ -46,7 +46,9 @@ def _in_fp8(x: Bounded) -> Bounded:
     largest = size.max(axis=-1, keepdims=True)
     # The largest value loses only what float32 does on the way there and back. FP8's own gaps end at 2**-9.
     is_kept = (x.error == 0) & ((size == largest) | (size == 0))
-    return replace(x, error=x.error + np.where(is_kept, size * 2.0**-20, size / 16 + largest * 2.0**-10 / 448))
+    return replace(
+        x, error=x.error + np.where(is_kept, size * 2.0**-20, size / 16 + largest * 2.0**-10 / 448)
+    )
 
 
 class Bounds:

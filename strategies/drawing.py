@@ -153,7 +153,9 @@ class Drawer:
             self._seen.add(hash(case))
             self._round.append(case)
 
-    def rounds(self, generate: Callable[[], object], total: int | None) -> Iterator[list[Case | Recipe]]:
+    def rounds(
+        self, generate: Callable[[], object], total: int | None, skipped: int = 0
+    ) -> Iterator[list[Case | Recipe]]:
         """`generate` runs the test with `self.seed`, and the test calls `offer`."""
         number = 0
         while total is None or len(self._seen) < total:
@@ -168,10 +170,10 @@ class Drawer:
                 is_used_up = True
             except _Enough:
                 is_used_up = False
-            if not number and self._explicit:
+            if not number and self._explicit and not skipped:
                 yield list(self._explicit)
             if is_used_up:
-                yield list(dict.fromkeys(self._round + self._opening[::-1]))[: self._wanted]
+                yield list(dict.fromkeys(self._round + self._opening[::-1]))[skipped : self._wanted]
                 return
-            yield self._round
-            number += 1
+            yield self._round[skipped:]
+            number, skipped = number + 1, max(0, skipped - len(self._round))

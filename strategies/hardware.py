@@ -32,7 +32,9 @@ def tuned_tile_cases(draw: Draw) -> ServingCase:
     server = replace(serving.server_for(draw, ("triton",)), dtype="bfloat16", max_rank=16, tiles_of=card)
     tokens = pick(draw, (2, 16, 128, 512) if has_a_gpu else (1, 2, 4))
     batch = Batch((Request(0, tokens), Request(None, 1)))
-    return ServingCase("layers", model, Layout(), server, (_on_experts(model),), (batch,), seed=space.seed(draw))
+    return ServingCase(
+        "layers", model, Layout(), server, (_on_experts(model),), (batch,), seed=space.seed(draw)
+    )
 
 
 @st.composite
@@ -45,13 +47,17 @@ def far_token_cases(draw: Draw) -> ServingCase:
         model = Model(SIMPLEST_MOE, (MOE,), hidden, experts=2, top_k=2, expert_inner=inner)
     else:
         model = Model(SIMPLEST_DENSE, (DENSE,), hidden, head_size=64, inner=inner)
-    wide = [site for site in sites(model) if site.name != "lm_head" and max(site.inputs, site.rows) >= _WIDE // 2]
+    wide = [
+        site for site in sites(model) if site.name != "lm_head" and max(site.inputs, site.rows) >= _WIDE // 2
+    ]
     site = pick(draw, [site for site in wide if bool(site.experts) == moe])
     adapter = _on_experts(model) if moe else Adapter(targets=tuple(part.target for part in site.parts))
     server = serving.server_for(draw, ("triton", "csgmv", "triton_v2"))
     width = max(site.inputs, site.rows) * (model.top_k or 1)
     is_virtual = moe and server.backend != "triton_v2" and one_in(draw, 2)
-    server = replace(server, dtype="bfloat16", max_rank=16, tokens_before=_FAR // width, virtual_experts=is_virtual)
+    server = replace(
+        server, dtype="bfloat16", max_rank=16, tokens_before=_FAR // width, virtual_experts=is_virtual
+    )
     return ServingCase("layers", model, Layout(), server, (adapter,), (Batch(),), seed=space.seed(draw))
 
 
@@ -62,4 +68,6 @@ def far_expert_cases(draw: Draw) -> ServingCase:
     model = Model(SIMPLEST_MOE, (MOE,), hidden, experts=384, top_k=2, expert_inner=inner)
     server = replace(serving.server_for(draw, ("triton",)), dtype="bfloat16", max_rank=512, slots=1)
     batch = Batch((Request(0, 2),), busy_experts=(382, 383))
-    return ServingCase("moe-kernels", model, Layout(), server, (_on_experts(model),), (batch,), seed=space.seed(draw))
+    return ServingCase(
+        "moe-kernels", model, Layout(), server, (_on_experts(model),), (batch,), seed=space.seed(draw)
+    )

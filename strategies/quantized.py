@@ -57,6 +57,8 @@ def fp8_cases(draw: Draw) -> ServingCase:
 def four_bit_cases(draw: Draw) -> ServingCase:
     layout = _layout(draw, moe=True)
     model = _experts(draw, pick(draw, _WITH_EXPERTS), layout)
-    on_marlin = space.current().has_a_gpu and not one_in(draw, 3)
+    on_marlin = space.current().has_a_gpu and space.current().builds_marlin and not one_in(draw, 3)
     # triton_v2 declines 4-bit integers.
-    return _served(draw, replace(model, packing="marlin" if on_marlin else "wna16"), layout, ("triton", "csgmv"))
+    return _served(
+        draw, replace(model, packing="marlin" if on_marlin else "wna16"), layout, ("triton", "csgmv")
+    )

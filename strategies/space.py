@@ -38,8 +38,10 @@ class Space:
     tiles_of: tuple[str, ...] = ("cpu", "cpu", "NVIDIA H200", "NVIDIA B200")
     live_tp: tuple[int, ...] = (2, 2, 2, 4, 4, 8)
     models: dict[str, Model] = field(default_factory=shapes.load)
-    # Cases may then need real graph runners, half-precision attention or Marlin's kernels.
+    # Cases may then need real graph runners and half-precision attention.
     has_a_gpu: bool = False
+    # On a GPU. Each build of Marlin's kernels takes nvcc minutes.
+    builds_marlin: bool = True
 
 
 # On a GPU each new width, rank or dtype costs a compilation of seconds.
@@ -59,6 +61,7 @@ FEW_SPECIALISATIONS = Space(
     chunks=(16,),
     tiles_of=("cpu",),
     live_tp=(2, 2, 4, 8),
+    builds_marlin=False,
 )
 _current = [Space()]
 

@@ -81,7 +81,9 @@ def _scenario(subject: Subject, case: ServingCase | ArchitectureCase) -> Scenari
 
 def _of_a_function(case: Case, heading: list[str]) -> str:
     assert isinstance(case, MappingCase | AlignmentCase)
-    lines = function_scripts.mapping(case) if isinstance(case, MappingCase) else function_scripts.alignment(case)
+    lines = (
+        function_scripts.mapping(case) if isinstance(case, MappingCase) else function_scripts.alignment(case)
+    )
     return "\n".join([*heading, *lines]) + "\n"
 
 
@@ -137,7 +139,11 @@ def _shows_the_fault(subject: Subject, run: ScriptRun) -> bool:
     raises_alike = (locus.exception or locus.kernel or "Error") in run.output and locus.function in run.output
     # SGLang may pass the message on in another exception. Where the case is refused, its tensors may be dropped.
     message = found.message.partition(" (in ")[0].rpartition(": ")[2]
-    return raises_alike or (len(message) > _SHORTEST_MESSAGE and message in run.output) or "logprobs differ" in run.output
+    return (
+        raises_alike
+        or (len(message) > _SHORTEST_MESSAGE and message in run.output)
+        or "logprobs differ" in run.output
+    )
 
 
 def _attempt(subject: Subject, variant: _Variant) -> Attempt:

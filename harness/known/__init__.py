@@ -149,6 +149,9 @@ class KnownFindings:
     def entry(self, name: str | None) -> Entry | None:
         return next((entry for entry in self.entries if entry.id == name), None)
 
+    def is_pinned(self, case: Case, name: str) -> bool:
+        return case in self.pinned[name]
+
     def explaining(self, case: Case, found: Failure, version: Version | None) -> list[Entry]:
         return [entry for entry in self.entries if entry.applies_to(version) and entry.covers(case, found)]
 

@@ -33,15 +33,9 @@ def registered(root: Path) -> list[str]:
 
 def changed(root: Path, base: Path) -> list[str]:
     """The classes whose file differs from the base's, or is new."""
-
-    def text(tree: Path, module: str) -> bytes | None:
-        path = tree / served.FOLDER / f"{module}.py"
-        return path.read_bytes() if path.exists() else None
-
+    classes = served.entry_classes(root).items()
     return sorted(
-        name
-        for name, module in served.entry_classes(root).items()
-        if text(root, module) != text(base, module)
+        name for name, module in classes if served.differs(root, base, Path(served.FOLDER, f"{module}.py"))
     )
 
 

@@ -167,6 +167,9 @@ class Search:
             (other.case, other.failure.key) == (finding.case, seen.failure.key) for other in findings[:-1]
         ):
             findings.pop()
+        elif known and self._verdicts.target.known.is_pinned(finding.case, known):
+            # The entry's own case fails as it is on record to.
+            finding.confirmed = True
         elif not self._reducer.confirm(finding, seen.case):
             findings.pop()
             if not self._verdicts.target.is_race(known):
@@ -206,18 +209,20 @@ class Search:
         enough = self.result.outcomes.get("absent") or self.result.cases >= _FEWEST_TO_JUDGE
         return self._evaluator.target.version == PINNED and bool(enough)
 
-    def conclude(self, needs_hardware: bool = False) -> PropertyResult:
+    def conclude(self, needs_hardware: bool = False, is_a_fair_sample: bool = True) -> PropertyResult:
         result, counts = self.result, self.result.outcomes
         result.seconds = round(time.monotonic() - self._started, 2)
         ran = counts.get("pass", 0) + counts.get("finding", 0)
         if not result.cases:
             self._fail("no case was run", None)
-        elif ran >= _FEWEST_TO_JUDGE and result.effective < _LEAST_EFFECTIVE * ran:
+        elif is_a_fair_sample and ran >= _FEWEST_TO_JUDGE and result.effective < _LEAST_EFFECTIVE * ran:
             self._fail(
                 f"vacuous: only {result.effective} of {ran} cases have an adapter effect above the bound",
                 None,
             )
-        elif not ran and self._obstacle and not needs_hardware and self._should_have_run():
+        elif (
+            is_a_fair_sample and not ran and self._obstacle and not needs_hardware and self._should_have_run()
+        ):
             self._fail(f"no case could run on the pinned release: {self._obstacle}", None)
         if any(not finding.is_allowed for finding in result.findings):
             result.verdict = "finding"

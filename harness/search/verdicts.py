@@ -142,7 +142,9 @@ class Verdicts:
         return pinned if entry.has_appeared_by(version) else []
 
     def fix_of(self, entry: Entry) -> Fix | None:
+        if not self.compares and self.target.state(entry) == "present":
+            return None
         showings = [self.target.showing(entry, case) for case in self._had_it(entry)]
-        if not {"passes", "refused"} & set(showings) or (not self.compares and "present" in showings):
+        if not {"passes", "refused"} & set(showings):
             return None
         return Fix(entry.id, in_part="present" in showings, by_refusal="refused" in showings)

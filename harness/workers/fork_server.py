@@ -137,7 +137,9 @@ class ForkServer:
                 connection.send(compiler.compile_one(job.specialisation, job.architecture))
             else:
                 world = job.rank, job.rendezvous, job.gpus, job.collectives
-                connection.send(runner.observe(job.case, runner.Place(self.root, self.device, self.home, *world)))
+                connection.send(
+                    runner.observe(job.case, runner.Place(self.root, self.device, self.home, *world))
+                )
 
     def _fork(self, listener: socket.socket) -> None:
         accepted, _ = listener.accept()

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from ..errors import CannotTest
 
-
 _LIST_THEM = """
 import ctypes
 cuda, count, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)

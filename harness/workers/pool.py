@@ -7,6 +7,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ...cases.limits import ranks_of
 from ...cases.observations import Observation, Stop
 from ...cases.types import Case, Layout, ServingCase
@@ -34,6 +36,11 @@ def live_layout(case: Case) -> Layout | None:
     if not isinstance(case, ServingCase) or case.kind.starts_engine:
         return None
     return case.layout if case.live and case.layout.tp > 1 else None
+
+
+def _is_nvcc_running() -> bool:
+    """A build may take minutes, and a worker may wait for another's."""
+    return any(process.info["name"] == "nvcc" for process in psutil.process_iter(["name"]))
 
 
 class WorkerPool:
@@ -91,7 +98,11 @@ class WorkerPool:
                 used, quiet_since = total, now
             if self._gpus:
                 # A rank that waits in NCCL spins, and so never looks idle.
-                overdue = now - started > _MOST_GPU_SECONDS or (failed and now - last_reply > _ABANDONED_ON_A_GPU)
+                if now - started > _MOST_GPU_SECONDS and _is_nvcc_running():
+                    started = now
+                overdue = now - started > _MOST_GPU_SECONDS or (
+                    failed and now - last_reply > _ABANDONED_ON_A_GPU
+                )
             else:
                 overdue = now - quiet_since > _DEADLOCK or total - first_used > MOST_CPU_SECONDS * len(
                     workers

@@ -67,9 +67,13 @@ def _is_refusal(error: BaseException, raised_at: traceback.FrameSummary) -> bool
     return deliberate and len(str(error).split()) >= 3 and not _SHAPE_COMPLAINT.search(str(error))
 
 
-def _is_plain_python(cause: BaseException) -> bool:
-    """Python raised it in the kernel's own body. The checks that the compiler shares are inside Triton."""
-    return "/sglang/" in traceback.extract_tb(cause.__traceback__)[-1].filename
+def _may_compile(cause: BaseException) -> bool:
+    """Python raised it in the kernel's own body, or the interpreter lacks a function that the kernel calls.
+
+    The checks that the compiler shares are inside Triton.
+    """
+    is_plain_python = "/sglang/" in traceback.extract_tb(cause.__traceback__)[-1].filename
+    return is_plain_python or (isinstance(cause, ValueError) and "`_semantic` argument" in str(cause))
 
 
 def _kernel_stop(error: KernelError) -> Stop:
@@ -85,7 +89,7 @@ def _kernel_stop(error: KernelError) -> Stop:
         if interpreter_failed and origin.name != "_new_static_assert":
             return Stop("error", f"Triton's interpreter failed in {kernel}: {_headline(cause)}", locus=locus)
         message = f"{kernel}: {_headline(cause)}"
-    return Stop("does-not-compile", message, locus=locus, ask_compiler=_is_plain_python(cause))
+    return Stop("does-not-compile", message, locus=locus, ask_compiler=_may_compile(cause))
 
 
 def _is_ours(error: BaseException) -> bool:

@@ -83,7 +83,9 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
         need("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
     with _defaults(case.server.dtype, device), _as_launched(family_of(case.model).sglang):
         try:
-            return model_class(config=config, quant_config=_fp8_config() if case.model.packing == "fp8" else None)
+            return model_class(
+                config=config, quant_config=_fp8_config() if case.model.packing == "fp8" else None
+            )
         except AssertionError as error:
             if case.layout.dp > 1 and "tensor parallel world size" in str(error).lower():
                 raise Absent(f"this release has no DP attention for {architecture}") from None

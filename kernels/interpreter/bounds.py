@@ -28,7 +28,8 @@ class Region:
 
     def __init__(self, tag: int, tensor: torch.Tensor, name: str) -> None:
         self._memory, self.name, self.shape = tensor.untyped_storage(), name, tensor.shape
-        self.start = tag + self._memory.data_ptr()
+        self.address = self._memory.data_ptr()
+        self.start = tag + self.address
         self.end = self.start + self._memory.nbytes()
         self._bytes: NDArray[np.uint8] | None = None
 
@@ -49,6 +50,9 @@ _names: dict[int, str] = {}
 # Tensors whose address was taken since the last launch. A kernel may get them through a pointer table.
 _addressed: dict[int, torch.Tensor] = {}
 _table_tags: dict[int, int] = {}
+# Results of loads that are still good, and where the memory that they came from starts.
+unwritten_reads: dict[Any, Any] = {}
+_read_memory: set[int] = set()
 _address_of = torch.Tensor.data_ptr
 
 
@@ -59,7 +63,7 @@ def begin_launch(arguments: dict[str, Any]) -> None:
 
 
 def end_launch() -> None:
-    for table in (_regions, _table_tags, _names, _addressed):
+    for table in (_regions, _table_tags, _names, _addressed, unwritten_reads, _read_memory):
         table.clear()
 
 
@@ -96,7 +100,17 @@ def region_of(low: int, high: int, width: int, verb: str) -> Region:
             f"{verb} element {element} of {region.name}, which spans {size} (shape {list(region.shape)})"
         )
         raise OutOfBounds(message, region.name)
+    if verb != "reads" and region.address in _read_memory:
+        unwritten_reads.clear()
+        _read_memory.clear()
     return region
+
+
+def remember_read(key: Any, result: Any, pointer: int) -> None:
+    """Until the launch ends, or writes to that memory through any of its arguments."""
+    if 0 < (tag := pointer >> TAG_SHIFT) <= len(_regions):
+        unwritten_reads[key] = result
+        _read_memory.add(_regions[tag - 1].address)
 
 
 class _CheckedMemory:

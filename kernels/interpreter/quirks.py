@@ -1,8 +1,11 @@
 """Mends the faults of Triton's interpreter that stop a valid kernel, and evens out its releases."""
 
+import operator
 from typing import Any
 
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import KernelInterface
 
@@ -65,10 +68,17 @@ def _launch_through_run() -> None:
     function.__init__, function.run, function.__getitem__ = init, run, KernelInterface.__getitem__
 
 
+def _supply_division() -> None:
+    """The interpreter has nothing of CUDA's libdevice. NumPy's own division rounds to nearest, as this one does."""
+    for module in (libdevice, cuda_libdevice):
+        module.div_rn = operator.truediv
+
+
 def install() -> None:
     """Call it before any kernel is defined."""
     _make_comparisons_boolean()
     _let_scalars_bound_loops()
+    _supply_division()
     if hasattr(interpreter, "BlockPointerHandle"):
         _wrap_masks_of_block_pointers()
     if not hasattr(interpreter.InterpretedFunction, "run"):

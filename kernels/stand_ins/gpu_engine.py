@@ -28,7 +28,9 @@ def supply_missing_names() -> None:
         os.environ["SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"] = "1"
         packages.supplied["sgl_kernel.weak_ref_tensor"] = _same_memory
         packages.supplied["sgl_kernel.utils.is_arch_support_pdl"] = lambda: False
-        packages.supplied["sgl_kernel.scalar_type.scalar_types.uint4b8"] = SimpleNamespace(id=_UNSIGNED_NIBBLES)
+        packages.supplied["sgl_kernel.scalar_type.scalar_types.uint4b8"] = SimpleNamespace(
+            id=_UNSIGNED_NIBBLES
+        )
 
 
 def store_keys_apart() -> None:

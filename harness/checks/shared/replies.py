@@ -115,5 +115,7 @@ class Replies:
                     Failure("wrong-state", Locus(aspect="generate succeeds"), message, step=step)
                 )
             elif updates is not None:
-                served = _Served(self._sequences(updates), events.token_ids(self._case, prompt), reply, self._share)
+                served = _Served(
+                    self._sequences(updates), events.token_ids(self._case, prompt), reply, self._share
+                )
                 self._compare(step, position, served, allowed)

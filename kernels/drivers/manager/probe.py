@@ -63,7 +63,9 @@ class Probe:
         routing = activations.routing(self.case, self.step, site.layer)
 
         def placed(values: Any, padding: Any, dtype: torch.dtype) -> torch.Tensor:
-            return self._behind_others(torch.from_numpy(rows.spread(values, padding)).to(hidden.device, dtype))
+            return self._behind_others(
+                torch.from_numpy(rows.spread(values, padding)).to(hidden.device, dtype)
+            )
 
         logits = placed(routing.logits, np.arange(site.experts), torch.float32)
         if self.case.tier == "real":

@@ -1,6 +1,6 @@
 """Makes Triton's interpreter fast, without changing a bit of what it computes.
 
-`types`, `values` and `memory` each remove one cost, and this file trims what a launch and a builder call
+`types`, `values`, `memory` and `reads` each remove one cost, and this file trims what a launch and a builder call
 repeat. All of it leans on private API, so the runner installs it only on the Tritons in `releases.py`.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from . import memory, types, values
+from . import memory, reads, types, values
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor")
 _TENSOR_METHODS = (
@@ -95,3 +95,4 @@ def install() -> None:
         setattr(tl, name, values.numbering(types.replayed(getattr(tl, name), name)))
     for name in _OTHER_FUNCTIONS:
         setattr(tl, name, types.replayed(getattr(tl, name), name))
+    reads.install()
