@@ -20,6 +20,8 @@ def install(commit: str, folder: Path) -> None:
     (package := folder / "lora_conformance").mkdir(parents=True)
     archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, check=True, capture_output=True)
     subprocess.run(["tar", "x", "-C", package], input=archive.stdout, check=True)
+    # As a namespace package, it would be joined with the installed one.
+    (package / "__init__.py").touch()
     (package / "conftest.py").unlink(missing_ok=True)
 
 

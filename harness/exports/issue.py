@@ -92,8 +92,10 @@ def text(subject: Subject, attempt: Attempt) -> str:
         "Smallest input": [
             _fenced(describe(attempt.case)),
             status
-            or "`python repro.py` shows it, at widths that suit the CUDA kernels, and exits 1. pytest collects it too.",
-            f"<details><summary>repro.py</summary>\n\n{_fenced(attempt.repro.script.splitlines(), 'python')}\n\n</details>",
+            or "`python repro.py` shows it, at widths that suit the CUDA kernels. pytest collects it too.",
+            "<details><summary>repro.py</summary>",
+            _fenced(attempt.repro.script.splitlines(), "python"),
+            "</details>",
         ],
         "Expected and got": _expected_and_got(subject, attempt),
         "Effect": [f"{effect.capitalize()}." if effect else "None here."],
