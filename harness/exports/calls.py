@@ -41,8 +41,8 @@ class Calls:
 
     def _overlapping(self, step: int, call: Generate) -> str:
         if len(call.prompts) > 1 or call.samples > 1:
-            ids = [f"request-{step}-{index}" for index in range(len(call.prompts))]
-            return f"engine.async_generate(**{self._request(call)}, rid={literal(ids)})"
+            rids = [f"request-{step}-{index}" for index in range(len(call.prompts))]
+            return f"engine.async_generate(**{self._request(call)}, rid={literal(rids)})"
         # A batch of one would take the path for batches.
         (prompt,) = call.prompts
         name = literal(None if prompt.adapter is None else adapter_name(prompt.adapter))

@@ -29,7 +29,7 @@ _MOST_SECONDS = 600
 _SHORTEST_MESSAGE = 20
 # By fact, why a script may not show what the suite does.
 _OBSTACLES = {
-    "graph": "the fault needs CUDA graphs, so export it with --device cuda",
+    "graph": "the fault needs CUDA graphs, which run with --device cuda, and the right batches in them",
     "automatic-moe-runner": "the fault needs a card for which SGLang picks that runner",
     "far-token": "the fault needs a batch of tens of thousands of tokens",
     "packed-weights": "the fault may need quantized base weights, and the script's are plain",
@@ -72,7 +72,7 @@ def _spelled(flags: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
 def _scenario(subject: Subject, case: ServingCase | ArchitectureCase) -> Scenario:
     if isinstance(case, ArchitectureCase):
         return scenario.of_architecture(case)
-    step = subject.failure and subject.failure.step
+    step = subject.failure.step if subject.failure else None
     own = len(getattr(subject.case, "steps", ()))
     return scenario.of_serving(
         case, closing=4 * len(case.adapters) if step is None else max(step + 1 - own, 0)

@@ -50,12 +50,9 @@ def _cause(subject: Subject, attempt: Attempt) -> Iterator[str]:
     else:
         yield "Not known yet." + (markdown_text(f" It shows at {found.signature}.") if found else "")
     if attempt.control and not attempt.doubt:
-        scripts = (run.script.splitlines()[1:] for run in (attempt.repro, attempt.control))
-        lines = [
-            line
-            for line in difflib.unified_diff(*scripts, lineterm="", n=0)
-            if line[:2] not in ("@@", "--", "++")
-        ]
+        before, after = (run.script.splitlines()[1:] for run in (attempt.repro, attempt.control))
+        changes = difflib.unified_diff(before, after, lineterm="", n=0)
+        lines = [line for line in changes if line[:2] not in ("@@", "--", "++")]
         yield "`control.py` passes. It differs in this:"
         yield _fenced(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES), "diff")
 

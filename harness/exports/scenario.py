@@ -159,7 +159,7 @@ def _calls_of(case: ServingCase, closing: int) -> tuple[Event, ...]:
     if isinstance(case, EngineCase):
         return events.whole_history(case)[: len(case.steps) + closing]
     calls = tuple(call for step in case.steps for call in through_engine.calls_for(step))
-    early = [index for index, adapter in enumerate(case.adapters) if adapter.at_startup]
+    early: list[int | None] = [index for index, adapter in enumerate(case.adapters) if adapter.at_startup]
     # Sizing and slicing have no batch.
     return (
         calls if case.batches else (*calls, *(Generate((Prompt(one, _TOKENS),)) for one in early or [None]))

@@ -1,0 +1,62 @@
+"""Every property's first cases run before the rest of any."""
+
+import functools
+import json
+import xml.etree.ElementTree as ElementTree
+
+from hypothesis import given
+
+from lora_conformance.fixtures import openings
+from lora_conformance.fixtures.conforms import Conforms
+from lora_conformance.harness.search.results import PropertyResult
+from lora_conformance.strategies.kernels import mapping_cases
+
+EIGHT_PROPERTIES = """
+from hypothesis import given, settings
+from lora_conformance.strategies.kernels import alignment_cases
+""" + "".join(
+    f"""
+@settings(max_examples=7)
+@given(case=alignment_cases(cuda=False))
+def test_{number}(conforms, case):
+    conforms(case)
+"""
+    for number in range(8)
+)
+
+
+@given(case=mapping_cases(on_kernel=False))
+def a_property(conforms, case):
+    conforms(case)
+
+
+def drawn(total, skipped=0):
+    conforms = Conforms()
+    return list(
+        conforms.drawn_by(functools.partial(a_property, conforms=conforms), "name", 0, total, skipped)
+    )
+
+
+def test_the_first_cases_and_the_rest_are_the_whole():
+    assert drawn(3) + drawn(20, skipped=3) == drawn(20)
+
+
+def test_a_finding_among_the_first_cases_stands():
+    first = PropertyResult(f"a{openings.SUFFIX}", "finding", cases=2, counts={"failed": 1, "passed": 1})
+    rest = PropertyResult("a", "pass", cases=5, counts={"passed": 5})
+    (whole,) = openings.by_property({first.name: first, "a": rest}).values()
+    assert (whole.name, whole.verdict, whole.counts) == ("a", "finding", {"failed": 1, "passed": 6})
+
+
+def test_a_property_whose_rest_has_not_run_has_not_passed():
+    first = PropertyResult(f"a{openings.SUFFIX}", "pass", cases=2)
+    assert openings.by_property({first.name: first})["a"].verdict == "interrupted"
+
+
+def test_a_run_takes_all_first_cases_first_and_reports_each_property_once(command, tmp_path):
+    (tmp_path / "test_own.py").write_text(EIGHT_PROPERTIES)
+    done = command("run", "test_own.py", "-n0", "--sglang", "1.0.1", "--junitxml=junit.xml")
+    names = [case.get("name") for case in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")]
+    assert [name.endswith(openings.SUFFIX) for name in names] == [True] * 8 + [False] * 8
+    report = json.loads((tmp_path / "conformance-report/report.json").read_text())
+    assert (done.returncode, [one["cases"] for one in report["properties"]]) == (0, [7] * 8)

@@ -1,0 +1,73 @@
+"""A property in a user's own file behaves as pytest and Hypothesis lead one to expect."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+OWN = """
+from hypothesis import example, given, settings
+from lora_conformance.cases.types import Adapter, Batch, Server, ServingCase
+from lora_conformance.strategies.kernels import alignment_cases
+
+RSLORA = ServingCase(
+    "layers", server=Server(max_rank=4), adapters=(Adapter(4, targets=("o_proj",), rslora=True),), steps=(Batch(),)
+)
+
+
+@settings(max_examples=3)
+@given(case=alignment_cases(cuda=False))
+def test_three(conforms, case):
+    conforms(case)
+
+
+@settings(max_examples=3)
+@example(case=RSLORA)
+@given(case=alignment_cases(cuda=False))
+def test_example(conforms, case):
+    conforms(case)
+
+
+@given(case=alignment_cases(cuda=False))
+def test_assert(conforms, case):
+    assert case.experts < 0, "my own claim"
+
+
+@settings(deadline=50)
+@given(case=alignment_cases(cuda=False))
+def test_deadline(conforms, case):
+    conforms(case)
+"""
+FLAGS = ("--sglang", "1.0.1", "--base", "none", "--no-known")
+
+
+def properties(folder):
+    report = json.loads((folder / "conformance-report/report.json").read_text())
+    return {one["name"].partition("/")[2]: one for one in report["properties"]}, report
+
+
+def test_examples_settings_and_asserts_count_and_the_last_failures_come_first(command, tmp_path):
+    (tmp_path / "test_own.py").write_text(OWN)
+    done = command("run", "test_own.py", "-n0", "--hypothesis-seed=5", *FLAGS)
+    ran, report = properties(tmp_path)
+    verdicts = {"three": "pass", "example": "finding", "assert": "finding", "deadline": "error"}
+    assert {name: one["verdict"] for name, one in ran.items()} == verdicts, done.stdout
+    assert (done.returncode, report["seed"], ran["three"]["cases"]) == (1, 5, 3)
+    assert "my own claim" in ran["assert"]["assertion"]
+    assert "--minutes" in ran["deadline"]["error"]
+
+    # Without its example, only the last run's case can fail the property.
+    (tmp_path / "test_own.py").write_text(OWN.replace("@example(case=RSLORA)\n", ""))
+    plain = [sys.executable, "-m", "pytest", "-p", "lora_conformance.fixtures.plugin", "--lf", *FLAGS]
+    done = subprocess.run(plain, cwd=tmp_path, capture_output=True, text=True)
+    ran, report = properties(tmp_path)
+    assert (done.returncode, ran["example"]["verdict"]) == (1, "finding"), done.stdout
+    assert report["findings"][0]["after_cases"] == 1
+
+
+@pytest.mark.parametrize("flag", ["--hypothesis-show-statistics", "--hypothesis-seed=x"])
+def test_a_flag_of_hypothesis_that_cannot_apply_is_refused(command, flag):
+    done = command("run", "--sglang", "1.0.1", flag)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert flag.partition("=")[0] in done.stderr
