@@ -34,8 +34,11 @@ def on_target(judge):
 @pytest.mark.parametrize("entry", OPEN, ids=lambda entry: entry.id)
 def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, entry):
     for case in BUILT_IN.pinned[entry.id]:
-        found = on_target.outcome(case).failures
-        assert {name for one in found for name in on_target.ids(case, one)} == {entry.id}
+        outcome = on_target.outcome(case)
+        if "far-expert" in entry.when:
+            assert (outcome.verdict, "GPU" in outcome.reason) == ("absent", True)
+        else:
+            assert {name for one in outcome.faults for name in on_target.ids(case, one)} == {entry.id}
 
 
 @pytest.mark.parametrize("entry", FIXED, ids=lambda entry: entry.id)

@@ -24,7 +24,8 @@ from . import arguments, files, inspection
 
 def _keep_offsets_on_the_host() -> None:
     """Wrappers write short lists of offsets to their weights' device, and read them back."""
-    make, move = torch.tensor, torch.Tensor.cpu
+    make: Any = torch.tensor
+    move = torch.Tensor.cpu
 
     def tensor(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
         return make(*args, **kwargs | {"device": "cpu" if str(device) == "meta" else device})
