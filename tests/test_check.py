@@ -118,13 +118,13 @@ def test_strict_exits_125_for_a_setting_that_peft_does_not_know(saved_by_peft, c
         ),
     ],
 )
-def test_an_adapter_in_a_config_file_is_refused_in_sglangs_words(
+def test_a_launch_with_a_config_file_is_refused_in_sglangs_words(
     saved_by_peft, check, tmp_path, edit, reason
 ):
     saved_by_peft("a", target_modules=["o_proj"])
     edit(tmp_path / "a")
-    (tmp_path / "server.yaml").write_text("model-path: a model\nlora-paths:\n  - a=a\n")
-    code, shown = check("--", "--config", str(tmp_path / "server.yaml"))
+    (tmp_path / "server.yaml").write_text("model-path: a model\n")
+    code, shown = check("--", "--config", str(tmp_path / "server.yaml"), "--lora-paths", "a=a")
     last = shown.splitlines()[-1]
     assert (code, last.startswith("REFUSED"), reason in last) == (125, True, True), shown
 
@@ -162,7 +162,7 @@ def test_a_layout_that_cannot_run_is_said_to_be_so(check, tmp_path):
 
 def test_replicated_kv_heads_of_qwen3_5_fail_before_their_fix(command, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(hf_config(shapes.load()["Qwen3.5-35B-A3B"], "bfloat16")))
-    flags = ("--tp", "4", "--max-lora-rank", "8", "--lora-target-modules", *ATTENTION)
+    flags = ("--tp=4", "--max-lora-rank=8", "--lora-backend=triton", "--lora-target-modules", *ATTENTION)
     done = command("check", "--model", ".", "--sglang", "0.5.11", "--", *flags)
     assert (done.returncode, "kv-replication (fixed in 0.5.12)" in done.stdout) == (1, True), done.stdout
 

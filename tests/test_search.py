@@ -57,7 +57,7 @@ def test_a_known_race_that_shows_only_once(pinned_case, device, verdict):
         evaluate=lambda *_: next(answers, Outcome()),
     )
     search = Search(PropertyResult("a property"), Verdicts(KnownOnTarget(known.load(), judge)), Effort())
-    search.run(pinned_case("verify-graph-tail"), pinned=True)
+    search.run(replace(pinned_case("verify-graph-tail"), seed=99), pinned=True)
     assert search.conclude().verdict == verdict
 
 

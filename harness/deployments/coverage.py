@@ -30,7 +30,9 @@ def gaps(examination: Examination) -> Iterator[str]:
         yield f"{resolved['quantization']} base weights"
     if _uses_graphs(examination):
         yield "CUDA graphs"
-    if main:
+    if any(trial is main and outcome.verdict == "absent" for trial, outcome in examination.setbacks):
+        yield "the values"
+    elif main:
         runner = resolved["moe_runner_backend"]
         if launch_facts.OF_CASES["experts"](main.case) and runner not in (
             "auto",

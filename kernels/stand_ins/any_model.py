@@ -1,9 +1,11 @@
 """What the engine needs on a CPU for models beyond the described families."""
 
 import contextlib
+from types import FunctionType
 from typing import Any
 
 import torch
+import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 
 from ...cases import launches
@@ -15,6 +17,7 @@ from .usage import note
 
 # Several models accept no attention backend that runs on a CPU, and all accept this one.
 _ACCEPTED = "fa3"
+_LINEAR_ATTENTION = ("sglang.kernels.ops.attention.fla", "sglang.srt.layers.attention.fla")
 _CONVOLUTIONS = (
     "sglang.kernels.ops.mamba.causal_conv1d_triton",
     "sglang.srt.layers.attention.mamba.causal_conv1d_triton",
@@ -42,11 +45,28 @@ def _attend_in_torch() -> None:
     )
 
 
+def _look_builtins_up_late() -> None:
+    """The interpreter replaces `tl.exp` while a kernel runs, and misses a module's `exp = tl.exp`."""
+
+    def late(name: str) -> Any:
+        return lambda *args, **kwargs: getattr(tl, name)(*args, **kwargs)
+
+    find_module(*(f"{package}.op" for package in _LINEAR_ATTENTION))
+    for module in sglang_modules():
+        for alias, value in list(vars(module).items()):
+            if type(value) is FunctionType and tl.core.is_builtin(value) and hasattr(tl, value.__name__):
+                vars(module)[alias] = late(value.__name__)
+
+
 def _interpret_state_kernels() -> None:
     """State-space layers run on SGLang's Triton kernels, each with the first tiles that it would have timed."""
     Autotuner._bench = lambda *_, **__: [0.0] * 3
     loops.for_plain_ranges_too()
+    _look_builtins_up_late()
     vars(torch.cpu)["device"] = contextlib.nullcontext
+    # It only sizes a norm's blocks.
+    if count := find("_get_sm_count", *(f"{package}.layernorm_gated" for package in _LINEAR_ATTENTION)):
+        replace_everywhere({count: lambda _: 1})
     home = find_module(*_CONVOLUTIONS)
     for module in sglang_modules():
         if home and module.__name__.endswith("attention.mamba.mamba"):
