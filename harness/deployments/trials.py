@@ -173,7 +173,8 @@ def by_other_paths(trial: Trial) -> Trial:
         lora_target_modules=targets,
         max_lora_rank=launch_facts.max_rank(case),
         max_device_loras=len(adapters) + 1,
-        max_host_loras=None,
+        # Overlap loading needs a limit.
+        max_host_loras=flag(case, "max_host_loras") and len(adapters) + 1,
     )
     subjects = tuple(trial.subjects[index] for index, _ in others)
     return Trial(f"values on the other paths of loading, {layout_text(case)}", case, subjects, trial.view)
