@@ -85,11 +85,12 @@ class Trial:
         return f"survived: all {len(cases)} cases" if cases else "survived: not reached"
 
 
-def sample(root: Path, seed: int, size: int) -> list[mutants.Mutant]:
+def sample(root: Path, seed: int, size: int, wanted: str) -> list[mutants.Mutant]:
     population = []
     for path in scope.mutated_files(root):
-        hardware = scope.hardware_lines(path)
-        population += [one for one in mutants.of_file(path, root) if one.node.lineno not in hardware]
+        lines = scope.counted_lines(path, root) - scope.hardware_lines(path)
+        population += [one for one in mutants.of_file(path, root) if one.node.lineno in lines]
+    population = [one for one in population if re.search(wanted, one.id)]
     print(f"{len(population)} mutants on lines that can run on a CPU")
     return sorted(population, key=lambda one: hashlib.sha256(f"{seed}/{one.id}".encode()).digest())[:size]
 
@@ -112,8 +113,9 @@ def summarize(chosen: list[mutants.Mutant], results: dict[str, str]) -> None:
             print(f"{mutant.id} is listed as changing nothing, and was {results[mutant.id]}")
         if state in ("survived", "stops the run"):
             print(f"{mutant.id}  {results[mutant.id]}")
-    counted, red = len(chosen) - tally["equivalent"], tally["caught"] + tally["stops the run"]
-    print(f"{dict(tally)}: {red} of {counted} fail the run, {red / counted:.1%}")
+    counted, caught = len(chosen) - tally["equivalent"], tally["caught"]
+    print(f"{dict(tally)}: {caught} of {counted} are caught, {caught / counted:.1%},", end=" ")
+    print(f"and {tally['stops the run']} more stop the run with an error")
 
 
 def _try(index: int) -> tuple[str, str]:
@@ -126,6 +128,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--size", type=int, default=120)
     parser.add_argument("--seconds", type=float, default=20, help="for each mutant")
+    parser.add_argument("-k", default="", help="a regular expression for the mutants' ids")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--state", type=Path, default=Path("../build/mutation"))
     arguments = parser.parse_args()
@@ -143,7 +146,7 @@ if __name__ == "__main__":
         reached = pickle.loads(trace.read_bytes())
         reach.show_coverage(reached, target.root)
         results = dict(map(json.loads, log.read_text().splitlines()))
-        chosen = sample(target.root, arguments.seed, arguments.size)
+        chosen = sample(target.root, arguments.seed, arguments.size, arguments.k)
         # The pool's processes are forked, and so inherit these two.
         _trial, _waiting = (
             Trial(target, home, reached, arguments.seconds),

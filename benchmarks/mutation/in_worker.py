@@ -6,9 +6,10 @@ import linecache
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import coverage
@@ -16,6 +17,38 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from lora_conformance.cases.files import case_id
 from lora_conformance.kernels import runner
+
+
+def _trace_writing_through(folder: str, files: Collection[str], name: str) -> Callable[..., Any]:
+    """For an engine's processes, which are forked, and killed with no chance to save what they have reached."""
+    seen = set[tuple[str, int, int]]()
+
+    def note(file: str, start: int, end: int) -> None:
+        if (file, start, end) not in seen:
+            seen.add((file, start, end))
+            with Path(folder, f"{os.getpid()}-{name}.arcs").open("ab") as log:
+                log.write(pickle.dumps((name, {file: [(start, end)]})))
+
+    def on_call(frame: FrameType, *_: Any) -> Any:
+        if (file := frame.f_code.co_filename) not in files:
+            return None
+        outside = last = -frame.f_code.co_firstlineno
+
+        def on_line(frame: FrameType, event: str, _: Any) -> Any:
+            nonlocal last
+            if event in ("line", "return"):
+                note(file, last, frame.f_lineno if event == "line" else outside)
+                last = frame.f_lineno
+            return on_line
+
+        return on_line
+
+    return on_call
+
+
+def _set_tracer(tracer: Any) -> None:
+    sys.settrace(tracer)
+    threading.settrace(tracer)
 
 
 def trace(folder: str, *files: str) -> None:
@@ -26,6 +59,12 @@ def trace(folder: str, *files: str) -> None:
     tracer.set_option("run:disable_warnings", ["no-data-collected"])
 
     def observe(case: Any, place: Any) -> Any:
+        if case.kind.starts_engine:
+            _set_tracer(_trace_writing_through(folder, frozenset(files), case_id(case)))
+            try:
+                return stock(case, place)
+            finally:
+                _set_tracer(None)
         with tracer.collect():
             seen = stock(case, place)
         data = tracer.get_data()

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .scope import Function
+
 _COMPARISONS: dict[type, str] = {
     **{ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="},
     **{ast.Is: "is not", ast.IsNot: "is", ast.In: "not in", ast.NotIn: "in"},
@@ -70,7 +72,7 @@ def _changes(node: ast.AST) -> Iterator[tuple[str, ast.expr, str]]:
 def _only_talks(node: ast.AST) -> bool:
     """Messages, checks and hints to the compiler do not decide what a valid case computes."""
     if isinstance(node, ast.Expr):
-        return not isinstance(node.value, ast.Call) or bool(
+        return not isinstance(node.value, ast.Call | ast.Await) or bool(
             re.match(r"(logger|warnings)\.|tl\.(static_assert|assume)", ast.unparse(node))
         )
     return isinstance(node, ast.Assert | ast.Raise | ast.JoinedStr | ast.arguments)
@@ -96,16 +98,14 @@ def _walk(node: ast.AST, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.stm
             )
 
 
-def functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
+def functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
     for node in tree.body:
         members = (
             [(f"{node.name}.", item) for item in node.body]
             if isinstance(node, ast.ClassDef)
             else [("", node)]
         )
-        yield from (
-            (prefix + item.name, item) for prefix, item in members if isinstance(item, ast.FunctionDef)
-        )
+        yield from ((prefix + item.name, item) for prefix, item in members if isinstance(item, Function))
 
 
 def of_file(path: Path, root: Path) -> Iterator[Mutant]:

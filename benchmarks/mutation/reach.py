@@ -46,7 +46,7 @@ class Reach:
 
 
 def _run_property(wanted: str, target: Target, home: Path, folder: str) -> list[Baseline]:
-    hello = Hello(prelude=(IN_WORKER, "trace", folder, *map(str, scope.traced_files(target.root))))
+    hello = Hello(prelude=(IN_WORKER, "trace", folder, *map(str, scope.mutated_files(target.root))))
     found = []
     with contextlib.closing(Evaluator(target, "cpu", home, hello=hello)) as judge:
         for case in dict(ci_cases.by_property(seed=0))[wanted]:
@@ -80,9 +80,9 @@ def show_coverage(reach: Reach, root: Path) -> None:
     tracer = coverage.Coverage(data_file=None, branch=True, config_file=False)
     tracer.get_data().add_arcs(reach.arcs)
     totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for path in scope.traced_files(root):
+    for path in scope.mutated_files(root):
         _, statements, _, missing, _ = tracer.analysis2(str(path))
-        inside = scope.function_lines(path) & set(statements)
+        inside = scope.counted_lines(path, root) & set(statements)
         branches = [counts for line, counts in tracer.branch_stats(str(path)).items() if line in inside]
         counts = {
             "lines": len(inside),
@@ -91,8 +91,7 @@ def show_coverage(reach: Reach, root: Path) -> None:
             "exits": sum(exits for exits, _ in branches),
             "taken": sum(taken for _, taken in branches),
         }
-        group = "mutated" if path in scope.mutated_files(root) else "other"
-        for name in (str(path.relative_to(root / "sglang")), f"~ {group} files", "~ all files"):
+        for name in (str(path.relative_to(root / "sglang")), "~ all files"):
             totals[name].update(counts)
     for name, n in sorted(totals.items()):
         lines, branches_taken = n["run"] / max(n["lines"], 1), n["taken"] / max(n["exits"], 1)
