@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 
+from ..cases import launches
 from . import runner
 from .bridge import runtime, startup
 from .bridge.features import need
@@ -29,8 +30,13 @@ _ON_EITHER = {
     "max_total_tokens": 8192,
     "max_running_requests": 32,
     "max_mamba_cache_size": 160,
-    "disable_hybrid_swa_memory": True,
 }
+
+
+def _small(config: dict[str, Any]) -> dict[str, Any]:
+    """One KV pool serves sliding and full attention alike, unless the layers differ in their sizes."""
+    layers_differ = {"per_layer_config", "global_head_dim"} & launches.text_of(config).keys()
+    return _ON_EITHER | {"disable_hybrid_swa_memory": not layers_differ}
 
 
 def _for_a_cpu(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +46,7 @@ def _for_a_cpu(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if given.get("enable_hierarchical_cache"):
         cache_tiers.install()
     # A state-space model's usual cache needs a GPU, and the other one does without overlap.
-    defaults = _ON_EITHER | {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+    defaults = _small(config) | {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
     forced = {"device": "cpu", "attention_backend": any_model.attention_backend(config)}
     forced_off = dict.fromkeys(("disable_piecewise_cuda_graph", "disable_prefill_cuda_graph"), True)
     return defaults | given | forced | forced_off
@@ -67,7 +73,9 @@ def _adapt_engines(root: Path, device: str, home: Path) -> None:
             and (ranks := given.get("tp_size", 1) * given.get("pp_size", 1)) > torch.cuda.device_count()
         ):
             gpu_engine.run_on([0] * ranks)
-        wanted = _for_a_cpu(config, given) if device == "cpu" else gpu_engine.arguments() | _ON_EITHER | given
+        wanted = (
+            _for_a_cpu(config, given) if device == "cpu" else gpu_engine.arguments() | _small(config) | given
+        )
         stock(self, **{k: v for k, v in wanted.items() if k in given or k in runtime.server_fields()})
 
     kind.__init__ = init
