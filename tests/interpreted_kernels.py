@@ -8,11 +8,17 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lora_conformance.kernels import runner
 from lora_conformance.kernels.interpreter import launches
 
 launches.install()
+
+
+@triton.jit
+def copy_second_row(source, target):
+    tl.store(target + tl.arange(0, 8)[None, :], source.load([1, 0]))
 
 
 @triton.jit
@@ -124,6 +130,12 @@ def an_overrun_is_caught():
         with pytest.raises(launches.KernelError) as caught:
             copy[(1,)](torch.ones(source), torch.zeros(target), 6, 8)
         assert message in str(caught.value.__cause__)
+
+
+def a_descriptor_loads_and_pads():
+    target = torch.ones(8)
+    copy_second_row[(1,)](TensorDescriptor.from_tensor(torch.arange(8.0).view(2, 4), [1, 8]), target)
+    assert target.tolist() == [4, 5, 6, 7, 0, 0, 0, 0]
 
 
 def a_masked_overrun_is_not():

@@ -41,16 +41,16 @@ def _let_scalars_bound_loops() -> None:
     interpreter._patch_lang_tensor = patch
 
 
-def _wrap_masks_of_block_pointers() -> None:
-    """Some releases pass them on as bare arrays, whose `data` is no array."""
-    stock = interpreter.BlockPointerHandle.materialize_pointers
+def _wrap_masks(handle: Any) -> None:
+    """Of block pointers and TMA descriptors. Some releases pass them on as bare arrays, whose `data` is no array."""
+    stock = handle.materialize_pointers
 
     def materialize(*args: Any) -> Any:
         pointers, mask = stock(*args)
         is_wrapped = isinstance(mask, interpreter.TensorHandle)
         return pointers, mask if is_wrapped else interpreter.TensorHandle(mask, tl.int1)
 
-    interpreter.BlockPointerHandle.materialize_pointers = materialize
+    handle.materialize_pointers = materialize
 
 
 def _launch_through_run() -> None:
@@ -79,7 +79,7 @@ def install() -> None:
     _make_comparisons_boolean()
     _let_scalars_bound_loops()
     _supply_division()
-    if hasattr(interpreter, "BlockPointerHandle"):
-        _wrap_masks_of_block_pointers()
+    for name in vars(interpreter).keys() & {"BlockPointerHandle", "TensorDescHandle"}:
+        _wrap_masks(getattr(interpreter, name))
     if not hasattr(interpreter.InterpretedFunction, "run"):
         _launch_through_run()
