@@ -18,7 +18,7 @@ launches.install()
 
 @triton.jit
 def copy_second_row(source, target):
-    tl.store(target + tl.arange(0, 8)[None, :], source.load([1, 0]))
+    tl.store(target + tl.arange(0, 32)[None, :], source.load([1, 0]))
 
 
 @triton.jit
@@ -133,9 +133,9 @@ def an_overrun_is_caught():
 
 
 def a_descriptor_loads_and_pads():
-    target = torch.ones(8)
-    copy_second_row[(1,)](TensorDescriptor.from_tensor(torch.arange(8.0).view(2, 4), [1, 8]), target)
-    assert target.tolist() == [4, 5, 6, 7, 0, 0, 0, 0]
+    target = torch.ones(32)
+    copy_second_row[(1,)](TensorDescriptor.from_tensor(torch.arange(32.0).view(2, 16), [1, 32]), target)
+    assert target.tolist() == [*range(16, 32), *[0] * 16]
 
 
 def a_masked_overrun_is_not():
