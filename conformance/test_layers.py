@@ -2,6 +2,7 @@
 
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 from lora_conformance.strategies import serving
 from lora_conformance.strategies.hardware import tuned_tile_cases
@@ -15,6 +16,7 @@ from lora_conformance.strategies.layers import (
     tiled_cases,
     tuned_shape_cases,
 )
+from lora_conformance.strategies.triton_v2 import many_route_cases, wide_decode_cases
 
 
 @pytest.mark.cases(280)
@@ -99,6 +101,31 @@ def test_triton_v2_dense_layers_match_the_reference(conforms, case):
 @pytest.mark.cases(80)
 @given(case=layer_cases(serving.experts, ["triton_v2"]))
 def test_triton_v2_experts_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(14)
+@pytest.mark.not_in_smoke
+@given(case=many_route_cases())
+def test_triton_v2_sorts_many_routes(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(60)
+@pytest.mark.not_in_smoke
+@given(case=wide_decode_cases())
+def test_triton_v2_decodes_at_real_widths(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(30)
+@pytest.mark.not_in_smoke
+@given(
+    case=st.one_of(
+        layer_cases(scope, ["triton_v2"], graphs=True) for scope in (serving.anywhere, serving.experts)
+    )
+)
+def test_triton_v2_matches_in_a_graph(conforms, case):
     conforms(case)
 
 

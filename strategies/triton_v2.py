@@ -1,0 +1,59 @@
+"""Cases for the paths that the triton_v2 backend takes only at a real server's sizes."""
+
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from ..cases.types import Batch, Layout, Model, Request, ServingCase
+from ..models.family import DENSE, MOE
+from ..models.registry import SIMPLEST_DENSE, SIMPLEST_MOE
+from . import serving, space
+from .space import Draw, one_in, pick
+
+# It has one builder for up to 512 or 768 routes, one up to 16,384, and one for more, or for 8,192 buckets.
+_ROUTES = (770, 513, 1100, 770, 513, 1100, 16390)
+_BUCKETS = 8192
+
+
+def _server_with(draw: Draw, model: Model) -> ServingCase:
+    scope = serving.experts if model.experts else serving.dense
+    server = serving.server_for(draw, ("triton_v2",))
+    return serving.with_adapters(draw, "layers", model, Layout(), server, scope, most_sites=1)
+
+
+def _prefill(draw: Draw, case: ServingCase, tokens: int) -> ServingCase:
+    """Every adapter and the base model have a share, and the first comes again at the end."""
+    askers = [*range(len(case.adapters)), None][: case.server.slots]
+    short = [Request(asker, pick(draw, (1, 3, 17))) for asker in (*askers[1:], askers[0])]
+    return replace(case, steps=(Batch((Request(askers[0], tokens), *short)),))
+
+
+@st.composite
+def many_route_cases(draw: Draw) -> ServingCase:
+    """A prefill with more routes, or a pool with more buckets, than one block can sort."""
+    if one_in(draw, 3):
+        case = _server_with(draw, Model(SIMPLEST_DENSE, (DENSE,)))
+        return _prefill(draw, case, pick(draw, _ROUTES))
+    if one_in(draw, 2):
+        experts = pick(draw, (64, 33))
+        case = _server_with(draw, Model(SIMPLEST_MOE, (MOE,), experts=experts, top_k=2))
+        case = replace(case, server=replace(case.server, slots=-(-_BUCKETS // experts)))
+        return _prefill(draw, case, pick(draw, (2, 17, 70)))
+    top_k = pick(draw, (2, 4, 3))
+    case = _server_with(draw, Model(SIMPLEST_MOE, (MOE,), experts=top_k + pick(draw, (1, 4)), top_k=top_k))
+    return _prefill(draw, case, pick(draw, _ROUTES) // top_k + 1)
+
+
+@st.composite
+def wide_decode_cases(draw: Draw) -> ServingCase:
+    """Its plans for a decode go by the card, the rank, the tokens and the widths. Wide inputs split their sums."""
+    width = pick(draw, (1032, 520, 2304, 4096))
+    sizes = {"hidden": width} if one_in(draw, 2) else {"inner": width}
+    model = replace(Model(SIMPLEST_DENSE, (DENSE,)), **sizes)
+    server = serving.server_for(draw, ("triton_v2",), {"rank"} if one_in(draw, 3) else ())
+    server = replace(server, tiles_of=pick(draw, space.current().tiles_of[::-1]))
+    case = serving.with_adapters(
+        draw, "layers", model, Layout(), server, lambda site: serving.dense(site) and site.inputs == width, 1
+    )
+    askers = [*range(len(case.adapters)), None][: case.server.slots]
+    requests = (Request(askers[place % len(askers)]) for place in range(pick(draw, (1, 9, 3, 17, 33))))
+    return replace(case, steps=(Batch(tuple(requests), "decode"),))
