@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from .types import Adapter, Batch, Load, Request, ServingCase, Step, Unload, Update
 
+_OF_TENSORS_ONLY = ("payload-count", "replicas")
+_OF_FILES_ONLY = ("missing-file", "added-tokens", "pins-last-slot")
+
 
 class History:
     def __init__(self, slots: int, adapters: Sequence[Adapter]) -> None:
@@ -18,6 +21,10 @@ class History:
     @property
     def pinned(self) -> set[int]:
         return {index for index in self.names if self.adapters[index].pinned}
+
+    @property
+    def has_one_slot_left(self) -> bool:
+        return len(self.pinned) == self.slots - 1
 
     def can_load(self, index: int, name_of: int | None = None) -> bool:
         if index >= len(self.adapters) or index in self.names:
@@ -47,8 +54,12 @@ class History:
             elif isinstance(step, Load):
                 yield self.can_load(step.adapter, step.name_of), "a load repeats a name, or pins too many"
                 from_disk = self.adapters[step.adapter].source in ("safetensors", "bin")
-                unfit = ("payload-count", "replicas") if from_disk else ("missing-file", "added-tokens")
+                unfit = _OF_TENSORS_ONLY if from_disk else _OF_FILES_ONLY
                 yield step.flaw not in unfit, "that flaw does not fit the adapter's source"
+                yield (
+                    step.flaw != "pins-last-slot" or self.has_one_slot_left,
+                    "that load would leave a slot free",
+                )
                 yield step.flaw != "replicas" or case.layout.dp == 1, "replicas come without DP attention"
             elif isinstance(step, Unload):
                 yield step.adapter in self.names, "an unload names an adapter that is not loaded"

@@ -224,7 +224,9 @@ class Batch(Frozen, frozen=True, tag="batch", tag_field="step"):
         return "decode" if dp_rank in self.decoding_ranks else self.mode
 
 
-Flaw = Literal["missing-file", "rank-too-large", "dora", "added-tokens", "payload-count", "replicas"]
+Flaw = Literal[
+    "missing-file", "rank-too-large", "dora", "added-tokens", "payload-count", "replicas", "pins-last-slot"
+]
 
 
 class Load(Frozen, frozen=True, tag="load", tag_field="step"):

@@ -2,7 +2,6 @@
 
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
 from lora_conformance.strategies import serving
 from lora_conformance.strategies.hardware import tuned_tile_cases
@@ -16,7 +15,7 @@ from lora_conformance.strategies.layers import (
     tiled_cases,
     tuned_shape_cases,
 )
-from lora_conformance.strategies.triton_v2 import many_route_cases, wide_decode_cases
+from lora_conformance.strategies.triton_v2 import layers_in_graphs, many_route_cases, wide_decode_cases
 
 
 @pytest.mark.cases(280)
@@ -120,11 +119,7 @@ def test_triton_v2_decodes_at_real_widths(conforms, case):
 
 @pytest.mark.cases(30)
 @pytest.mark.not_in_smoke
-@given(
-    case=st.one_of(
-        layer_cases(scope, ["triton_v2"], graphs=True) for scope in (serving.anywhere, serving.experts)
-    )
-)
+@given(case=layers_in_graphs())
 def test_triton_v2_matches_in_a_graph(conforms, case):
     conforms(case)
 

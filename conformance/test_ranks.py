@@ -5,6 +5,7 @@ from hypothesis import given
 
 from lora_conformance.strategies import serving
 from lora_conformance.strategies.layers import dp_cases, layer_cases
+from lora_conformance.strategies.triton_v2 import layers_on_ranks
 
 
 @pytest.mark.cases(70)
@@ -16,6 +17,14 @@ def test_sharded_dense_layers_match_the_reference(conforms, case):
 @pytest.mark.cases(42)
 @given(case=layer_cases(serving.experts, ranks=True))
 def test_the_moe_layer_matches_for_any_tp_and_ep(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(24)
+@pytest.mark.not_in_smoke
+@given(case=layers_on_ranks())
+def test_triton_v2_matches_for_any_tp_and_ep(conforms, case):
+    """Under EP, most routes are to another rank's experts."""
     conforms(case)
 
 

@@ -24,7 +24,7 @@ def _servers(draw: Draw) -> ServingCase:
     """More adapters than slots, some of them loaded and some pinned."""
     moe = one_in(draw, 3)
     model = serving.model_for(draw, (SIMPLEST_MOE if moe else SIMPLEST_DENSE,), Layout(), moe)
-    server = serving.server_for(draw, serving.BACKENDS)
+    server = serving.server_for(draw, serving.BACKENDS if moe else (*serving.BACKENDS, "triton_v2"))
     scope = serving.experts if moe and one_in(draw, 2) else serving.anywhere
     case = serving.with_adapters(draw, "layers", model, Layout(), server, scope, most_sites=2)
     targets = {target for adapter in case.adapters for target in adapter.targets}
@@ -83,6 +83,11 @@ class AdapterLife(RuleBasedStateMachine):
     @rule(data=st.data(), flaw=st.sampled_from(_FLAWS))
     def fail_a_load(self, data: st.DataObject, flaw: Flaw) -> None:
         self._take(replace(pick(data.draw, self._loads()), flaw=flaw))  # type: ignore[arg-type]
+
+    @precondition(lambda self: self._history.has_one_slot_left and self._loads())
+    @rule(data=st.data())
+    def pin_the_last_slot(self, data: st.DataObject) -> None:
+        self._take(replace(pick(data.draw, self._loads()), flaw="pins-last-slot"))  # type: ignore[arg-type]
 
     @precondition(lambda self: self._history.loaded)
     @rule(data=st.data())

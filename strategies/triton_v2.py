@@ -1,4 +1,4 @@
-"""Cases for the paths that the triton_v2 backend takes only at a real server's sizes."""
+"""Cases for the paths that the triton_v2 backend takes only at a real server's sizes and layouts."""
 
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -7,11 +7,22 @@ from ..cases.types import Batch, Layout, Model, Request, ServingCase
 from ..models.family import DENSE, MOE
 from ..models.registry import SIMPLEST_DENSE, SIMPLEST_MOE
 from . import serving, space
+from .layers import layer_cases
 from .space import Draw, one_in, pick
 
 # It has one builder for up to 512 or 768 routes, one up to 16,384, and one for more, or for 8,192 buckets.
 _ROUTES = (770, 513, 1100, 770, 513, 1100, 16390)
 _BUCKETS = 8192
+
+
+def layers_in_graphs() -> st.SearchStrategy[ServingCase]:
+    scopes = (serving.anywhere, serving.experts)
+    return st.one_of(layer_cases(scope, ["triton_v2"], graphs=True) for scope in scopes)
+
+
+def layers_on_ranks() -> st.SearchStrategy[ServingCase]:
+    scopes = (serving.experts, serving.anywhere, serving.experts)
+    return st.sampled_from(scopes).flatmap(lambda scope: layer_cases(scope, ["triton_v2"], ranks=True))
 
 
 def _server_with(draw: Draw, model: Model) -> ServingCase:

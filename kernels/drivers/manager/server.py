@@ -68,7 +68,7 @@ class Server:
         serial = f"{adapter_name(load.adapter)}-{len(self._owners)}"
         path = self.folder / f"rank{self.context.rank}-{serial}"
         adapters.write(self.case, load.adapter, path, load.flaw)
-        pinned = self.case.adapters[load.adapter].pinned
+        pinned = self.case.adapters[load.adapter].pinned or load.flaw == "pins-last-slot"
         reference = LoRARef(
             lora_id=serial, lora_name=adapters.name_for(load), lora_path=str(path), pinned=pinned
         )
