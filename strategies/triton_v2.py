@@ -13,6 +13,8 @@ from .space import Draw, one_in, pick
 # It has one builder for up to 512 or 768 routes, one up to 16,384, and one for more, or for 8,192 buckets.
 _ROUTES = (770, 513, 1100, 770, 513, 1100, 16390)
 _BUCKETS = 8192
+# With this many routes for each bucket, the last claims its places a block at a time.
+_CROWDED_BUCKET = 12288
 
 
 def layers_in_graphs() -> st.SearchStrategy[ServingCase]:
@@ -32,10 +34,11 @@ def _server_with(draw: Draw, model: Model) -> ServingCase:
 
 
 def _prefill(draw: Draw, case: ServingCase, tokens: int) -> ServingCase:
-    """Every adapter and the base model have a share, and the first comes again at the end."""
+    """Every adapter and the base model have a share. A second batch meets what the first has left."""
     askers = [*range(len(case.adapters)), None][: case.server.slots]
     short = [Request(asker, pick(draw, (1, 3, 17))) for asker in (*askers[1:], askers[0])]
-    return replace(case, steps=(Batch((Request(askers[0], tokens), *short)),))
+    requests = (Request(askers[0], tokens), *short)
+    return replace(case, steps=(Batch(requests), Batch(requests[::-1]))[: 1 if tokens > 1000 else 2])
 
 
 @st.composite
@@ -43,7 +46,7 @@ def many_route_cases(draw: Draw) -> ServingCase:
     """A prefill with more routes, or a pool with more buckets, than one block can sort."""
     if one_in(draw, 3):
         case = _server_with(draw, Model(SIMPLEST_DENSE, (DENSE,)))
-        return _prefill(draw, case, pick(draw, _ROUTES))
+        return _prefill(draw, case, pick(draw, (*_ROUTES, _CROWDED_BUCKET * min(case.server.slots, 3))))
     if one_in(draw, 2):
         experts = pick(draw, (64, 33))
         case = _server_with(draw, Model(SIMPLEST_MOE, (MOE,), experts=experts, top_k=2))
