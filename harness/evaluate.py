@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from .workers.messages import UNWATCHED, Hello, ParseFlags, RunScript, Watching
 from .workers.pool import WorkerPool
 
 _CONTROLS_KEPT = 64
+# transformers patches its own classes while it loads a model, and `matrix` judges in several threads.
+_USING_TRANSFORMERS = threading.Lock()
 
 
 def judge(case: Case, seen: Observation) -> Outcome:
@@ -29,7 +32,8 @@ def judge(case: Case, seen: Observation) -> Outcome:
     outcome = Outcome(stand_ins=seen.stand_ins, launches=seen.launches, specialisations=seen.specialisations)
     outcome.graph_replays = seen.graph_replays
     assert isinstance(case.kind, Check)
-    case.kind.judge(case, seen, outcome)
+    with _USING_TRANSFORMERS if case.kind.whole_model else contextlib.nullcontext():
+        case.kind.judge(case, seen, outcome)
     if stop := seen.stop:
         when = "" if stop.step is None else f", step {stop.step}"
         details = (f"rank {stop.rank}{when}: {one_line(stop.message)}", stop.adapter, stop.rank, stop.step)

@@ -18,7 +18,13 @@ launches.install()
 
 @triton.jit
 def copy_second_row(source, target):
+    assert tl.program_id(0) == 1, "a compiled kernel never looks at this"
     tl.store(target + tl.arange(0, 32)[None, :], source.load([1, 0]))
+
+
+@triton.jit
+def to_fp8(source, target):
+    tl.store(target + tl.arange(0, 8), tl.load(source + tl.arange(0, 8)).to(tl.float8e4nv))
 
 
 @triton.jit
@@ -132,10 +138,16 @@ def an_overrun_is_caught():
         assert message in str(caught.value.__cause__)
 
 
-def a_descriptor_loads_and_pads():
+def a_descriptor_loads_past_an_assertion():
     target = torch.ones(32)
     copy_second_row[(1,)](TensorDescriptor.from_tensor(torch.arange(32.0).view(2, 16), [1, 32]), target)
     assert target.tolist() == [*range(16, 32), *[0] * 16]
+
+
+def fp8_rounds_to_nearest_even_and_saturates():
+    target = torch.zeros(8, dtype=torch.float8_e4m3fn)
+    to_fp8[(1,)](torch.tensor([1.99, 3.99, -127, 17, 19, 500, 0.003, 0]), target)
+    assert target.float().tolist() == [2, 4, -128, 16, 20, 448, 2**-8, 0]
 
 
 def a_masked_overrun_is_not():

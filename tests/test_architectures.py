@@ -2,13 +2,14 @@
 
 import itertools
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from lora_conformance.cases import files, launches
 from lora_conformance.cases.recipes import AdapterRecipe, Recipe
-from lora_conformance.harness import known, targets
+from lora_conformance.harness import evaluate, known, targets
 from lora_conformance.harness.evaluate import evaluator
 from lora_conformance.harness.search import architectures
 from lora_conformance.models.derived import configs
@@ -41,6 +42,13 @@ def test_a_changed_model_comes_first_and_its_lost_module_is_named(
     with evaluator(targets.resolve(str(tree))) as changed:
         (found,) = changed.evaluate(case).failures
     assert (found.kind, found.parts) == ("dropped-weights", ("self_attn.o_proj",))
+
+
+def test_threads_can_judge_a_model_with_tied_embeddings(judge):
+    case = architectures.case_of("Gemma2ForCausalLM", Recipe())
+    seen = judge.observe(case)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: evaluate.judge(case, seen).verdict, range(8))) == {"pass"}
 
 
 def test_a_new_model_in_the_target_is_listed(tmp_path):

@@ -19,7 +19,8 @@ CLAIMS = [
     "a_scalar_comparison_masks_a_block",
     "a_loop_runs_to_a_loaded_bound_with_a_tensor_index",
     "a_launch_through_heuristics_is_watched",
-    "a_descriptor_loads_and_pads",
+    "a_descriptor_loads_past_an_assertion",
+    "fp8_rounds_to_nearest_even_and_saturates",
     "an_overrun_is_caught",
     "a_masked_overrun_is_not",
 ]

@@ -33,9 +33,14 @@ class Row:
 
 def _cell(case: Case, row: Row, known: KnownFindings, judge: Evaluator, folder: ReportFolder) -> Cell:
     outcome, target = judge.confirmed(case), judge.target
-    if not outcome.failures:
+    # An entry's fault may be a refusal.
+    own = (
+        [found for found in outcome.faults if row.entry.covers(case, found)]
+        if row.entry
+        else outcome.failures
+    )
+    if not (own or outcome.failures):
         return Cell(outcome.verdict, outcome.reason)
-    own = [found for found in outcome.failures if not row.entry or row.entry.covers(case, found)]
     new = [found for found in own if not known.first_id(case, found, target.version)]
     found = (new or own or outcome.failures)[0]
     return Cell(

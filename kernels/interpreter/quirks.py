@@ -1,13 +1,17 @@
 """Mends the faults of Triton's interpreter that stop a valid kernel, and evens out its releases."""
 
+import ast
 import operator
 from typing import Any
 
+import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import KernelInterface
+
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
 def _typed_as_boolean(compare: Any) -> Any:
@@ -74,11 +78,33 @@ def _supply_division() -> None:
         module.div_rn = operator.truediv
 
 
+def _round_to_fp8_as_a_gpu_does() -> None:
+    """The interpreter loses the carry of a value that rounds up to a power of two, and so may halve it."""
+    stock = interpreter.InterpreterBuilder.create_fp_to_fp
+
+    def convert(builder: Any, source: Any, target: Any, rounding: Any) -> Any:
+        dtype = _FP8.get(target.scalar.name)
+        if dtype is None or rounding != interpreter._ir.ROUNDING_MODE.RTNE:
+            return stock(builder, source, target, rounding)
+        values, largest = torch.tensor(builder.cast_impl(source, tl.float32).data), torch.finfo(dtype).max
+        stored = values.clamp(-largest, largest).to(dtype).view(torch.uint8)
+        return interpreter.TensorHandle(stored.numpy(), target.scalar)
+
+    interpreter.InterpreterBuilder.create_fp_to_fp = convert
+
+
+def _skip_assertions() -> None:
+    """The compiler leaves a kernel's `assert` out, unless it is told to debug."""
+    interpreter.ASTTransformer.visit_Assert = lambda _, node: ast.copy_location(ast.Pass(), node)
+
+
 def install() -> None:
     """Call it before any kernel is defined."""
     _make_comparisons_boolean()
     _let_scalars_bound_loops()
     _supply_division()
+    _skip_assertions()
+    _round_to_fp8_as_a_gpu_does()
     for name in vars(interpreter).keys() & {"BlockPointerHandle", "TensorDescHandle"}:
         _wrap_masks(getattr(interpreter, name))
     if not hasattr(interpreter.InterpretedFunction, "run"):
