@@ -11,7 +11,7 @@ from .layers import layer_cases
 from .space import Draw, one_in, pick
 
 # It has one builder for up to 512 or 768 routes, one up to 16,384, and one for more, or for 8,192 buckets.
-_ROUTES = (770, 513, 1100, 770, 513, 1100, 16390)
+_SOME_ROUTES, _MANY_ROUTES = (770, 513, 1100), 16390
 _BUCKETS = 8192
 # With this many routes for each bucket, the last claims its places a block at a time.
 _CROWDED_BUCKET = 12288
@@ -46,7 +46,8 @@ def many_route_cases(draw: Draw) -> ServingCase:
     """A prefill with more routes, or a pool with more buckets, than one block can sort."""
     if one_in(draw, 3):
         case = _server_with(draw, Model(SIMPLEST_DENSE, (DENSE,)))
-        return _prefill(draw, case, pick(draw, (*_ROUTES, _CROWDED_BUCKET * min(case.server.slots, 3))))
+        crowding = _CROWDED_BUCKET * min(case.server.slots, 3)
+        return _prefill(draw, case, pick(draw, (*_SOME_ROUTES, _MANY_ROUTES, crowding)))
     if one_in(draw, 2):
         experts = pick(draw, (64, 33))
         case = _server_with(draw, Model(SIMPLEST_MOE, (MOE,), experts=experts, top_k=2))
@@ -54,7 +55,9 @@ def many_route_cases(draw: Draw) -> ServingCase:
         return _prefill(draw, case, pick(draw, (2, 17, 70)))
     top_k = pick(draw, (2, 4, 3))
     case = _server_with(draw, Model(SIMPLEST_MOE, (MOE,), experts=top_k + pick(draw, (1, 4)), top_k=top_k))
-    return _prefill(draw, case, pick(draw, _ROUTES) // top_k + 1)
+    # So many take the experts ten times as long as a dense layer.
+    routes = _MANY_ROUTES if one_in(draw, 30) else pick(draw, _SOME_ROUTES)
+    return _prefill(draw, case, routes // top_k + 1)
 
 
 @st.composite
