@@ -19,7 +19,7 @@ _CROWDED_BUCKET = 12288
 
 def layers_in_graphs() -> st.SearchStrategy[ServingCase]:
     scopes = (serving.anywhere, serving.experts)
-    return st.one_of(layer_cases(scope, ["triton_v2"], graphs=True) for scope in scopes)
+    return st.one_of([layer_cases(scope, ["triton_v2"], graphs=True) for scope in scopes])
 
 
 def layers_on_ranks() -> st.SearchStrategy[ServingCase]:

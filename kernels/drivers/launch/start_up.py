@@ -27,7 +27,7 @@ def _keep_offsets_on_the_host() -> None:
     make: Any = torch.tensor
     move = torch.Tensor.cpu
 
-    def tensor(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+    def tensor(*args: Any, device: Any = None, **kwargs: Any) -> Any:
         return make(*args, **kwargs | {"device": "cpu" if str(device) == "meta" else device})
 
     def cpu(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
