@@ -79,5 +79,5 @@ def test_the_cuda_aligner_is_given_only_ids_that_sglang_would_give_it(judge):
 
 
 def test_the_manual_lists_the_open_findings():
-    manual = (Path(__file__).parents[1] / "docs/findings.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/findings.md").read_text().partition("## Exports")[0]
     assert sorted(re.findall(r"^\| `([\w-]+)`", manual, re.MULTILINE)) == sorted(entry.id for entry in OPEN)

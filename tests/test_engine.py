@@ -1,8 +1,6 @@
 """The engine replays exactly, leaves nothing behind, and each claim about it can fail."""
 
 import itertools
-import os
-import signal
 import threading
 import time
 from pathlib import Path
@@ -167,7 +165,8 @@ def test_an_engine_dies_with_its_worker(faulty):
         while not list(faulty.home.glob("e*/started")) and time.monotonic() < deadline:
             time.sleep(0.05)
         started.update(processes_of(faulty) - before)
-        os.kill(min(started, key=lambda process: len(process.parents())).ppid(), signal.SIGKILL)
+        (worker,) = {process.parent() for process in started} & before
+        worker.kill()
 
     threading.Thread(target=kill_the_worker).start()
     assert faulty.observe(replace(PLAIN, seed=8)).stop.kind == "error"

@@ -36,7 +36,7 @@ def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, en
     for case in BUILT_IN.pinned[entry.id]:
         outcome = on_target.outcome(case)
         if "far-expert" in entry.when:
-            assert (outcome.verdict, "GPU" in outcome.reason) == ("absent", True)
+            assert (outcome.verdict, "--device cuda" in outcome.reason) == ("absent", True)
         else:
             assert {name for one in outcome.faults for name in on_target.ids(case, one)} == {entry.id}
 
