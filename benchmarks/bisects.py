@@ -4,7 +4,6 @@ python benchmarks/bisects.py 0.5.11 0.5.10 0.5.13 0.5.17 -- --profile smoke
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -18,9 +17,7 @@ COMMAND = Path(sys.executable).with_name("lora-conformance")
 
 def saved_cases(release: str, flags: list[str], folder: Path) -> dict[str, Path]:
     """By id, the case of the finding that the report has first."""
-    command = suite.run_command([f"--sglang={release}", "--base=none", *flags], folder)
-    subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
-    findings = json.loads((folder / "report.json").read_text())["findings"]
+    findings = suite.report_of([f"--sglang={release}", "--base=none", *flags], folder)["findings"]
     return {finding["known"]: folder / finding["case"] for finding in reversed(findings)}
 
 
@@ -33,11 +30,8 @@ def answer_of_bisect(release: str, case: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="+")
-    words = [*sys.argv[1:], "--"]
-    releases, flags = (
-        parser.parse_args(words[: words.index("--")]).releases,
-        words[words.index("--") + 1 : -1],
-    )
+    cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    releases, flags = parser.parse_args(sys.argv[1:cut]).releases, sys.argv[cut + 1 :]
     fixes = {entry.id: entry.fixed_in for entry in known.load().entries if entry.fixed_in}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         for release in releases:
