@@ -247,19 +247,21 @@ def http_servers(draw: Draw, workers: int) -> EngineCase:
     case = engine.server(draw)
     first, second = (replace(adapter, source="safetensors", pinned=False) for adapter in case.adapters[:2])
     adapters = (replace(first, at_startup=True), replace(second, at_startup=False))
-    steps: list[Event] = [TimedLoad(1)]
-    for _ in range(3):
-        prompt = Prompt(pick(draw, (1, 0, 1, None, 2)), pick(draw, (5, 9)))
-        scenes: tuple[list[Event], ...] = (
-            [Generate((prompt,), 2, openai=True)],
-            [Generate((prompt, Prompt(0)), 2, streamed=one_in(draw, 2), scores_prompt=True)],
-            [Generate((prompt,), 12, streamed=True), Abort(hangs_up=True, after=Timing(0))],
-            [
-                TimedUnload(1),
-                TimedLoad(0, name_of=1, flaw=pick(draw, (None, "missing-file"))),
-                Generate((prompt,)),
-            ],
-        )
-        steps += pick(draw, scenes)
+
+    def prompt(askers: tuple[int | None, ...] = (1, 0, 1, None, 2)) -> Prompt:
+        return Prompt(pick(draw, askers), pick(draw, (5, 9)))
+
+    scenes: list[list[Event]] = [
+        [Generate((one,), 2, openai=True) for one in (prompt((1, 0)), prompt((None, 2, 1)))],
+        [Generate((prompt(), Prompt(0)), 2, streamed=one_in(draw, 2), scores_prompt=True)],
+        [Generate((prompt(),), 12, streamed=True), Abort(hangs_up=True, after=Timing(0))],
+        [
+            TimedUnload(1),
+            TimedLoad(0, name_of=1, flaw=pick(draw, (None, "missing-file"))),
+            Generate((prompt(),)),
+        ],
+    ]
+    # A server takes long to start and a run has few of them, so each meets every route.
+    steps = [TimedLoad(1), *(event for scene in draw(st.permutations(scenes)) for event in scene)]
     settings = replace(case.engine, http_workers=workers, host_slots=0, overlap_loading=False)
     return replace(case, adapters=adapters, steps=tuple(steps), engine=settings)

@@ -227,6 +227,12 @@ def test_the_engine_runs_on_every_backend():
     assert {case.server.backend for case in cases_of(PROPERTIES["engines"])} == set(get_args(Backend))
 
 
+def test_every_http_history_names_an_adapter_on_the_openai_route():
+    for case in cases_of("engine/the_http_server"):
+        named = [step.prompts[0].adapter for step in case.steps if getattr(step, "openai", False)]
+        assert {0, 1} & set(named)
+
+
 def test_a_seed_decides_the_cases():
     name = PROPERTIES["dp"]
     assert cases_of.__wrapped__(name) == cases_of(name)
