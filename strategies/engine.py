@@ -121,6 +121,22 @@ def _fewer(case: EngineCase) -> EngineCase:
     return replace(case, adapters=case.adapters[:2])
 
 
+def with_a_full_host(draw: Draw, case: EngineCase) -> EngineCase:
+    """The last adapter's load has to evict another, and one of those is pinned."""
+    *held, late = case.adapters if len(case.adapters) > 2 else (*case.adapters, case.adapters[0])
+    pinned = pick(draw, (0, *range(len(held))))
+    held = [
+        replace(adapter, at_startup=True, pinned=index == pinned, source="safetensors")
+        for index, adapter in enumerate(held)
+    ]
+    return replace(
+        case,
+        adapters=(*held, replace(late, at_startup=False, pinned=False)),
+        server=replace(case.server, slots=pick(draw, (2, len(held)))),
+        engine=replace(case.engine, host_slots=len(held)),
+    )
+
+
 def all_pinned(case: EngineCase) -> EngineCase:
     """DP attention asks for this."""
     pinned = tuple(replace(adapter, pinned=True) for adapter in case.adapters)

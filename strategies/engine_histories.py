@@ -179,7 +179,10 @@ def troubled_engines(draw: Draw) -> EngineCase:
 
 @st.composite
 def changing_engines(draw: Draw) -> EngineCase:
-    return _with_history(draw, engine.server(draw), _CHANGES, pick(draw, (3, 2, 4)))
+    case = engine.server(draw)
+    if one_in(draw, 5):
+        case = engine.with_a_full_host(draw, case)
+    return _with_history(draw, case, _CHANGES, pick(draw, (3, 2, 4)))
 
 
 @st.composite

@@ -205,6 +205,14 @@ EDGES = {
         f"pause-{mode}": ("engines", calls(Control, action=f"pause-{mode}"))
         for mode in ("abort", "retract", "in_place")
     },
+    "a load onto a full host whose oldest adapter is pinned": (
+        "engines",
+        lambda c: (
+            c.adapters[0].pinned
+            and sum(adapter.at_startup for adapter in c.adapters) == c.engine.host_slots > 0
+            and isinstance(c.steps[0], Load)
+        ),
+    ),
     "an abort of all requests": ("engines", calls(Abort, back=None)),
     "an unload in the same instant": ("engines", calls(Unload, after=Timing(0))),
 }
