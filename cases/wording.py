@@ -133,7 +133,7 @@ def describe(case: Case) -> list[str]:
 
 
 def describe_launch(case: ArchitectureCase) -> Iterator[str]:
-    size = f"at its true widths on an {case.gpu}" if case.kind.allocates_only else "as a small twin"
+    size = f"at its true widths on one {case.gpu}" if case.kind.allocates_only else "as a small twin"
     yield f"{launches.architecture(case)} {size}" + (", with an image" if case.image else "")
     yield "server: " + " ".join(
         name if value == "true" else f"{name}={_text(json.loads(value))}" for name, value in case.flags

@@ -44,6 +44,13 @@ def test_a_changed_model_comes_first_and_its_lost_module_is_named(
     assert (found.kind, found.parts) == ("dropped-weights", ("self_attn.o_proj",))
 
 
+@pytest.mark.parametrize("check", ["start-up", "architecture"])
+def test_sglang_is_not_blamed_for_the_indexer_that_a_stand_in_leaves_out(judge, check):
+    recipe = Recipe(check, (AdapterRecipe(names=("weights_proj", "o_proj")),))
+    outcome = judge.evaluate(architectures.case_of("DeepseekV32ForCausalLM", recipe))
+    assert (outcome.verdict, "indexer" in outcome.reason) == ("absent", True)
+
+
 def test_threads_can_judge_a_model_with_tied_embeddings(judge):
     case = architectures.case_of("Gemma2ForCausalLM", Recipe())
     seen = judge.observe(case)

@@ -8,15 +8,17 @@ import torch
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 
-from ...cases import launches
+from ...cases import launch_facts, launches
+from ...cases.types import ArchitectureCase
 from ...models.family import Config
-from ..bridge.features import find, find_module, need, replace_everywhere, sglang_modules
+from ..bridge.features import Absent, find, find_module, need, replace_everywhere, sglang_modules
 from ..interpreter import loops
 from . import cards
 from .usage import note
 
 # Several models accept no attention backend that runs on a CPU, and all accept this one.
 _ACCEPTED = "fa3"
+_OF_THE_INDEXER = {"wq_b", "wk", "weights_proj"}
 _LINEAR_ATTENTION = ("sglang.kernels.ops.attention.fla", "sglang.srt.layers.attention.fla")
 _CONVOLUTIONS = (
     "sglang.kernels.ops.mamba.causal_conv1d_triton",
@@ -116,6 +118,12 @@ def _attend_to_every_token(config: Config) -> None:
     if is_sparse and launches.text_of(config).get("index_topk"):
         note("no-indexer")
         replace_everywhere({is_sparse: lambda _: False})
+
+
+def install_for(case: ArchitectureCase) -> None:
+    if launches.text_config(case).get("index_topk") and launch_facts.named(case) & _OF_THE_INDEXER:
+        raise Absent("LoRA on sparse attention's indexer, which is left out on a CPU")
+    install(launches.parsed(case.config), case.gpu)
 
 
 def install(config: Config, card: str) -> None:

@@ -73,7 +73,7 @@ def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) 
     sockets.keep_private(folder)
     files.register_model(launches.parsed(case.config), launches.flag(case, "model_impl"), stops.root)
     images.install(case)
-    any_model.install(launches.parsed(case.config), case.gpu)
+    any_model.install_for(case)
     inspection.watch(case, folder)
     groups = launches.flag(case, "attn_dp_size", 1)
     try:
