@@ -118,18 +118,16 @@ class Evaluator:
             raise CannotTest(f"cannot run the script: {worker.death(0).message}") from None
         return code
 
-    def observe(self, case: Case, fresh: bool = False) -> Observation:
-        """`fresh` runs the case in new workers, on Triton's interpreter as it ships."""
+    def observe(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Observation:
+        """`fresh` runs the case in new workers: unless `sped_up`, on Triton's interpreter as it ships."""
         if reason := limits.excess(case, self.device):
             return Observation(stop=Stop("error", f"the case cannot be run: {reason}"))
+        stock = fresh and not sped_up
         if case.kind.starts_engine:
             # Every engine is a fresh process.
-            return self._engine_pools[fresh].run(case)
-        pool = (
-            WorkerPool(self._home, dataclasses.replace(self._hello, stock=True), self._gpus)
-            if fresh
-            else self._pool
-        )
+            return self._engine_pools[stock].run(case)
+        hello = dataclasses.replace(self._hello, stock=True) if stock else self._hello
+        pool = WorkerPool(self._home, hello, self._gpus) if fresh else self._pool
         try:
             seen = pool.run(case)
         finally:
@@ -146,8 +144,7 @@ class Evaluator:
             seen.stop = compilation.unless_triton_is_too_old(seen.stop, self.environment()["triton"])
         return seen
 
-    def _judged(self, case: Case, fresh: bool) -> Outcome:
-        seen = self.observe(case, fresh)
+    def _judged(self, case: Case, seen: Observation) -> Outcome:
         assert isinstance(case.kind, Check)
         if seen.calls and (yardstick := case.kind.yardstick(case)):
             control = self._controls(yardstick)
@@ -156,8 +153,8 @@ class Evaluator:
             seen.base_share_of_bound = control.share_of_bound
         return judge(case, seen)
 
-    def evaluate(self, case: Case, fresh: bool = False) -> Outcome:
-        outcome = self._judged(case, fresh)
+    def evaluate(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
+        outcome = self._judged(case, self.observe(case, fresh, sped_up))
         assert isinstance(case.kind, Check)
         is_any_model = case.kind.may_lack_a_base_model
         in_doubt = outcome.failures or (is_any_model and outcome.verdict in ("error", "refused"))

@@ -61,6 +61,20 @@ def test_a_known_race_that_shows_only_once(pinned_case, device, verdict):
     assert search.conclude().verdict == verdict
 
 
+@pytest.mark.parametrize(("on_record", "sped_up"), [(known.NONE, False), (known.load(), True)])
+def test_only_an_excused_finding_is_confirmed_with_the_speed_up(pinned_case, on_record, sped_up):
+    case, confirmations = replace(pinned_case("rslora-ignored"), seed=99), []
+
+    def evaluate(tried, fresh, sped_up):
+        confirmations.extend([sped_up] * fresh)
+        failures = [Failure("wrong-value", Locus("qkv_proj"), "", 0)] * tried.adapters[0].rslora
+        return Outcome("finding" if failures else "pass", failures)
+
+    judge = SimpleNamespace(target=SimpleNamespace(version=targets.PINNED), device="cpu", evaluate=evaluate)
+    Search(PropertyResult("a property"), Verdicts(KnownOnTarget(on_record, judge)), Effort()).run(case, True)
+    assert confirmations == [sped_up]
+
+
 def test_a_property_stops_when_its_cases_reach_nothing_new(pinned_case):
     ground, case = Ground(patience=5), pinned_case("rslora-ignored")
     used_up = []

@@ -30,13 +30,19 @@ class KnownOnTarget:
         self.known, self.evaluator = known, evaluator
         self.entries = [entry for entry in known.entries if entry.applies_to(evaluator.target.version)]
         self.before_run: Callable[[Case], None] = lambda _: None
-        self.outcome = functools.lru_cache(_OUTCOMES_KEPT)(self.run)
+        self._recent = functools.lru_cache(_OUTCOMES_KEPT)(self.run)
+        # A pinned case is asked for again and again: as a test, as a witness, and to see if its fault is there.
+        self._pinned = {case for cases in known.pinned.values() for case in cases}
+        self._of_pinned = functools.cache(self.run)
         self._showings: dict[tuple[str, Case], Showing] = {}
 
-    def run(self, case: Case, fresh: bool = False) -> Outcome:
-        """`outcome` is the same, but remembers the last few."""
+    def run(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
         self.before_run(case)
-        return self.evaluator.evaluate(case, fresh)
+        return self.evaluator.evaluate(case, fresh, sped_up)
+
+    def outcome(self, case: Case) -> Outcome:
+        """Like `run`, but remembers the pinned cases and the last few others."""
+        return (self._of_pinned if case in self._pinned else self._recent)(case)
 
     def is_race(self, name: str | None) -> bool:
         """If so, a case that passes says nothing about the entry."""

@@ -59,7 +59,8 @@ class Reducer:
     def _moves_to(self, finding: Finding, case: Case, fresh: bool = False) -> bool:
         """Takes the case if it shows the same fault, and no failure that the case so far lacks."""
         target = self._verdicts.target
-        outcome = target.run(case, fresh=True) if fresh else target.outcome(case)
+        # The stock interpreter rules out a false alarm from the speed-up, and an excused finding raises none.
+        outcome = target.run(case, fresh=True, sped_up=finding.is_allowed) if fresh else target.outcome(case)
         keys: set[tuple[str, str]] = {found.key for found in outcome.faults}
         if not (fresh or keys <= self._keys):
             return False
