@@ -310,8 +310,12 @@ def serving_rules(case: ServingCase) -> Rules:
             model.state_size,
         )
         yield all(width % 8 == 0 for width in widths), "widths must be multiples of 8"
-        size = sum(site.rows * site.inputs * (site.experts or 1) for site in sites(model))
-        yield size <= MOST_ELEMENTS * (32 if kind.calls_hooks else 1), "the model is too large to build"
+        yield is_small_enough_to_build(case), "the model is too large to build"
+
+
+def is_small_enough_to_build(case: ServingCase) -> bool:
+    size = sum(site.rows * site.inputs * (site.experts or 1) for site in sites(case.model))
+    return case.kind.allocates_only or size <= MOST_ELEMENTS * (32 if case.kind.calls_hooks else 1)
 
 
 def _first_broken(rules: Rules) -> str | None:

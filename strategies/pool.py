@@ -1,11 +1,13 @@
 """Cases about the pool's buffers, one rank at a time."""
 
+from hypothesis import assume
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ..cases.checks import kinds
+from ..cases.limits import excess
 from ..cases.types import Layout, Model, ServingCase
-from ..cases.validity import layout_problem
+from ..cases.validity import is_small_enough_to_build, layout_problem
 from ..models.family import DENSE
 from ..models.registry import FAMILIES, families_that, family_of
 from . import adapters, models, serving, space
@@ -31,6 +33,12 @@ def _wide_layout(draw: Draw, family: str, moe: bool) -> Layout:
         else 1
     )
     return models.sampled(draw, Layout(tp, ep, dp))
+
+
+def _within_the_limits(case: ServingCase) -> ServingCase:
+    """Widths and experts grow with the ranks, so the widest layouts can draw more than can be run."""
+    assume(is_small_enough_to_build(case) and not excess(case))
+    return case
 
 
 def _pool_case(draw: Draw, check: str, model: Model, layout: Layout, scope: Scope) -> ServingCase:
@@ -65,7 +73,7 @@ def pool_cases(draw: Draw, check: str, scope: Scope) -> ServingCase:
     if FAMILIES[family].infers_head_size and scope is serving.attention and layout.tp <= 8:
         # Its config then gives no head size. With more ranks, such a model would be too large to build.
         model = replace(model, hidden=model.heads * model.head_size)
-    return _pool_case(draw, check, model, layout, scope)
+    return _within_the_limits(_pool_case(draw, check, model, layout, scope))
 
 
 @st.composite
@@ -83,7 +91,8 @@ def inkling_expert_cases(draw: Draw) -> ServingCase:
         adapter = replace(adapter, flat_shared=flat)
         saved.append(adapters.with_other_names(model, adapter) if one_in(draw, 2) else adapter)
     # They need this backend.
-    return replace(case, adapters=tuple(saved), server=replace(case.server, backend="triton", chunk=16))
+    server = replace(case.server, backend="triton", chunk=16)
+    return _within_the_limits(replace(case, adapters=tuple(saved), server=server))
 
 
 def published_layout(draw: Draw, model: Model, sizes: tuple[int, ...]) -> Layout:

@@ -11,8 +11,9 @@ from lora_conformance.cases.facts import facts
 from lora_conformance.cases.limits import excess
 from lora_conformance.cases.types import Abort, Backend, Control, Load, Timing, Unload
 from lora_conformance.fixtures import ci_cases
+from lora_conformance.harness.search.profiles import space_for
 from lora_conformance.models.registry import FAMILIES, hf_config
-from lora_conformance.strategies import models
+from lora_conformance.strategies import models, space
 
 # How the name of each property below starts.
 PROPERTIES = {
@@ -229,6 +230,17 @@ def test_a_propertys_cases_are_distinct_and_within_the_limits(name):
     cases = cases_of(name)
     assert len(set(cases)) == len(cases) > 0
     assert {excess(case) for case in cases} == {None}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_widest_layouts_stay_within_the_limits_at_a_gpus_widths(seed):
+    space.use(space_for("gpu", "cuda"))
+    try:
+        drawn = cases_of.__wrapped__("slicing/", seed)
+    finally:
+        space.use(space.Space())
+    assert {excess(case, "cuda") for case in drawn} == {None}
+    assert any(case.layout.tp == 64 and case.model.experts for case in drawn)
 
 
 def test_the_engine_runs_on_every_backend():
