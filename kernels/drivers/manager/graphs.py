@@ -40,6 +40,9 @@ def padded(server: Server, batch: Batch) -> Batch | None:
     if size is None:
         return None
     if batch.mode == "prefill":
+        # Empty requests test the kernels' empty segments. A graph may size its segments by its tokens.
+        if len(batch.requests) > batch.tokens:
+            raise Absent("no scheduler gives a prefill graph more requests than tokens")
         return Batch((Request(None, size),))
     each_rank = (Request(None, batch.requests[0].tokens, rank) for rank in range(server.case.layout.dp))
     return Batch(tuple(request for request in each_rank for _ in range(size)), batch.mode)
