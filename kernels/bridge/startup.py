@@ -33,7 +33,7 @@ from ..stand_ins import (
     tiles,
     vision,
 )
-from . import adapters, bytecode, requirements
+from . import adapters, bytecode, gloo, requirements
 from .features import MovedSeam, find_module
 
 _MANAGER = "sglang.srt.lora.lora_manager"
@@ -118,6 +118,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     _skip_repeated_work()
     if device == "cpu":
         launches.install()
+        gloo.share_one_device()
     if device == "cuda":
         gpu.prepare_torch()
         gpu_engine.supply_missing_names()
