@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -100,6 +101,11 @@ def _skip_repeated_work() -> None:
     msgspec.structs.fields = lambda kind: by_class(kind) if isinstance(kind, type) else fields(kind)  # type: ignore[assignment]
 
 
+def _share_no_lock_with_forks() -> None:
+    """tqdm's own is one for all processes. A rank that was killed with it would hang every later load."""
+    importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())
+
+
 def import_sglang(root: Path, device: str, cache: Path) -> None:
     """The device "compiler" is a CPU on which nothing is interpreted."""
     warnings.simplefilter("ignore")
@@ -111,6 +117,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     # After a fork torch makes a new thread pool on first use, and SGLang's loader threads would race for that.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     sys.path.insert(0, str(root))
+    _share_no_lock_with_forks()
     bytecode.install(root, cache)
     packages.install()
     elementwise.install()
