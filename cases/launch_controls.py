@@ -139,6 +139,12 @@ def _without_peft_experts(case: ArchitectureCase) -> ArchitectureCase:
     return _settings(target_parameters=None)(folded(case))
 
 
+def _without_other_tables(case: ArchitectureCase) -> ArchitectureCase:
+    """A table of positions is one too."""
+    tables = (t for a in case.adapters for t in a.tensors if launch_facts.is_of_another_table(t))
+    return without_modules(case, "|".join(re.escape(m.name) for m in map(module_of, tables) if m))
+
+
 def _with_a_rank_for_each_kv_head(case: ArchitectureCase) -> ArchitectureCase:
     ranks = launches.text_config(case)["num_key_value_heads"]
     return with_flags(case, tp_size=ranks, ep_size=None, attn_dp_size=None)
@@ -165,7 +171,7 @@ CONTROLS: dict[str, Edit] = {
     "backend=csgmv": _flags(lora_backend="triton"),
     "backend=torch_native": _flags(lora_backend="triton"),
     "changed-base-weights": _settings(init_lora_weights=None),
-    "embedding-under-another-name": lambda case: without_modules(case, "(word_)?embeddings|wte|embed_in"),
+    "embedding-under-another-name": _without_other_tables,
     "ep": _flags(ep_size=None),
     "fused-shared-expert": _flags(disable_shared_experts_fusion=True),
     "gateless-up": _leaving_out(launch_facts.ups_without_gate),

@@ -165,6 +165,10 @@ def is_lora_bias(tensor: SavedTensor) -> bool:
     return tensor.key.endswith(".bias") and ".lora_B." in tensor.key
 
 
+def is_of_another_table(tensor: SavedTensor) -> bool:
+    return "lora_embedding" in tensor.key and ".embed_tokens." not in tensor.key
+
+
 def _is_one_sided(adapter: SavedAdapter) -> bool:
     return ("down_proj" in _expert_names(adapter)) != bool(_expert_names(adapter) & _FIRST_HALF)
 
@@ -199,9 +203,7 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     "one-sided-experts": lambda c, a: _is_one_sided(a),
     "experts-down-only": lambda c, a: _expert_names(a) == {"down_proj"},
     "adapted-shared-expert": lambda c, a: any(module.scope == "shared" for module in modules(a)),
-    "embedding-under-another-name": lambda c, a: any(
-        "lora_embedding" in tensor.key and ".embed_tokens." not in tensor.key for tensor in a.tensors
-    ),
+    "embedding-under-another-name": lambda c, a: any(map(is_of_another_table, a.tensors)),
     "skips-a-vocabulary-target": lambda c, a: (
         (named(c) & {"all", "embed_tokens", "lm_head"}) - {module.name for module in modules(a)}
     ),

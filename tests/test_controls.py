@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from lora_conformance.cases import launch_facts
+from lora_conformance.cases.recipes import AdapterRecipe, Recipe
 from lora_conformance.cases.types import AlignmentCase, Segment
 from lora_conformance.cases.validity import problem
 from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.known.on_target import KnownOnTarget, controlled
+from lora_conformance.harness.search import architectures
 
 KNOWN = known.load()
 OPEN = [entry for entry in KNOWN.entries if entry.applies_to(targets.PINNED)]
@@ -57,6 +60,14 @@ def test_another_layers_renamed_keys_leave_the_embeddings_fault_known(pinned_cas
     renames = (("base_model.model.lm_head.lora_A.weight", "base_model.model.unembed_tokens.lora_A.weight"),)
     case = adapter(renames=renames)(pinned_case("nemotron-embeddings"))
     assert KNOWN.entry("nemotron-embeddings").has_its_cause(case)
+
+
+@pytest.mark.parametrize("table", ["wte", "wpe"])
+def test_the_control_of_the_embeddings_fault_leaves_out_any_table(table):
+    case = architectures.case_of(
+        "GPT2LMHeadModel", Recipe(adapters=(AdapterRecipe(names=(table, "c_attn")),))
+    )
+    assert launch_facts.named(KNOWN.entry("nemotron-embeddings").without_its_cause(case)) == {"c_attn"}
 
 
 def test_stray_ids_do_not_overrun_what_the_suite_gives_the_naive_aligner(judge):
