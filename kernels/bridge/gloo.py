@@ -24,7 +24,7 @@ def share_one_device() -> None:
 
     def init(self: Any, *place: Any, **given: Any) -> None:
         """The options are private to torch, so any other kind of call is left as it is."""
-        options = getattr(_Group, "_Options", object)()
+        options: Any = getattr(_Group, "_Options", object)()
         if hasattr(options, "_devices") and {name for name in given if given[name]} == {"timeout"}:
             options._devices, options._timeout = [_device_of(os.getpid())], given["timeout"]
             stock(self, *place, options)
