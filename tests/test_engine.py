@@ -67,6 +67,14 @@ def lists_none(stock):
         return answer
     return result
 
+def dies_late(stock):
+    def unload(*args, **kwargs):
+        if __import__("torch").distributed.get_rank():
+            sum(range(20_000_000))
+            os.kill(os.getpid(), 11)
+        return stock(*args, **kwargs)
+    return unload
+
 FAULTS = {
     1: (LoRARegistry, "acquire", swapped),
     2: (ScheduleBatch, "prepare_for_decode", breaks_for(lambda batch: batch.reqs[0].lora_id)),
@@ -76,6 +84,7 @@ FAULTS = {
     6: (RMSNorm, "__init__", lambda stock: lambda self, size, eps, **k: stock(self, size, 1.0, **k)),
     7: (LoRAManager, "prepare_lora_batch", lambda _: lambda *_: os.kill(os.getpid(), 11)),
     8: (LoRAManager, "prepare_lora_batch", lambda _: lambda *_: __import__("time").sleep(60)),
+    10: (LoRAManager, "unload_lora_adapter", dies_late),
 }
 
 def play(case, *rest, stock=history.play):
@@ -172,6 +181,13 @@ def test_an_engine_dies_with_its_worker(faulty):
     assert faulty.observe(replace(PLAIN, seed=8)).stop.kind == "error"
     psutil.wait_procs(started, timeout=1)
     assert (len(started), processes_of(faulty) & started) == (3, set())
+
+
+def test_a_later_stage_dies_at_the_step_that_kills_it(faulty):
+    steps = (TimedUnload(0), Generate((Prompt(1, 9),), 2, after=Timing(1)))
+    model = replace(PLAIN.model, layers=PLAIN.model.layers[:1] * 2)
+    stop = faulty.observe(replace(PLAIN, seed=10, model=model, engine=Engine(pp=2), steps=steps)).stop
+    assert (stop.kind, stop.step) == ("crash", 0)
 
 
 def test_a_history_replays_bit_for_bit(faulty):

@@ -6,13 +6,16 @@ import multiprocessing
 import signal
 import socket
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from ....cases.observations import Observation
 from ...bridge.features import MovedSeam
 from ...stand_ins.usage import note
-from . import sockets
+from . import followers, sockets
 from .loop import Inbox, SteppedLoop
 from .processes import Stopped
 
@@ -34,9 +37,14 @@ class Stepper:
         self._held: dict[Connection, sockets.Held] = {}
         # Frames that have been sent and not taken, by address.
         self._due = collections.Counter[str]()
+        self._children: set[BaseProcess] = set()
+        # All of the engine's processes, if some of them are not held.
+        self._watched: list[int] = []
 
     def _ready(self, sources: list[Any], timeout: float | None = None) -> list[Any]:
-        deaths = [child.sentinel for child in multiprocessing.active_children()]
+        # A child that has died by now is no longer among the active ones.
+        self._children.update(multiprocessing.active_children())
+        deaths = [child.sentinel for child in self._children]
         ready = wait([*sources, *deaths], timeout)
         if any(source in deaths for source in ready):
             raise Stopped
@@ -63,6 +71,8 @@ class Stepper:
                 raise MovedSeam("a process of the engine does not read a ZeroMQ PULL socket")
             arrived.append(Connection(self._listener.accept()[0].detach()))
         self._await(arrived)
+        if len(processes := psutil.Process().children(recursive=True)) > len(arrived):
+            self._watched = [process.pid for process in processes]
         # From here on a death shows as a closed connection. Exceptions from a handler could land anywhere.
         signal.signal(signal.SIGQUIT, signal.SIG_IGN)
 
@@ -77,6 +87,13 @@ class Stepper:
         ]:
             self._release(relays[:1])
 
+    def _await_followers(self) -> None:
+        if not self._watched:
+            return
+        if not followers.wait_until_asleep(self._watched):
+            self._watched = []
+        self._ready([], timeout=0)
+
     def _forward_passes(self) -> int:
         return sum(held.forward_passes for held in self._held.values())
 
@@ -89,6 +106,7 @@ class Stepper:
         self._pass_on()
         self._release([connection for connection, held in self._held.items() if held.is_scheduler])
         self._pass_on()
+        self._await_followers()
         answers = self._due.pop(self._inbox.address or "", 0)
         self._inbox.take(answers)
         self.loop.now += 1
