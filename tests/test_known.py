@@ -35,7 +35,7 @@ def on_target(judge):
 def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, entry):
     for case in BUILT_IN.pinned[entry.id]:
         outcome = on_target.outcome(case)
-        if "far-expert" in entry.when:
+        if {"far-expert", "far-token"} & set(entry.when):
             assert (outcome.verdict, "--device cuda" in outcome.reason) == ("absent", True)
         else:
             assert {name for one in outcome.faults for name in on_target.ids(case, one)} == {entry.id}

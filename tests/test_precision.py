@@ -80,7 +80,7 @@ def test_every_table_of_tiles_is_drawn(pinned_release):
     assert {(one[3], int(one[1]), int(one[2])) for one in found if one} == listed
 
 
-@pytest.mark.parametrize("name", ["int32-expert-offset", "piecewise-capture"])
+@pytest.mark.parametrize("name", ["int32-expert-offset", "int32-token-offset", "piecewise-capture"])
 def test_a_case_that_needs_a_gpu_is_absent_on_a_cpu(judge, pinned_case, name):
     outcome = judge.evaluate(pinned_case(name))
     assert (outcome.verdict, "--device cuda" in outcome.reason) == ("absent", True)

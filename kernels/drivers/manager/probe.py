@@ -41,9 +41,9 @@ class Probe:
     def _tensor(self, values: Floats) -> torch.Tensor:
         return models.as_tensor(values, self.case.server.dtype, self.server.context.device)
 
-    def _behind_others(self, rows: torch.Tensor) -> torch.Tensor:
+    def _behind_others(self, rows: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         before = self.case.server.tokens_before
-        return torch.cat([rows[:1].expand(before, *rows.shape[1:]), rows]) if before else rows
+        return torch.cat([other.expand(before, *rows.shape[1:]), rows]) if before else rows
 
     def _group(self, site: Site) -> Any:
         return runtime.group("attn_tp" if site.group == "attention" else "tp")
@@ -63,9 +63,8 @@ class Probe:
         routing = activations.routing(self.case, self.step, site.layer)
 
         def placed(values: Any, padding: Any, dtype: torch.dtype) -> torch.Tensor:
-            return self._behind_others(
-                torch.from_numpy(rows.spread(values, padding)).to(hidden.device, dtype)
-            )
+            own = torch.from_numpy(rows.spread(values, padding)).to(hidden.device, dtype)
+            return self._behind_others(own, own[:1])
 
         logits = placed(routing.logits, np.arange(site.experts), torch.float32)
         if self.case.tier == "real":
@@ -83,7 +82,9 @@ class Probe:
     def feed(self, site: Site, rows: Rows, forward: Callable[..., Any]) -> Any:
         """Runs `forward` on the site's input. An expert site stands for the whole MoE layer."""
         spot = Spot(self.server.context.rank, self.step, site.layer, "experts" if site.experts else site.name)
-        hidden = self._behind_others(self._input(site, rows))
+        own = self._input(site, rows)
+        # If the other tokens were copies of these, a read from the wrong row would give the right value.
+        hidden = self._behind_others(own, own.new_zeros(()))
         original = hidden.clone()
         with _noting_reductions() as reductions:
             result = forward(hidden, self._routes(site, rows, hidden)) if site.experts else forward(hidden)
