@@ -154,7 +154,8 @@ class Evaluator:
         return judge(case, seen)
 
     def evaluate(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
-        outcome = self._judged(case, self.observe(case, fresh, sped_up))
+        seen = self.observe(case, fresh, sped_up)
+        outcome = self._judged(case, seen)
         assert isinstance(case.kind, Check)
         is_any_model = case.kind.may_lack_a_base_model
         in_doubt = outcome.failures or (is_any_model and outcome.verdict in ("error", "refused"))
@@ -165,6 +166,10 @@ class Evaluator:
             if is_any_model and control.verdict in unusable:
                 reason = f"the model cannot run here without LoRA either: {control.reason}"
                 return dataclasses.replace(control, verdict="absent", reason=reason, refusal=None)
+            if is_any_model and control.verdict == "pass" and outcome.wrong_values:
+                # The base model may be wrong by little, and have passed by luck.
+                seen.base_share_of_bound = control.share_of_bound
+                return judge(case, seen)
             return _unless_lora_plays_no_part(case, outcome, control)
         return outcome
 

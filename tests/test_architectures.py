@@ -51,6 +51,14 @@ def test_sglang_is_not_blamed_for_the_indexer_that_a_stand_in_leaves_out(judge, 
     assert (outcome.verdict, "indexer" in outcome.reason) == ("absent", True)
 
 
+def test_lora_is_not_blamed_for_a_base_model_that_is_wrong_by_little(judge):
+    # SGLang gives this twin another RoPE base than transformers does. bfloat16's bound all but hides that.
+    adapters = (AdapterRecipe(rank=2), AdapterRecipe(names=("down_proj",)))
+    case = architectures.case_of("Exaone4ForCausalLM", Recipe(adapters=adapters, dtype="bfloat16", seed=5))
+    outcome = judge.evaluate(case)
+    assert (outcome.verdict, "nearly as far" in outcome.reason) == ("absent", True)
+
+
 def test_threads_can_judge_a_model_with_tied_embeddings(judge):
     case = architectures.case_of("Gemma2ForCausalLM", Recipe())
     seen = judge.observe(case)

@@ -18,6 +18,8 @@ from ...failures import LOGPROBS, OTHER_TENSORS, Drift, Failure, Outcome, WrongV
 
 # The engine's own rounding may take from a lost module's effect as much as the bound.
 _CLEAR_EFFECT = 1.5
+# A base model that strays from transformers' does so by another amount for each prompt and adapter.
+_BEYOND_THE_BASE = 3
 
 
 def _lost_modules(scores: Scores, got: Floats) -> list[str]:
@@ -44,7 +46,9 @@ def _lost_modules(scores: Scores, got: Floats) -> list[str]:
     return []
 
 
-def _compare(case: ArchitectureCase, asker: int | None, calls: list[Call], outcome: Outcome) -> None:
+def _compare(
+    case: ArchitectureCase, asker: int | None, calls: list[Call], base_share: float, outcome: Outcome
+) -> None:
     replies, adapter = [call.replies[0] for call in calls], BASE if asker is None else asker
     if any(len(reply.table) != launches.SCORED + launches.NEW_TOKENS for reply in replies):
         message = f"the {whose(asker)} gets logprobs for {len(replies[0].table)} places"
@@ -66,6 +70,10 @@ def _compare(case: ArchitectureCase, asker: int | None, calls: list[Call], outco
         outcome.share_of_bound = max(
             outcome.share_of_bound, float(np.median((apart / scores.bounds).max(axis=1)))
         )
+        return
+    if not scores.differs(got, _BEYOND_THE_BASE * base_share):
+        outcome.verdict = "absent"
+        outcome.reason = "the engine's logprobs are nearly as far from transformers' without LoRA too"
         return
     lost = _lost_modules(scores, got)
     message = (
@@ -105,7 +113,7 @@ def judge_answers(case: ArchitectureCase, seen: Observation, outcome: Outcome) -
             _note_error(failed, asker, outcome)
         elif not seen.stop:
             try:
-                _compare(case, asker, made[-launches.PROMPTS :], outcome)
+                _compare(case, asker, made[-launches.PROMPTS :], seen.base_share_of_bound, outcome)
             except CannotBuild as reason:
                 outcome.verdict, outcome.reason, outcome.environment_mismatch = "absent", str(reason), True
                 return
