@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -153,13 +153,20 @@ class Evaluator:
             seen.base_share_of_bound = control.share_of_bound
         return judge(case, seen)
 
-    def evaluate(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
+    def evaluate(
+        self,
+        case: Case,
+        fresh: bool = False,
+        sped_up: bool = False,
+        is_due_to_lora: Callable[[Case, Outcome], bool] = lambda *_: False,
+    ) -> Outcome:
+        """A case that goes wrong runs again without LoRA, unless the caller knows the answer."""
         seen = self.observe(case, fresh, sped_up)
         outcome = self._judged(case, seen)
         assert isinstance(case.kind, Check)
         is_any_model = case.kind.may_lack_a_base_model
         in_doubt = outcome.failures or (is_any_model and outcome.verdict in ("error", "refused"))
-        if in_doubt and (plain := case.kind.without_lora(case)):
+        if in_doubt and (plain := case.kind.without_lora(case)) and not is_due_to_lora(case, outcome):
             control = self._controls(plain)
             # At a start-up, a refusal without LoRA is the answer for the launch.
             unusable = ("error",) if case.kind.allocates_only else ("error", "refused")

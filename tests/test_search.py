@@ -65,7 +65,7 @@ def test_a_known_race_that_shows_only_once(pinned_case, device, verdict):
 def test_only_an_excused_finding_is_confirmed_with_the_speed_up(pinned_case, on_record, sped_up):
     case, confirmations = replace(pinned_case("rslora-ignored"), seed=99), []
 
-    def evaluate(tried, fresh, sped_up):
+    def evaluate(tried, fresh, sped_up, _is_due_to_lora):
         confirmations.extend([sped_up] * fresh)
         failures = [Failure("wrong-value", Locus("qkv_proj"), "", 0)] * tried.adapters[0].rslora
         return Outcome("finding" if failures else "pass", failures)

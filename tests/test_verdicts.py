@@ -123,6 +123,16 @@ def test_reverting_a_fix_is_a_regression_against_the_base_that_has_it(changed, j
     assert (code(result), standings(result)) == (1, {("regression", "wrong-value")})
 
 
+def test_the_base_needs_no_run_without_lora_where_it_fails_as_the_target_does(
+    changed, judge, pinned_case, monkeypatch
+):
+    case, on_base, stock = pinned_case("pp-refusal-kills"), [], judge.observe
+    monkeypatch.setattr(judge, "_controls", lambda _: pytest.fail("the base ran a control"))
+    monkeypatch.setattr(judge, "observe", lambda one, *rest: on_base.append(one) or stock(one, *rest))
+    verdicts = Verdicts(KnownOnTarget(KNOWN, changed("")), KnownOnTarget(KNOWN, judge))
+    assert (verdicts.base.outcome(case).verdict, on_base) == ("finding", [case])
+
+
 def test_the_saved_case_of_a_regression_passes_on_the_base(changed, judge):
     target = changed("down A of rank 0")
     result = compared(target, judge, drawn("slicing/every_rank_gets_its_share", 12), reductions=120)

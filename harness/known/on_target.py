@@ -30,6 +30,7 @@ class KnownOnTarget:
         self.known, self.evaluator = known, evaluator
         self.entries = [entry for entry in known.entries if entry.applies_to(evaluator.target.version)]
         self.before_run: Callable[[Case], None] = lambda _: None
+        self.is_due_to_lora: Callable[[Case, Outcome], bool] = lambda *_: False
         self._recent = functools.lru_cache(_OUTCOMES_KEPT)(self.run)
         # A pinned case is asked for again and again: as a test, as a witness, and to see if its fault is there.
         self._pinned = {case for cases in known.pinned.values() for case in cases}
@@ -38,7 +39,7 @@ class KnownOnTarget:
 
     def run(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
         self.before_run(case)
-        return self.evaluator.evaluate(case, fresh, sped_up)
+        return self.evaluator.evaluate(case, fresh, sped_up, self.is_due_to_lora)
 
     def outcome(self, case: Case) -> Outcome:
         """Like `run`, but remembers the pinned cases and the last few others."""

@@ -41,3 +41,9 @@ def is_inherited(found: Failure, target: Outcome, base: Outcome) -> bool:
         and (found.kind == "wrong-state" or other.message == found.message)
         for other in base.failures
     )
+
+
+def fail_alike(target: Outcome, base: Outcome) -> bool:
+    """Stricter than being inherited: both have the same failures, at the same places."""
+    ours, theirs = ({(found.key, found.adapter) for found in side.failures} for side in (target, base))
+    return bool(ours) and ours == theirs and all(is_inherited(one, target, base) for one in target.failures)

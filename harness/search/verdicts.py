@@ -8,7 +8,7 @@ from ..failures import Failure, Outcome
 from ..known import Entry
 from ..known.on_target import KnownOnTarget, controlled
 from .results import Fix, Standing
-from .sameness import is_inherited
+from .sameness import fail_alike, is_inherited
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,9 @@ class Verdicts:
         self._holder = base or target
         has_any = self.compares and self._holder.evaluator.target.version is None
         self.entries = list(target.known.entries) if has_any else self._holder.entries
+        if base and self.compares:
+            # The target's failure has had its run without LoRA. That spares the base an engine.
+            base.is_due_to_lora = lambda case, on_base: fail_alike(target.outcome(case), on_base)
 
     def causes(self, case: Case) -> list[Entry]:
         return self._holder.causes(case, self.entries)
