@@ -71,3 +71,20 @@ def test_a_flag_of_hypothesis_that_cannot_apply_is_refused(command, flag):
     done = command("run", "--sglang", "1.0.1", flag)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert flag.partition("=")[0] in done.stderr
+
+
+NO_ARCHITECTURE_SUITS = """
+from hypothesis import given, strategies
+from lora_conformance.cases.recipes import Recipe
+
+@given(recipe=strategies.just(Recipe("start-up", backend="no such backend")))
+def test_unsuited(conforms, recipe):
+    conforms.on_an_architecture(recipe)
+"""
+
+
+def test_a_sample_of_architectures_that_cannot_run_gets_one_that_can(command, tmp_path):
+    (tmp_path / "test_own.py").write_text(NO_ARCHITECTURE_SUITS)
+    done = command("run", "test_own.py", "-n0", "--seed=0", *FLAGS)
+    ran = properties(tmp_path)[0]["unsuited"]
+    assert (done.returncode, ran["cases"], ran["counts"].get("passed")) == (0, 2, 1), done.stdout

@@ -24,6 +24,7 @@ from ...models.registry import FAMILIES, SIMPLEST_DENSE
 
 # The class through which SGLang serves a model with transformers' own code.
 FALLBACK = "TransformersForCausalLM"
+_PLAINEST = FAMILIES[SIMPLEST_DENSE].architectures[0]
 
 
 def registered(root: Path) -> list[str]:
@@ -41,9 +42,7 @@ def changed(root: Path, base: Path) -> list[str]:
 
 @functools.lru_cache(maxsize=2)
 def _model(name: str, flips_tie: bool) -> Derived:
-    config = copy.deepcopy(
-        configs.default(FAMILIES[SIMPLEST_DENSE].architectures[0] if name == FALLBACK else name)
-    )
+    config = copy.deepcopy(configs.default(_PLAINEST if name == FALLBACK else name))
     if flips_tie:
         tied = not config.get("tie_word_embeddings")
         config["tie_word_embeddings"] = configs.text_of(config)["tie_word_embeddings"] = tied
@@ -118,6 +117,11 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
         "model_impl": served.FALLBACK if name == FALLBACK else None,
     }
     return launches.with_flags(case, **flags)
+
+
+def plainest(recipe: Recipe) -> ArchitectureCase:
+    """A case of the recipe's check that every release serves."""
+    return case_of(_PLAINEST, Recipe(recipe.check))
 
 
 def cases(

@@ -66,6 +66,10 @@ class Search:
             if not finding.known
         )
 
+    @property
+    def cases_that_ran(self) -> int:
+        return sum(self.result.outcomes.get(verdict, 0) for verdict in ("pass", "finding"))
+
     def _fail(self, reason: str, case: Case | None) -> None:
         if self.result.error is None:
             self.result.error, self.result.error_case = reason, case
@@ -212,7 +216,7 @@ class Search:
     def conclude(self, needs_hardware: bool = False, is_a_fair_sample: bool = True) -> PropertyResult:
         result, counts = self.result, self.result.outcomes
         result.seconds = round(time.monotonic() - self._started, 2)
-        ran = counts.get("pass", 0) + counts.get("finding", 0)
+        ran = self.cases_that_ran
         if not result.cases:
             self._fail("no case was run", None)
         elif is_a_fair_sample and ran >= _FEWEST_TO_JUDGE and result.effective < _LEAST_EFFECTIVE * ran:
