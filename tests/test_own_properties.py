@@ -88,3 +88,30 @@ def test_a_sample_of_architectures_that_cannot_run_gets_one_that_can(command, tm
     done = command("run", "test_own.py", "-n0", "--seed=0", *FLAGS)
     ran = properties(tmp_path)[0]["unsuited"]
     assert (done.returncode, ran["cases"], ran["counts"].get("passed")) == (0, 2, 1), done.stdout
+
+
+FEW_THAT_CANNOT_RUN = """
+import itertools
+from hypothesis import given, settings, strategies
+from lora_conformance.cases.types import AlignmentCase
+
+calls = itertools.count()
+
+@settings(max_examples=2)
+@given(seed=strategies.integers(0, 10**6))
+def test_unlucky(conforms, seed):
+    # The classic aligner is absent on a CPU. Drawing two cases takes fewer calls than this.
+    conforms(AlignmentCase("classic" if next(calls) < 75 else "naive", seed=seed))
+
+@settings(max_examples=2)
+@given(seed=strategies.integers(0, 10**6))
+def test_never(conforms, seed):
+    conforms(AlignmentCase("classic", seed=seed))
+"""
+
+
+def test_a_few_cases_that_cannot_run_are_followed_by_more(command, tmp_path):
+    (tmp_path / "test_own.py").write_text(FEW_THAT_CANNOT_RUN)
+    done = command("run", "test_own.py", "-n0", "--seed=0", *FLAGS)
+    ran = {name: (one["verdict"], one["cases"]) for name, one in properties(tmp_path)[0].items()}
+    assert ran == {"unlucky": ("pass", 3), "never": ("error", 8)}, done.stdout

@@ -18,8 +18,8 @@ from .verdicts import Assessment, Sighting, Verdicts
 
 # A property is vacuous if less than this share of the cases that ran could have failed.
 _LEAST_EFFECTIVE = 0.25
-# Fewer cases may all ask for the base model by chance.
-_FEWEST_TO_JUDGE = 8
+# Fewer cases may all ask for the base model, or all be declined, by chance.
+FEWEST_TO_JUDGE = 8
 _SECONDS_BETWEEN_COUNTS = 5
 
 
@@ -55,6 +55,7 @@ class Search:
         self._started = self._last_told = time.monotonic()
         # The first reason that a case did not run which is not the environment's.
         self._obstacle: str | None = None
+        self._mismatches = 0
         self._looked_at: set[str] = set()
 
     @property
@@ -69,6 +70,15 @@ class Search:
     @property
     def cases_that_ran(self) -> int:
         return sum(self.result.outcomes.get(verdict, 0) for verdict in ("pass", "finding"))
+
+    @property
+    def may_be_unlucky(self) -> bool:
+        """No case has run where some should, and they are too few to tell why."""
+        return self._is_stuck and self.result.cases < FEWEST_TO_JUDGE
+
+    @property
+    def _is_stuck(self) -> bool:
+        return self._evaluator.target.version == PINNED and bool(self._obstacle) and not self.cases_that_ran
 
     def _fail(self, reason: str, case: Case | None) -> None:
         if self.result.error is None:
@@ -88,6 +98,7 @@ class Search:
         result.effective += outcome.effective or outcome.verdict == "finding"
         result.outcomes[outcome.verdict] = result.outcomes.get(outcome.verdict, 0) + 1
         result.stand_ins |= outcome.stand_ins
+        self._mismatches += outcome.environment_mismatch
         if self._evaluator.device == "cuda":
             result.compiled |= {
                 hashlib.sha256(text.encode()).hexdigest()[:10] for text in outcome.specialisations
@@ -209,9 +220,10 @@ class Search:
         return assessed.outcome
 
     def _should_have_run(self) -> bool:
-        """A few cases may all be refused by chance."""
-        enough = self.result.outcomes.get("absent") or self.result.cases >= _FEWEST_TO_JUDGE
-        return self._evaluator.target.version == PINNED and bool(enough)
+        """A few cases may all be refused by chance, and those that the environment rules out say nothing."""
+        declined = self.result.cases - self._mismatches
+        some_are_missing = self.result.outcomes.get("absent", 0) > self._mismatches
+        return declined >= self._mismatches and (some_are_missing or declined >= FEWEST_TO_JUDGE)
 
     def conclude(self, needs_hardware: bool = False, is_a_fair_sample: bool = True) -> PropertyResult:
         result, counts = self.result, self.result.outcomes
@@ -219,14 +231,12 @@ class Search:
         ran = self.cases_that_ran
         if not result.cases:
             self._fail("no case was run", None)
-        elif is_a_fair_sample and ran >= _FEWEST_TO_JUDGE and result.effective < _LEAST_EFFECTIVE * ran:
+        elif is_a_fair_sample and ran >= FEWEST_TO_JUDGE and result.effective < _LEAST_EFFECTIVE * ran:
             self._fail(
                 f"vacuous: only {result.effective} of {ran} cases have an adapter effect above the bound",
                 None,
             )
-        elif (
-            is_a_fair_sample and not ran and self._obstacle and not needs_hardware and self._should_have_run()
-        ):
+        elif is_a_fair_sample and self._is_stuck and not needs_hardware and self._should_have_run():
             self._fail(f"no case could run on the pinned release: {self._obstacle}", None)
         if any(not finding.is_allowed for finding in result.findings):
             result.verdict = "finding"
