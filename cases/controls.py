@@ -233,6 +233,7 @@ CONTROLS: dict[str, Edit] = {
     "other-cards-tiles": _server(tiles_of="cpu"),
     "packed-weights": _model(packing="none"),
     "prefill-graph": _server(graph_tokens=0),
+    "routed-scale": _model(routed_scale=1.0),
     "replicated-kv": lambda case: _model(kv_heads=case.layout.attention_tp)(case),
     "reused-buffer": lambda case: replace(case, buffer=0),
     "routes-past-end": _without_routes_past_end,

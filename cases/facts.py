@@ -82,6 +82,7 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "whole-dense-mlps": lambda c: c.server.whole_dense_mlps and c.layout.tp > 1,
     "shared-expert": lambda c: c.model.shared_inner,
     "fused-shared-expert": lambda c: c.model.fused_shared_expert,
+    "routed-scale": lambda c: c.model.routed_scale != 1,
     "packed-weights": lambda c: c.model.packing != "none",
     "fp8": lambda c: c.model.packing == "fp8",
     "marlin": lambda c: c.model.packing == "marlin",

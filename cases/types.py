@@ -68,6 +68,8 @@ class Model(Frozen, frozen=True):
     # wna16 and marlin: the experts' base weights are 4-bit integers, laid out for that kernel.
     # fp8: those of all the decoder's layers are FP8, with a scale for each block.
     packing: Literal["none", "wna16", "marlin", "fp8"] = "none"
+    # The routed experts' sum is multiplied by this.
+    routed_scale: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
 
 
 class Layout(Frozen, frozen=True):

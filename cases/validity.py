@@ -284,6 +284,10 @@ def serving_rules(case: ServingCase) -> Rules:
         not model.fused_shared_expert or kind.calls_hooks,
         "a fused shared expert is for the moe-kernels check",
     )
+    yield (
+        model.routed_scale == 1 or (family.routed_scale and model.experts and kind.chains_experts),
+        "routed_scale is for the layers check, on the experts of a family that has it",
+    )
     if family.pool_only:
         in_decoder = all(site.layer is not None for site in targeted_sites(case))
         yield (

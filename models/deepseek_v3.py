@@ -86,5 +86,6 @@ FAMILY = DeepseekV3(
     whole_forward=True,
     dp_attention=True,
     whole_dense_mlps=True,
+    routed_scale=True,
     needs_shared_expert=True,
 )

@@ -82,6 +82,8 @@ class Family:
     attention_bias: bool = False
     whole_dense_mlps: bool = False
     expert_biases: bool = False
+    # Its layer of experts applies the config's routed_scaling_factor itself, on every release.
+    routed_scale: bool = False
     # Queries and keys pass through a norm, head by head.
     head_norms: bool = False
     heads_divide_hidden: bool = False
@@ -201,7 +203,7 @@ class Family:
                 "n_routed_experts": model.experts or 1,
                 "n_group": 1,
                 "topk_group": 1,
-                "routed_scaling_factor": 1.0,
+                "routed_scaling_factor": model.routed_scale,
             }
         return config
 

@@ -113,7 +113,10 @@ class Bounds:
             grain = min(grain, output.grain)
         # Route by route, and then rank by rank.
         additions = _TERMS_OF_A_ROUTE * model.top_k + self.case.layout.tp
-        return Bounded(value, error, magnitude, grain).rounded(self.bits, additions).error
+        total = Bounded(value, error, magnitude, grain)
+        if model.routed_scale != 1:
+            total, additions = total.scaled(np.array([model.routed_scale])), additions + _RESULT
+        return total.rounded(self.bits, additions).error
 
     def hook(
         self,

@@ -62,14 +62,14 @@ def routes_of(case: ServingCase, routing: Routing, adapters: Ints) -> Iterator[t
 
 
 def mixture(case: ServingCase, adapters: Ints, first: Site, x: Floats, routing: Routing) -> Floats:
-    """For each token, the sum over its routes of: weight * down(activation(first(x)))."""
+    """For each token, the scaled sum over its routes of: weight * down(activation(first(x)))."""
     down = site_named(case.model, first.layer, "experts.down_proj")
     total = np.zeros((len(x), down.rows))
     for adapter, expert, tokens, routes in routes_of(case, routing, adapters):
         inner = activation(family_of(case.model).activation, linear(case, adapter, first, x[tokens], expert))
         (output,) = linear(case, adapter, down, inner, expert)
         total[tokens] += routing.weights[tokens, routes, None] * output
-    return total
+    return case.model.routed_scale * total
 
 
 def absorbed(matrix: Floats, half: str, x: Floats) -> Floats:

@@ -94,7 +94,7 @@ def _compute_as_cuda_does() -> None:
 def _scale_in_the_runner() -> None:
     """On CUDA the experts' runner applies their scaling factor. Elsewhere the block around it does so too."""
     runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
-    load, native = runner.load_model, need("moe_forward_native", "sglang.srt.layers.moe.fused_moe_native")
+    load = runner.load_model
 
     def load_model(self: Any) -> None:
         load(self)
@@ -103,11 +103,7 @@ def _scale_in_the_runner() -> None:
             if config and config.routed_scaling_factor and hasattr(block, "routed_scaling_factor"):
                 block.routed_scaling_factor = 1.0
 
-    def scaled(layer: Any, x: Any, routes: Any, config: Any) -> Any:
-        return native(layer, x, routes, config) * (config.routed_scaling_factor or 1)
-
     runner.load_model = load_model
-    replace_everywhere({native: scaled})
 
 
 def _attend_to_every_token(config: Config) -> None:

@@ -30,6 +30,8 @@ def adapt_first_moe_runner() -> None:
         for module in (with_lora, find_module(with_lora.TritonRunnerCore.__module__)):
             module._is_xpu, module.silu_and_mul = True, _silu_and_mul
             module.moe_sum_reduce = _moe_sum
+        # Only its sum for CUDA applies the routed scaling factor.
+        with_lora._is_cuda = True
 
 
 def install() -> None:

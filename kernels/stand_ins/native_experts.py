@@ -37,6 +37,6 @@ def install() -> None:
         columns = zip(
             (routes.topk_ids * local).split(1, 1), (routes.topk_weights * local).split(1, 1), strict=True
         )
-        return sum(routed(ids, weights) for ids, weights in columns)
+        return sum(routed(ids, weights) for ids, weights in columns) * (config.routed_scaling_factor or 1)
 
     replace_everywhere({stock: forward})
