@@ -86,6 +86,6 @@ FAMILY = DeepseekV3(
     whole_forward=True,
     dp_attention=True,
     whole_dense_mlps=True,
-    routed_scale=True,
+    routed_scale=2.5,
     needs_shared_expert=True,
 )

@@ -82,8 +82,6 @@ class Family:
     attention_bias: bool = False
     whole_dense_mlps: bool = False
     expert_biases: bool = False
-    # Its layer of experts applies the config's routed_scaling_factor itself, on every release.
-    routed_scale: bool = False
     # Queries and keys pass through a norm, head by head.
     head_norms: bool = False
     heads_divide_hidden: bool = False
@@ -97,6 +95,8 @@ class Family:
     optional_layers: tuple[Layer, ...] = ()
     # Targets that SGLang does not serve for this family, and so may refuse.
     unserved_targets: tuple[str, ...] = ()
+    # Its usual routed_scaling_factor, if the layer of experts applies that itself on every release.
+    routed_scale: float | None = None
 
     @property
     def gated(self) -> bool:

@@ -97,9 +97,9 @@ def with_adapters(
         kind.chains_experts and adapts_experts and not family_of(model).exact_activation
     )
     tier: Tier = "real" if rounds_anyway or (kind.feeds_sites and one_in(draw, 3)) else "exact"
-    if kind.chains_experts and model.experts and family_of(model).routed_scale:
-        # DeepSeek-V3's is 2.5. A power of two rounds nothing.
-        model = replace(model, routed_scale=2.0 if tier == "exact" else 2.5)
+    if kind.chains_experts and model.experts and (usual := family_of(model).routed_scale):
+        # A power of two rounds nothing.
+        model = replace(model, routed_scale=2.0 if tier == "exact" else usual)
     outer = bool(model.experts) and one_in(draw, 3)
     count = pick(draw, (1, 2, 2, 3))
     drawn = tuple(
