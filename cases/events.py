@@ -1,5 +1,9 @@
 """What the calls in an engine's history send, and the calls that close every history."""
 
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from ..models.family import Rules
@@ -73,13 +77,32 @@ def whole_history(case: EngineCase) -> tuple[Event, ...]:
     return (*case.steps, *closing)
 
 
+def _unlike_texts(case: EngineCase) -> Iterator[int]:
+    """No two start with the same token, until half of the vocabulary is used."""
+    openings: set[int] = set()
+    for text in itertools.count():
+        (first,) = token_ids(case, Prompt(tokens=1, text=text))
+        if first not in openings or 2 * len(openings) >= case.model.vocab:
+            openings.add(first)
+            yield text
+
+
 def without_lora(case: EngineCase) -> EngineCase:
     """Every request asks for the base model, of a server that has no LoRA."""
     steps: list[Event] = []
+    loads = Counter[int | None]()
+    texts = defaultdict[object, int](_unlike_texts(case).__next__)
+
+    def plain(prompt: Prompt) -> Prompt:
+        """Prompts that could not share a cached prefix get different texts, so that they need as much memory."""
+        identity = prompt.text, prompt.adapter, loads[prompt.adapter], prompt.cache_key
+        return Prompt(None, prompt.tokens, texts[identity])
+
     for event in case.steps:
+        if isinstance(event, TimedLoad):
+            loads[event.adapter] += 1
         if isinstance(event, Generate):
-            prompts = tuple(Prompt(None, prompt.tokens, prompt.text) for prompt in event.prompts)
-            steps.append(replace(event, prompts=prompts))
+            steps.append(replace(event, prompts=tuple(map(plain, event.prompts))))
         elif isinstance(event, TimedLoad | TimedUnload):
             # An abort of no request keeps the timing of the calls after it.
             steps.append(Abort(back=len(case.steps), hangs_up=True, after=event.after))

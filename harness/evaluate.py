@@ -63,9 +63,10 @@ def _unless_lora_plays_no_part(case: Case, outcome: Outcome, control: Outcome) -
     if not control.failures:
         return control
     found = control.failures[0]
-    # Wrong values from the base model put the reference in doubt. A stop is SGLang's own, or a stand-in's.
+    # Wrong values from the base model put the reference in doubt. A stop or an abort is not the reference's.
+    gives_no_answer = found.is_stop or found.locus.aspect == "generate fails"
     return Outcome(
-        "absent" if found.is_stop or case.kind.may_lack_a_base_model else "error",
+        "absent" if gives_no_answer or case.kind.may_lack_a_base_model else "error",
         reason=f"the engine fails without LoRA too: {found.kind} at {found.signature}: {one_line(found.message)}",
         trace=found.trace,
         stand_ins=outcome.stand_ins,

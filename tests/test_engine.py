@@ -133,6 +133,25 @@ def test_what_fails_without_lora_too_is_no_finding(faulty, fault, verdict):
     assert (outcome.verdict, "without LoRA too" in outcome.reason) == (verdict, True)
 
 
+def test_a_pipeline_that_runs_out_of_kv_memory_is_not_loras_fault(faulty):
+    """It has room only if all three prompts share their prefix, which those of two adapters cannot."""
+    case = replace(
+        PLAIN,
+        model=replace(PLAIN.model, layers=PLAIN.model.layers * 2),
+        engine=Engine(pp=2, prefill_chunk=8, kv_tokens=36, most_running=3),
+        steps=(Generate((Prompt(0, 3), Prompt(0, 14), Prompt(1, 8)), 6),),
+    )
+    outcome = faulty.evaluate(case)
+    assert (outcome.verdict, "Out of memory" in outcome.reason) == ("absent", True)
+
+
+def test_without_lora_only_prompts_of_one_adapter_share_a_prefix():
+    prompts = tuple(Prompt(adapter) for adapter in (0, 0, *range(1, 20)))
+    plain = events.without_lora(replace(PLAIN, steps=(Generate(prompts),)))
+    openings = [events.token_ids(plain, prompt)[0] for prompt in plain.steps[0].prompts]
+    assert (openings[0], len(set(openings))) == (openings[1], 20)
+
+
 def test_the_http_server_is_absent_without_its_packages(faulty):
     outcome = faulty.evaluate(replace(PLAIN, seed=9, engine=Engine(http_workers=1)))
     assert (outcome.verdict, "install lora-conformance[http]" in outcome.reason) == ("absent", True)
