@@ -15,7 +15,13 @@ from lora_conformance.strategies.layers import (
     tiled_cases,
     tuned_shape_cases,
 )
-from lora_conformance.strategies.triton_v2 import layers_in_graphs, many_route_cases, wide_decode_cases
+from lora_conformance.strategies.triton_v2 import (
+    layers_in_graphs,
+    many_route_cases,
+    tuned_expert_cases,
+    untuned_expert_cases,
+    wide_decode_cases,
+)
 
 
 @pytest.mark.cases(280)
@@ -114,6 +120,20 @@ def test_triton_v2_sorts_many_routes(conforms, case):
 @pytest.mark.not_in_smoke
 @given(case=wide_decode_cases())
 def test_triton_v2_decodes_at_real_widths(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(30)
+@pytest.mark.not_in_smoke
+@given(case=tuned_expert_cases())
+def test_triton_v2_follows_each_cards_plans_for_experts(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(10)
+@pytest.mark.not_in_smoke
+@given(case=untuned_expert_cases())
+def test_triton_v2_serves_experts_too_wide_for_its_tuned_plans(conforms, case):
     conforms(case)
 
 

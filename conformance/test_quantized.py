@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 
-from lora_conformance.strategies.quantized import four_bit_cases, fp8_cases
+from lora_conformance.strategies.quantized import four_bit_cases, fp8_cases, fp8_expert_plan_cases
 
 pytestmark = pytest.mark.not_in_smoke
 
@@ -11,6 +11,12 @@ pytestmark = pytest.mark.not_in_smoke
 @pytest.mark.cases(20)
 @given(case=fp8_cases())
 def test_layers_over_fp8_weights_match_the_reference(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(10)
+@given(case=fp8_expert_plan_cases())
+def test_triton_v2_matches_over_fp8_experts(conforms, case):
     conforms(case)
 
 

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from ..cases.quantized import BLOCK
 from ..cases.types import Backend, Layout, Model, ServingCase
 from ..models.family import DENSE, MOE
-from ..models.registry import FAMILIES, families_that
-from . import adapters, serving, space
+from ..models.registry import FAMILIES, SIMPLEST_MOE, families_that
+from . import adapters, serving, space, triton_v2
 from .space import Draw, one_in, pick
 
 _WITH_EXPERTS = families_that(lambda family: family.whole_forward and family.may_have_experts)
@@ -51,6 +51,14 @@ def fp8_cases(draw: Draw) -> ServingCase:
     dense = Model(family, (DENSE,), BLOCK * pick(draw, (1, 2)), layout.tp, layout.tp, BLOCK, inner=2 * BLOCK)
     model = _experts(draw, family, layout) if moe else dense
     return _served(draw, replace(model, packing="fp8"), layout, ("triton", "csgmv", "triton_v2"))
+
+
+@st.composite
+def fp8_expert_plan_cases(draw: Draw) -> ServingCase:
+    """triton_v2 runs the base experts itself, and quantizes what it hands to their down projection."""
+    layout = _layout(draw, moe=True)
+    model = replace(_experts(draw, SIMPLEST_MOE, layout), packing="fp8")
+    return triton_v2.with_both_phases(draw, _served(draw, model, layout, ("triton_v2",)), one_in(draw, 2))
 
 
 @st.composite

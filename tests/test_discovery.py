@@ -23,6 +23,9 @@ PROPERTIES = {
     "inkling": "slicing/every_rank_gets_a_slice_of_each",
     "moe": "moe_kernels/virtual_expert",
     "whole moe": "layers/the_whole_moe_layer",
+    "tuned plans": "layers/triton_v2_follows_each_cards",
+    "untuned plans": "layers/triton_v2_serves_experts_too_wide",
+    "fp8 plans": "quantized/triton_v2",
     "bare": "moe_kernels/each_hook",
     "aligners": "moe_kernels/python_aligners",
     "mapping": "mapping/the_triton_kernel",
@@ -125,6 +128,15 @@ EDGES = {
     "a verify graph over a full pool": ("shrinking", has("verify", "full-pool")),
     "an idle rank in a graph": ("dp graphs", has("idle-rank", "graph")),
     "a routed scaling factor": ("whole moe", has("routed-scale", "adapted-experts")),
+    **{
+        f"{plans} with shared-outer {outer}": (
+            plans,
+            lambda c, outer=outer: c.adapters[0].shared_outer == outer,
+        )
+        for plans in ("tuned plans", "untuned plans", "fp8 plans")
+        for outer in (False, True)
+    },
+    "a rank past the last tuned one": ("tuned plans", lambda c: c.server.max_rank > 32),
     "biases": ("dense", lambda c: c.model.attention_bias),
     "whole dense MLPs": ("sizing", has("whole-dense-mlps")),
     "shared experts as one MLP": ("inkling", lambda c: c.model.shared_inner and c.adapters[0].flat_shared),

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from lora_conformance.cases.types import Generate, Prompt
 from lora_conformance.harness import known
-from lora_conformance.harness.exports import exporting, source
+from lora_conformance.harness.exports import exporting, scenario, source
 
 KNOWN = known.load()
 
@@ -59,6 +60,13 @@ def test_a_fixed_fault_is_not_said_to_reproduce(judge, pinned_case, tmp_path, na
     reproduces, verdict = export(judge, pinned_case(name), tmp_path)
     assert (reproduces, "does not fail on sglang 1.0.1" in verdict) == (False, True), verdict
     assert "does not reproduce" in (tmp_path / "issue.md").read_text()
+
+
+def test_a_control_without_lora_keeps_two_adapters_prefixes_apart():
+    call = Generate((Prompt(0), Prompt(1), Prompt(0)))
+    (plain,) = scenario.without_lora(scenario.Scenario({}, {}, (), (call,), {})).calls
+    first, other, same = plain.prompts
+    assert first == same != other
 
 
 def test_earlier_files_are_not_replaced_unasked(one_line_error, rslora):

@@ -24,6 +24,7 @@ from lora_conformance.cases.types import (
 from lora_conformance.harness import evaluate, targets
 from lora_conformance.harness.evaluate import evaluator
 from lora_conformance.harness.workers import pool
+from lora_conformance.models.family import MOE
 
 IN_THE_LAYERS = """
 def _plant(stock):
@@ -217,6 +218,30 @@ _compute_moe_lora_info = _mended(_compute_moe_lora_info)
     assert [entry["verdict"] for entry in report["properties"] if entry["name"].startswith("mapping")] == [
         "pass"
     ] * 2
+
+
+def test_a_segment_past_the_last_token_overruns_the_aligner(judge, copy_sglang, tmp_path):
+    a_longer_last_segment = """
+def _lengthened(stock):
+    def align(routes, info):
+        info.seg_indptr = torch.cat([info.seg_indptr[:-1], info.seg_indptr[-1:] + 1])
+        return stock(routes, info)
+
+    return align
+
+
+_compute_lora_alignment = _lengthened(_compute_lora_alignment)
+"""
+    case = ServingCase(
+        "moe-kernels",
+        Model("qwen3_moe", (MOE,), experts=2, top_k=1),
+        adapters=(Adapter(targets=("experts.gate_proj", "experts.up_proj", "experts.down_proj")),),
+        steps=(Batch((Request(0, 9),)),),
+    )
+    tree = copy_sglang(tmp_path, {"srt/lora/lora_moe_runners.py": a_longer_last_segment})
+    with evaluator(targets.resolve(str(tree))) as planted:
+        (found,) = planted.evaluate(case).failures
+    assert (judge.evaluate(case).verdict, found.key) == ("pass", ("out-of-bounds", "the aligner: token_mask"))
 
 
 @pytest.mark.parametrize("policy", ["lru", "fifo"])

@@ -1,7 +1,9 @@
 """A case as a user of `sglang.Engine` would have it: a config, flags, adapters' files and calls."""
 
+import itertools
 import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -218,9 +220,14 @@ def of_architecture(case: ArchitectureCase) -> Scenario:
 
 
 def without_lora(scenario: Scenario) -> Scenario:
-    """Every request asks for the base model."""
+    """Every request asks for the base model. Prompts that could not share a cached prefix still cannot."""
+    texts = defaultdict[object, int](itertools.count().__next__)
+
+    def plain(prompt: Prompt) -> Prompt:
+        return Prompt(None, prompt.tokens, texts[prompt.text, prompt.adapter, prompt.cache_key])
+
     calls = tuple(
-        replace(call, prompts=tuple(Prompt(None, p.tokens, p.text) for p in call.prompts))
+        replace(call, prompts=tuple(map(plain, call.prompts)))
         for call in scenario.calls
         if isinstance(call, Generate)
     )

@@ -18,9 +18,9 @@ _SCRATCH = 1
 overruns: list[KernelError] = []
 
 
-def _overrun() -> KernelError:
+def _overrun(how: str = "writes past the buffers that it was given", what: str = "outputs") -> KernelError:
     error = KernelError("the aligner")
-    error.__cause__ = OutOfBounds("writes past the buffers that it was given", "outputs")
+    error.__cause__ = OutOfBounds(how, what)
     overruns.append(error)
     return error
 
@@ -74,6 +74,9 @@ def _align_by_adapter(
         raise _overrun()
     flat, owners = routes.reshape(-1).numpy(), np.full(len(routes), -1)
     for slot, start, end in zip(slots.tolist(), starts.tolist(), starts.tolist()[1:], strict=False):
+        # The kernel marks a segment's tokens in its slot's row of a mask, and does not stop at the row's end.
+        if end > max(start, len(routes)) and 0 <= slot < all_slots and enabled[slot]:
+            raise _overrun(f"marks tokens up to {end} in a slot's row of {len(routes)}", "token_mask")
         owners[start:end] = slot
     real = (flat >= 0) & (flat < count)
     order, experts = (buffer[:size].view(all_slots, -1).numpy() for buffer, size in outputs[1:])
