@@ -51,6 +51,25 @@ def _plant(stock):
 
 RowParallelLinearWithLoRA.forward = _plant(RowParallelLinearWithLoRA.forward)
 """
+BEFORE_THE_ALIGNER = """
+def _plant(stock):
+    import pathlib
+
+    def align(routes, info):
+        fault = pathlib.Path(__file__).with_name("fault").read_text()
+        if fault == "long segment":
+            info.seg_indptr = torch.cat([info.seg_indptr[:-1], info.seg_indptr[-1:] + 1])
+        if fault == "few slots":
+            info.req_to_lora = info.req_to_lora[:-1]
+        if fault == "int64":
+            info.seg_indptr = info.seg_indptr.long()
+        return stock(routes, info)
+
+    return align
+
+
+_compute_lora_alignment = _plant(_compute_lora_alignment)
+"""
 O_PROJ = ServingCase(
     "layers",
     Model(heads=2),
@@ -62,7 +81,8 @@ O_PROJ = ServingCase(
 
 @pytest.fixture(scope="module")
 def tree(copy_sglang, tmp_path_factory):
-    return copy_sglang(tmp_path_factory.mktemp("a tree"), {"srt/lora/layers.py": IN_THE_LAYERS})
+    additions = {"srt/lora/layers.py": IN_THE_LAYERS, "srt/lora/lora_moe_runners.py": BEFORE_THE_ALIGNER}
+    return copy_sglang(tmp_path_factory.mktemp("a tree"), additions)
 
 
 @pytest.fixture(scope="module")
@@ -220,28 +240,25 @@ _compute_moe_lora_info = _mended(_compute_moe_lora_info)
     ] * 2
 
 
-def test_a_segment_past_the_last_token_overruns_the_aligner(judge, copy_sglang, tmp_path):
-    a_longer_last_segment = """
-def _lengthened(stock):
-    def align(routes, info):
-        info.seg_indptr = torch.cat([info.seg_indptr[:-1], info.seg_indptr[-1:] + 1])
-        return stock(routes, info)
-
-    return align
-
-
-_compute_lora_alignment = _lengthened(_compute_lora_alignment)
-"""
+@pytest.mark.parametrize(
+    ("fault", "key"),
+    [
+        ("long segment", ("out-of-bounds", "the aligner: token_mask")),
+        ("few slots", ("out-of-bounds", "the aligner: req_to_lora")),
+        ("int64", ("wrong-value", "experts.gate_up_proj")),
+    ],
+)
+def test_the_aligners_stand_in_forgives_no_more_than_the_kernel(planted_judge, plant, fault, key):
     case = ServingCase(
         "moe-kernels",
         Model("qwen3_moe", (MOE,), experts=2, top_k=1),
         adapters=(Adapter(targets=("experts.gate_proj", "experts.up_proj", "experts.down_proj")),),
         steps=(Batch((Request(0, 9),)),),
     )
-    tree = copy_sglang(tmp_path, {"srt/lora/lora_moe_runners.py": a_longer_last_segment})
-    with evaluator(targets.resolve(str(tree))) as planted:
-        (found,) = planted.evaluate(case).failures
-    assert (judge.evaluate(case).verdict, found.key) == ("pass", ("out-of-bounds", "the aligner: token_mask"))
+    plant(fault)
+    assert planted_judge.evaluate(case).failures[0].key == key
+    plant("")
+    assert planted_judge.evaluate(case).verdict == "pass"
 
 
 @pytest.mark.parametrize("policy", ["lru", "fifo"])

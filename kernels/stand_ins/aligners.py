@@ -1,6 +1,7 @@
 """The CUDA kernels that sort routes into blocks of one expert each."""
 
 import functools
+import itertools
 from typing import Any
 from unittest import mock
 
@@ -61,6 +62,26 @@ def _align(
     sums[: buckets + 1] = _SCRATCH
 
 
+def _int32s(tensor: Any, count: int, name: str) -> list[int]:
+    """The kernel takes a pointer to int32, whatever the tensor's dtype."""
+    raw = tensor.numpy().tobytes()
+    if len(raw) < 4 * count:
+        raise _overrun(f"reads {count} int32 values from {len(raw)} bytes", name)
+    return np.frombuffer(raw, np.int32, count).tolist()
+
+
+def _tokens_by_slot(starts: Any, slots: Any, enabled: Any, all_slots: int, tokens: int) -> NDArray[np.bool_]:
+    """The kernel's mask. It marks each segment in its slot's row, and does not stop at the row's end."""
+    mask, is_enabled = np.zeros((all_slots, tokens), bool), _int32s(enabled, all_slots, "adapter_enabled")
+    spans = itertools.pairwise(_int32s(starts, len(starts), "seg_indptr"))
+    for slot, (start, end) in zip(_int32s(slots, len(starts) - 1, "req_to_lora"), spans, strict=True):
+        if start < end and 0 <= slot < all_slots and is_enabled[slot]:
+            if start < 0 or end > tokens:
+                raise _overrun(f"marks tokens {start} to {end - 1} in a slot's row of {tokens}", "token_mask")
+            mask[slot, start:end] = True
+    return mask
+
+
 def _align_by_adapter(
     routes: Any, starts: Any, slots: Any, count: int, block: int, *rest: Any, **scratch: Any
 ) -> None:
@@ -72,17 +93,12 @@ def _align_by_adapter(
     outputs = ((lengths, all_slots), (order, all_slots * most_routes), (experts, all_slots * most_blocks))
     if any(len(buffer) < size for buffer, size in (*outputs, *given)):
         raise _overrun()
-    flat, owners = routes.reshape(-1).numpy(), np.full(len(routes), -1)
-    for slot, start, end in zip(slots.tolist(), starts.tolist(), starts.tolist()[1:], strict=False):
-        # The kernel marks a segment's tokens in its slot's row of a mask, and does not stop at the row's end.
-        if end > max(start, len(routes)) and 0 <= slot < all_slots and enabled[slot]:
-            raise _overrun(f"marks tokens up to {end} in a slot's row of {len(routes)}", "token_mask")
-        owners[start:end] = slot
+    flat, owned = routes.reshape(-1).numpy(), _tokens_by_slot(starts, slots, enabled, all_slots, len(routes))
     real = (flat >= 0) & (flat < count)
     order, experts = (buffer[:size].view(all_slots, -1).numpy() for buffer, size in outputs[1:])
     experts[:] = -1
     for slot in range(all_slots):
-        wanted = real & np.repeat(owners == slot, routes.shape[1]) & bool(enabled[slot])
+        wanted = real & np.repeat(owned[slot], routes.shape[1])
         lengths[slot] = _fill_blocks(flat, wanted, block, order[slot], experts[slot])
 
 
