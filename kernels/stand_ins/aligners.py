@@ -67,7 +67,8 @@ def _int32s(tensor: Any, count: int, name: str) -> list[int]:
     raw = tensor.numpy().tobytes()
     if len(raw) < 4 * count:
         raise _overrun(f"reads {count} int32 values from {len(raw)} bytes", name)
-    return np.frombuffer(raw, np.int32, count).tolist()
+    values: list[int] = np.frombuffer(raw, np.int32, count).tolist()
+    return values
 
 
 def _tokens_by_slot(starts: Any, slots: Any, enabled: Any, all_slots: int, tokens: int) -> NDArray[np.bool_]:
