@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..models.keys import is_saved_module
 from ..models.registry import family_of, sites
 from ..models.sites import Site
 from . import engine_controls, launch_controls
@@ -104,6 +105,12 @@ _OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], Adapter]] = {
     "separate-gate-up": _fused,
     "shared-and-numbered": lambda case, adapter: replace(adapter, expert_format="packed", experts=()),
     "skips-a-vocabulary-target": _with_every_vocabulary_target,
+    "saved-modules": lambda case, adapter: replace(
+        adapter, strays=tuple(stray for stray in adapter.strays if not is_saved_module(stray.key))
+    ),
+    "unknown-modules": lambda case, adapter: replace(
+        adapter, strays=tuple(stray for stray in adapter.strays if is_saved_module(stray.key))
+    ),
     "gateless-up": _completing("gate_up_proj", "shared.gate_up_proj", "experts.gate_up_proj"),
 }
 

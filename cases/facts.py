@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import get_args
 
+from ..models.keys import is_saved_module
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .checks import kinds
 from .launch_facts import ARCHITECTURE
@@ -167,6 +168,8 @@ OF_ADAPTERS: dict[str, Callable[[ServingCase, Adapter], object]] = {
     "alpha-pattern": lambda c, a: any(entry.value != a.alpha for entry in a.alpha_pattern),
     "rank-pattern": lambda c, a: any(entry.value != a.rank for entry in a.rank_pattern),
     "other-tensors": lambda c, a: a.strays,
+    "unknown-modules": lambda c, a: not all(is_saved_module(stray.key) for stray in a.strays),
+    "saved-modules": lambda c, a: any(is_saved_module(stray.key) for stray in a.strays),
     "one-a": lambda c, a: a.fused,
     "separate-gate-up": _has_separate_gate_and_up,
     "q-without-v": lambda c, a: _has_only(a, ("q_proj",), "v_proj"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..models.keys import as_lora, is_base_copy
+from ..models.keys import as_lora, is_base_copy, is_saved_module
 from . import launch_facts, launches
 from .launch_facts import Module, module_of, modules
 from .launches import flag, parsed, with_flags
@@ -83,7 +83,7 @@ def taken_apart(case: ArchitectureCase, index: int) -> ArchitectureCase:
             )
             name = "" if module.scope == "experts" else whole or module.name
             groups.setdefault((module.scope, name), []).append(tensor)
-    parts = tuple(replace(adapter, tensors=tuple(tensors)) for tensors in groups.values())
+    parts = tuple(replace(adapter, tensors=tuple(tensors), name=None) for tensors in groups.values())
     slots = len(parts) + 1 if adapter.pinned else flag(case, "max_device_loras")
     return with_flags(replace(case, adapters=parts), max_device_loras=slots, max_host_loras=None)
 
@@ -172,6 +172,8 @@ CONTROLS: dict[str, Edit] = {
     "backend=torch_native": _flags(lora_backend="triton"),
     "changed-base-weights": _settings(init_lora_weights=None),
     "embedding-under-another-name": _without_other_tables,
+    "dp": _flags(attn_dp_size=None),
+    "empty-tensors": lambda case: keeping(case, lambda _, tensor: not launches.is_empty(tensor)),
     "ep": _flags(ep_size=None),
     "fused-shared-expert": _flags(disable_shared_experts_fusion=True),
     "gateless-up": _leaving_out(launch_facts.ups_without_gate),
@@ -184,14 +186,20 @@ CONTROLS: dict[str, Edit] = {
         case, max_lora_rank=1 << (launch_facts.max_rank(case) - 1).bit_length()
     ),
     "other-tensors": lambda case: keeping(case, _is_for_a_usual_module),
+    "other-files": _adapters(lambda adapter: replace(adapter, other_file=None)),
     "peft-experts": _without_peft_experts,
+    "quantized": launches.with_plain_weights,
     "rank-pattern": _at_one_rank,
     "repeated-layers": _without_repeated_layers,
     "replicated-kv": _with_a_rank_for_each_kv_head,
     "rslora": _settings(use_rslora=None),
+    "saved-modules": lambda case: _settings(modules_to_save=None)(
+        keeping(case, lambda _, tensor: not is_saved_module(tensor.key))
+    ),
     "sent-as-tensors": _adapters(lambda a: replace(a, loaded="late") if a.loaded == "as-tensors" else a),
     "strict-loading": _flags(lora_strict_loading=None),
     "ungated-up-proj-listed": _flags(lora_target_modules=["all"]),
+    "unknown-modules": lambda case: keeping(case, lambda _, t: not launch_facts.is_for_an_unknown_module(t)),
     "virtual-experts": _flags(lora_use_virtual_experts=None),
     "whole-dense-mlps": _flags(moe_dense_tp_size=None),
 }
@@ -203,6 +211,7 @@ def simpler(case: ArchitectureCase) -> Iterator[tuple[object, ArchitectureCase]]
         yield ("adapter", index), replace(case, adapters=case.adapters[:index] + case.adapters[index + 1 :])
     yield "image", replace(case, image=False)
     yield "ranks", with_flags(case, tp_size=None, ep_size=None, pp_size=None, attn_dp_size=None)
+    yield "variables", replace(case, variables=())
     yield "load", _adapters(lambda adapter: replace(adapter, loaded="at-start-up"))(case)
     names = sorted({module.name for adapter in case.adapters for module in modules(adapter)})
     for pattern in (*_FUSED_PARTS.values(), *map(re.escape, names)):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..models.keys import as_lora, expert_of, is_base_copy, layer_of
+from ..models.keys import as_lora, expert_of, is_base_copy, is_saved_module, layer_of
 from ..models.registry import FAMILIES
 from . import launches
 from .launches import flag, parsed
@@ -27,7 +27,7 @@ class Module(NamedTuple):
 
 
 def module_of(tensor: SavedTensor) -> Module | None:
-    if tensor.fill == "constant" or not (lora := as_lora(tensor.key)):
+    if tensor.fill == "constant" or launches.is_empty(tensor) or not (lora := as_lora(tensor.key)):
         return None
     path, layer = lora.module.removesuffix(".base_layer"), layer_of(lora.module)
     scope = "shared" if "shared_" in path else "experts" if "experts" in path else ""
@@ -141,6 +141,7 @@ OF_CASES: dict[str, Callable[[ArchitectureCase], object]] = {
     # Only a prompt's last tokens are scored.
     "pruned-logits": lambda c: c.kind.whole_model,
     "image": lambda c: c.image,
+    "quantized": lambda c: c.kind.allocates_only and launches.is_quantized(c),
     "transformers-fallback": lambda c: flag(c, "model_impl") == "transformers",
 }
 
@@ -163,6 +164,11 @@ def _changes_base_weights(adapter: SavedAdapter) -> bool:
 
 def is_lora_bias(tensor: SavedTensor) -> bool:
     return tensor.key.endswith(".bias") and ".lora_B." in tensor.key
+
+
+def is_for_an_unknown_module(tensor: SavedTensor) -> bool:
+    module = module_of(tensor)
+    return module.name in ROUTERS if module else tensor.fill == "constant" and not is_saved_module(tensor.key)
 
 
 def is_of_another_table(tensor: SavedTensor) -> bool:
@@ -191,6 +197,10 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     "changed-base-weights": lambda c, a: _changes_base_weights(a),
     "repeated-layers": lambda c, a: parsed(a.config).get("layer_replication"),
     "other-tensors": lambda c, a: launches.strays(a) or any(one.name in ROUTERS for one in modules(a)),
+    "unknown-modules": lambda c, a: any(map(is_for_an_unknown_module, a.tensors)),
+    "saved-modules": lambda c, a: any(is_saved_module(stray.key) for stray in launches.strays(a)),
+    "empty-tensors": lambda c, a: any(map(launches.is_empty, a.tensors)),
+    "other-files": lambda c, a: a.other_file,
     "lora-bias": lambda c, a: any(map(is_lora_bias, a.tensors)),
     "base-copies": lambda c, a: any(is_base_copy(tensor.key) for tensor in a.tensors),
     "gateless-up": ups_without_gate,

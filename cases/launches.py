@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..models.family import Config
 from ..models.keys import keys_of
+from ..models.published import unquantized
 from . import images, noise
 from .types import ArchitectureCase, SavedAdapter, SavedTensor
 
@@ -22,15 +23,22 @@ NEW_TOKENS = 2
 CONTEXT = 64
 # The flags that an engine on a CPU is given. SGLang only validates the others.
 RUNNABLE = re.compile(
-    r"(tp|ep|pp|attn_dp|moe_dense_tp)_size|enable_dp_lm_head|dtype|model_impl"
+    r"(tp|ep|pp|dp|attn_dp|moe_dense_tp)_size|enable_dp_lm_head|dtype|model_impl"
     r"|enable_lora(_overlap_loading)?|lora_(paths|backend|target_modules|use_virtual_experts|strict_loading)"
     r"|max_(lora_rank|lora_chunk_size|device_loras|loras_per_batch|host_loras|loaded_loras)"
     r"|(device_)?lora_eviction_policy|experts_shared_outer_loras|moe_runner_backend"
-    r"|(disable|enforce)_shared_experts_fusion|enable_fp32_lm_head"
+    r"|(disable|enforce)_shared_experts_fusion|enable_fp32_lm_head|disable_(radix_cache|overlap_schedule)"
 )
 # A start-up is given these too. They say how an adapter's files are read.
 OF_LOADING = re.compile(r"load_format|model_loader_extra_config")
-LAYOUT = ("tp_size", "ep_size", "pp_size", "attn_dp_size")
+# And these, which say how the base model's experts are built.
+OF_EXPERTS = ("moe_a2a_backend", "moe_dp_size", "ep_num_redundant_experts")
+LAYOUT = ("tp_size", "ep_size", "pp_size", "attn_dp_size", "dp_size")
+# These would make SGLang run other code, write to other folders or reach other machines.
+_NO_SWITCH = re.compile(
+    r"(?<![A-Z])(IP|HOST|PORT|URL|ADDR|ADDRESS|ENDPOINT|DIR|PATH|FILE|FOLDER|PACKAGE|PLUGINS?|PLATFORM|MODULES?"
+    r"|MODELSCOPE|RUST|DUMPER)(?![A-Z])"
+)
 # Cases name their flags as the pinned release does.
 OLDER_NAMES = {
     "max_device_loras": "max_loras_per_batch",
@@ -70,6 +78,12 @@ def is_tested(name: str) -> bool:
     return bool(RUNNABLE.fullmatch(name) or OF_LOADING.fullmatch(name))
 
 
+def is_switch(name: str, value: str) -> bool:
+    """Whether a case may set this variable of the environment. A case file may come from anyone."""
+    is_plain = re.fullmatch(r"SGL(ANG)?_[A-Z0-9_]+", name) and re.fullmatch(r"(?!\.)[\w.,+-]{0,40}", value)
+    return bool(is_plain) and not _NO_SWITCH.search(name)
+
+
 @functools.lru_cache(maxsize=32)
 def parsed(text: str) -> Config:
     """Of a model's or an adapter's config. Do not change what it returns."""
@@ -100,7 +114,19 @@ def with_flags(case: ArchitectureCase, **values: Any) -> ArchitectureCase:
 
 
 def ranks(case: ArchitectureCase) -> int:
-    return int(flag(case, "tp_size", 1) * flag(case, "pp_size", 1))
+    """A start-up builds one replica, since they are all alike."""
+    replicas = 1 if case.kind.allocates_only else flag(case, "dp_size", 1)
+    return int(flag(case, "tp_size", 1) * flag(case, "pp_size", 1) * replicas)
+
+
+def is_quantized(case: ArchitectureCase) -> bool:
+    config = parsed(case.config)
+    return bool(case.model_files or flag(case, "quantization")) or config != unquantized(config)
+
+
+def with_plain_weights(case: ArchitectureCase) -> ArchitectureCase:
+    plain = replace(case, config=json.dumps(unquantized(parsed(case.config))), model_files=())
+    return with_flags(plain, quantization=None)
 
 
 def without_lora(case: ArchitectureCase) -> ArchitectureCase:
@@ -144,6 +170,10 @@ def adapter_values(case: ArchitectureCase, index: int) -> dict[str, NDArray[np.f
 
 def strays(adapter: SavedAdapter) -> list[SavedTensor]:
     return [tensor for tensor in adapter.tensors if tensor.fill == "constant"]
+
+
+def is_empty(tensor: SavedTensor) -> bool:
+    return 0 in tensor.shape
 
 
 def askers(case: ArchitectureCase) -> list[int | None]:

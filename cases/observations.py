@@ -155,10 +155,12 @@ class Wrapper:
 
     rank: int
     name: str
-    # Of each matrix that it adapts: the base weight's shape, its A buffer's and its B buffer's.
+    # Of each matrix that it adapts: the base matrix's outputs and inputs, its A buffer's shape and its B buffer's.
     shapes: tuple[tuple[tuple[int, ...], ...], ...]
-    # Tells apart the buffers of one rank. None if it has been given none.
-    buffer: int | None
+    # Tells apart the buffers of one rank: its process, and the first A buffer. None if it has been given none.
+    buffer: tuple[int, int] | None
+    # Of a layer of experts: how many of them each token goes to.
+    top_k: int = 0
 
 
 @dataclass

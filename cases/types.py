@@ -435,6 +435,15 @@ class SavedTensor(Frozen, frozen=True):
     copies: Index = 0
 
 
+class OtherFile(Frozen, frozen=True):
+    """Weights in an adapter's folder that are not the adapter's, such as those of the merged model."""
+
+    name: Annotated[str, Meta(pattern=r"\A\w[\w .()-]{0,99}\.(safetensors|bin|pt)\Z")]
+    tensors: tuple[SavedTensor, ...]
+    # The folder has a model.safetensors.index.json, which lists this file alone.
+    is_indexed: bool = False
+
+
 class SavedAdapter(Frozen, frozen=True):
     # The text of adapter_config.json.
     config: str
@@ -447,6 +456,9 @@ class SavedAdapter(Frozen, frozen=True):
     is_pickled: bool = False
     # Of its config's file.
     encoding: Literal["utf-8", "utf-8-sig", "utf-16"] = "utf-8"
+    # As the server is told it. Left out, it is a letter.
+    name: str | None = None
+    other_file: OtherFile | None = None
 
 
 class ArchitectureCase(AnyCase, frozen=True, tag="architecture", tag_field="type"):
@@ -464,6 +476,10 @@ class ArchitectureCase(AnyCase, frozen=True, tag="architecture", tag_field="type
     # Each prompt has an image in it.
     image: bool = False
     seed: Seed = 0
+    # SGLang's switches in the environment, each with its value.
+    variables: tuple[tuple[str, str], ...] = ()
+    # Further JSON files in the model's folder, such as hf_quant_config.json, each with its text.
+    model_files: tuple[tuple[Annotated[str, Meta(pattern=r"\A\w+\.json\Z")], str], ...] = ()
 
 
 class Segment(Frozen, frozen=True):

@@ -138,8 +138,12 @@ def describe_launch(case: ArchitectureCase) -> Iterator[str]:
     yield "server: " + " ".join(
         name if value == "true" else f"{name}={_text(json.loads(value))}" for name, value in case.flags
     )
+    if case.variables:
+        yield "environment: " + " ".join(f"{name}={value}" for name, value in case.variables)
     for index, adapter in enumerate(case.adapters):
         config = launches.parsed(adapter.config)
         shown = " ".join(f"{name}={config[name]}" for name in _TELLING_SETTINGS if config.get(name))
         names = sorted({module_name(tensor.key) for tensor in adapter.tensors})
         yield f"{whose(index)}, loaded {adapter.loaded}: {shown} on {listed(names)}"
+        if adapter.other_file:
+            yield f"its folder also holds {adapter.other_file.name}"

@@ -42,7 +42,7 @@ def _findings_at_bad_end(history: Commits | Releases, options: list[str]) -> lis
     """New findings come before known ones."""
     with history.bad.checked_out() as target, tempfile.TemporaryDirectory() as folder:
         report = suite.report_of([f"--sglang={target.spec}", "--base=none", *options], Path(folder))
-        if all(entry["verdict"] == "error" for entry in report["properties"]):
+        if all(entry["verdict"] == "error" and not entry["effective"] for entry in report["properties"]):
             raise errors.CannotTest(f"cannot test the bad end: {report['properties'][0]['error']}")
         ranked = sorted(report["findings"], key=lambda finding: bool(finding["known"]))
         return list(dict.fromkeys(files.load(Path(folder, finding["case"])) for finding in ranked))

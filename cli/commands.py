@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ..cases.inputs import BadInput
 from ..harness import interrupts
+from ..harness.deployments import secrets
 from . import bisect, check, export, matrix, python, replay, run
 
 _EXIT_CODES = (
@@ -38,7 +39,9 @@ def dispatch(words: list[str]) -> int:
     if words[:1] == ["run"] and not {"-h", "--help"} & set(words):
         return run.execute(argparse.Namespace(passed_on=words[1:]))
     cut = words.index("--") if words[:1] == ["check"] and "--" in words else len(words)
-    arguments = _parser().parse_args(words[:cut], argparse.Namespace(passed_on=words[cut + 1 :]))
+    # A launch command that lacks the -- before it would be quoted in the parser's complaint.
+    own = secrets.hidden_in_words(words[:cut]) if words[:1] == ["check"] else words
+    arguments = _parser().parse_args(own, argparse.Namespace(passed_on=words[cut + 1 :]))
     interrupts.allow()
     code: int = arguments.execute(arguments)
     return code

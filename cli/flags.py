@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..harness import known
-from ..harness.reports.earlier import DEFAULT_REPORT
+from ..harness.reports.ownership import DEFAULT_REPORT
 
 
 def add_sglang(parser: argparse.ArgumentParser) -> None:

@@ -7,33 +7,32 @@ import sys
 from pathlib import Path
 
 from ..harness import errors, interrupts
-from ..harness.reports import earlier
+from ..harness.reports import ownership
 
 _ONLY_INFORMS = {
     *("-h", "--help", "-V", "--version", "--co", "--collect-only", "--collectonly"),
     *("--markers", "--fixtures", "--fixtures-per-test", "--setup-plan", "--setup-only"),
 }
-_CLEARS = {
-    "run": earlier.clear_report,
-    "check": earlier.clear_report,
-    "replay": earlier.clear_report,
-    "matrix": earlier.clear_matrix,
+_WRITES = {
+    **dict.fromkeys(("run", "check", "replay"), ownership.OF_A_RUN),
+    "matrix": ownership.OF_A_MATRIX,
 }
 
 
-def _clear_earlier_results(words: list[str]) -> None:
+def _earlier_folder(words: list[str]) -> contextlib.AbstractContextManager[None]:
     """Even if the rest of the command cannot be read, an earlier run's verdict must not pass for this one's."""
-    if not words or words[0] not in _CLEARS or _ONLY_INFORMS & set(words):
-        return
-    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
-    parser.add_argument("--report-dir", default=None if words[0] == "replay" else earlier.DEFAULT_REPORT)
-    with contextlib.suppress(argparse.ArgumentError):
-        if folder := parser.parse_known_args(words)[0].report_dir:
-            _CLEARS[words[0]](Path(folder))
+    if words and words[0] in _WRITES and not _ONLY_INFORMS & set(words):
+        parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+        parser.add_argument(
+            "--report-dir", default=None if words[0] == "replay" else ownership.DEFAULT_REPORT
+        )
+        with contextlib.suppress(argparse.ArgumentError):
+            if (folder := parser.parse_known_args(words)[0].report_dir) and Path(folder).is_dir():
+                return ownership.taken_over(Path(folder), _WRITES[words[0]])
+    return contextlib.nullcontext()
 
 
 def _execute(words: list[str]) -> int:
-    _clear_earlier_results(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not cost the verdict.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -50,7 +49,9 @@ def _execute(words: list[str]) -> int:
 def main(words: list[str] | None = None) -> int:
     with interrupts.taken_over(for_good=words is None):
         try:
-            code = _execute(sys.argv[1:] if words is None else words)
+            words = sys.argv[1:] if words is None else words
+            with _earlier_folder(words):
+                code = _execute(words)
             interrupts.hold()
         except (Exception, KeyboardInterrupt) as error:
             interrupts.hold()

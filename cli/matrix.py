@@ -12,7 +12,7 @@ from packaging.version import Version
 from ..cases import limits
 from ..cases.inputs import BadInput
 from ..harness import errors, interrupts, known, targets
-from ..harness.reports import columns, page, tables
+from ..harness.reports import columns, ownership, page, tables
 from ..harness.reports.disk import write_together
 from ..harness.reports.folder import ReportFolder
 from ..harness.search import profiles
@@ -104,7 +104,8 @@ def _table(
 
 def _publish(table: page.Table, folder: Path) -> None:
     pages = {"matrix.html": page.as_html(table), "matrix.md": tables.as_markdown(table)}
-    write_together({folder / name: text.encode(errors="backslashreplace") for name, text in pages.items()})
+    encoded = {folder / name: text.encode(errors="backslashreplace") for name, text in pages.items()}
+    write_together({path: ownership.sealed(content) for path, content in encoded.items()})
 
 
 def _show(done: dict[Version, dict[str, page.Cell]], table: page.Table, folder: Path) -> None:
@@ -134,10 +135,21 @@ def execute(arguments: argparse.Namespace) -> int:
     entries = known.load(arguments.known)
     make_column = _column_maker(arguments, entries, folder, stop)
     releases = targets.releases_between(arguments.first, arguments.last)
-    folder.create()
+    with folder.taken_over(ownership.OF_A_MATRIX):
+        return _exit_code(_filled(releases, make_column, arguments.jobs, entries, folder, stop))
+
+
+def _filled(
+    releases: list[Version],
+    make_column: columns.Maker,
+    jobs: int | None,
+    entries: known.KnownFindings,
+    folder: ReportFolder,
+    stop: threading.Event,
+) -> page.Table:
     done: dict[Version, dict[str, page.Cell]] = {}
     ending = "the run is still going, or was killed"
-    pool = ThreadPoolExecutor(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
+    pool = ThreadPoolExecutor(jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
     try:
         _publish(_table(releases, done, ending, entries), folder.path)
         running = {pool.submit(make_column, version): version for version in releases}
@@ -157,4 +169,4 @@ def execute(arguments: argparse.Namespace) -> int:
         _publish(table, folder.path)
         if done:
             _show(done, table, folder.path)
-    return _exit_code(table)
+    return table

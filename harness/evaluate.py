@@ -6,20 +6,22 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from ..cases import limits
 from ..cases.observations import Observation, ParsedFlags, Stop
-from ..cases.types import Case, Compilation
+from ..cases.types import ArchitectureCase, Case, Compilation
+from ..models.family import Config
 from .checks.base import Check
 from .errors import CannotTest, one_line
 from .failures import Failure, Outcome, not_recurring
 from .targets import Target
 from .workers import compilation
 from .workers.gpus import GpuPool, locks_of_this_machine, visible
-from .workers.launcher import fork_server
-from .workers.messages import UNWATCHED, Hello, ParseFlags, RunScript, Watching
+from .workers.launcher import Variables, fork_server
+from .workers.messages import UNWATCHED, Hello, ParseFlags, Read, RunScript, Watching
 from .workers.pool import WorkerPool
 
 _CONTROLS_KEPT = 64
@@ -76,7 +78,13 @@ def _unless_lora_plays_no_part(case: Case, outcome: Outcome, control: Outcome) -
 
 class Evaluator:
     def __init__(
-        self, target: Target, device: str, home: Path, index: int = 0, hello: Hello | None = None
+        self,
+        target: Target,
+        device: str,
+        home: Path,
+        index: int = 0,
+        hello: Hello | None = None,
+        watching: Watching = UNWATCHED,
     ) -> None:
         """`home` is a fork server's folder, and `index` tells apart the evaluators that share it."""
         self.target, self.device = target, device
@@ -93,6 +101,8 @@ class Evaluator:
             for stock in (False, True)
         }
         self._script_pool = WorkerPool(home, Hello(forks_engines=True))
+        self._pools_by_variables: dict[Variables, WorkerPool] = {}
+        self._servers, self._watching = contextlib.ExitStack(), watching
         self._compiler = compilation.Compiler(target.root)
         # While a case shrinks, many of its relatives have one control.
         self._controls = functools.lru_cache(_CONTROLS_KEPT)(lambda case: judge(case, self.observe(case)))
@@ -100,30 +110,50 @@ class Evaluator:
     def environment(self) -> dict[str, str]:
         return self._pool.take(1)[0].environment
 
-    def parse_flags(self, words: Sequence[str]) -> ParsedFlags:
-        (worker,) = self._pool.take(1)
-        worker.connection.send(ParseFlags(tuple(words)))
+    def _ask(self, pool: WorkerPool, job: object, what: str) -> Any:
+        (worker,) = pool.take(1)
+        worker.connection.send(job)
         try:
-            parsed: ParsedFlags = worker.connection.recv()
+            answer = worker.connection.recv()
         except (EOFError, OSError):
-            raise CannotTest(f"cannot ask SGLang to parse the flags: {worker.death(0).message}") from None
+            answer = CannotTest(worker.death(0).message)
+        if isinstance(answer, CannotTest):
+            raise CannotTest(f"cannot {what}: {answer}")
+        return answer
+
+    def parse_flags(self, words: Sequence[str]) -> ParsedFlags:
+        parsed: ParsedFlags = self._ask(self._pool, ParseFlags(tuple(words)), "ask SGLang to parse the flags")
         return parsed
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        job = Read("weight_files", (str(folder.absolute()),))
+        return [folder / Path(name).name for name in self._ask(self._pool, job, f"have SGLang read {folder}")]
+
+    def overridden(self, config: Config, overrides: Config) -> Config:
+        job = Read("overridden", (config, overrides))
+        return dict(self._ask(self._pool, job, "have SGLang apply --json-model-override-args"))
 
     def run_script(self, path: Path, output: Path, seconds: float) -> int | None:
         """As `lora-conformance python` would. Returns its exit code, or None if time runs out."""
-        (worker,) = self._script_pool.take(1)
-        worker.connection.send(RunScript(str(path), str(output), seconds))
-        try:
-            code: int | None = worker.connection.recv()
-        except (EOFError, OSError):
-            raise CannotTest(f"cannot run the script: {worker.death(0).message}") from None
+        job = RunScript(str(path), str(output), seconds)
+        code: int | None = self._ask(self._script_pool, job, "run the script")
         return code
+
+    def _under(self, variables: Variables) -> WorkerPool:
+        """SGLang reads many variables as it is imported, so each set of them needs an import of its own."""
+        if variables not in self._pools_by_variables:
+            server = fork_server(self.target.root, self.device, watching=self._watching, variables=variables)
+            hello = dataclasses.replace(self._hello, forks_engines=True)
+            self._pools_by_variables[variables] = WorkerPool(self._servers.enter_context(server), hello)
+        return self._pools_by_variables[variables]
 
     def observe(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Observation:
         """`fresh` runs the case in new workers: unless `sped_up`, on Triton's interpreter as it ships."""
         if reason := limits.excess(case, self.device):
             return Observation(stop=Stop("error", f"the case cannot be run: {reason}"))
         stock = fresh and not sped_up
+        if isinstance(case, ArchitectureCase) and case.variables:
+            return self._under(case.variables).run(case)
         if case.kind.starts_engine:
             # Every engine is a fresh process.
             return self._engine_pools[stock].run(case)
@@ -173,7 +203,9 @@ class Evaluator:
             unusable = ("error",) if case.kind.allocates_only else ("error", "refused")
             if is_any_model and control.verdict in unusable:
                 reason = f"the model cannot run here without LoRA either: {control.reason}"
-                return dataclasses.replace(control, verdict="absent", reason=reason, refusal=None)
+                return dataclasses.replace(
+                    control, verdict="absent", reason=reason, refusal=None, resolved=outcome.resolved
+                )
             if is_any_model and control.verdict == "pass" and outcome.wrong_values:
                 # The base model may be wrong by little, and have passed by luck.
                 seen.base_share_of_bound = control.share_of_bound
@@ -200,8 +232,14 @@ class Evaluator:
         self._compiler.close()
 
     def close(self) -> None:
-        for pool in (self._pool, self._script_pool, *self._engine_pools.values()):
+        for pool in (
+            self._pool,
+            self._script_pool,
+            *self._engine_pools.values(),
+            *self._pools_by_variables.values(),
+        ):
             pool.close()
+        self._servers.close()
         self._compiler.close()
 
 
@@ -215,6 +253,6 @@ def evaluator(
 ) -> Iterator[Evaluator]:
     with (
         fork_server(target.root, device, launcher, watching) as home,
-        contextlib.closing(Evaluator(target, device, home, hello=hello)) as made,
+        contextlib.closing(Evaluator(target, device, home, hello=hello, watching=watching)) as made,
     ):
         yield made

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ..cases.observations import Locus
+from ..cases.observations import Locus, Wrapper
 
 Kind = Literal[
     "wrong-value",
@@ -109,6 +109,8 @@ class Outcome:
     # the flags.
     unseen: set[tuple[int, str]] = field(default_factory=set)
     resolved: dict[str, Any] = field(default_factory=dict)
+    # Of a start-up.
+    wrappers: list[Wrapper] = field(default_factory=list)
     # Of an engine: how near to the bound it came, and how often it replayed a CUDA graph.
     share_of_bound: float = 0.0
     graph_replays: int = 0

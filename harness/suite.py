@@ -13,7 +13,7 @@ from typing import Any
 
 from ..cases.inputs import BadInput
 from . import errors, interrupts
-from .reports import earlier
+from .reports import ownership
 
 _PROPERTIES = Path(__file__).resolve().parents[1] / "conformance"
 # No bare path is among them, since xdist would want to copy it to remote workers.
@@ -89,7 +89,8 @@ def run_command(options: Sequence[str], folder: Path) -> list[str]:
 def report_of(options: Sequence[str], folder: Path, stop: threading.Event | None = None) -> dict[str, Any]:
     """Runs the properties in a child that cannot outlast this process. Its report and its log go to `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
-    earlier.clear_report(folder)
+    with ownership.taken_over(folder, ownership.OF_A_RUN):
+        ownership.require_ours(folder, ("run.log",))
     command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), f"--report-dir={folder}", *options]
     with (folder / "run.log").open("wb") as log:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

@@ -61,6 +61,11 @@ def is_base_copy(key: str) -> bool:
     return key.endswith(".base_layer.weight")
 
 
+def is_saved_module(key: str) -> bool:
+    """A whole weight outside the layers, as PEFT's modules_to_save writes it for the LM head or the embeddings."""
+    return not (as_lora(key) or layer_of(key) or is_elsewhere(key) or is_base_copy(key))
+
+
 def expert_of(key: str) -> int | None:
     found = _EXPERT.search(key)
     return int(found[0]) if found else None
@@ -71,10 +76,11 @@ def for_any_expert(key: str) -> str:
 
 
 def module_name(key: str) -> str:
-    """Short, and the same in every layer and for every expert."""
+    """Short, and the same in every layer and for every expert. A tower's module has the tower's name in front."""
     path = re.sub(r"\.(lora_.*|weight)$", "", key)
     words = [word for word in path.split(".") if not word.isdigit() and word != "{}"]
-    return ".".join(word for word in words[-2:] if word not in ("layers", "model"))
+    tower = [word for word in words[:-2] if is_elsewhere(word)][:1]
+    return ".".join(word for word in (*tower, *words[-2:]) if word not in ("layers", "model"))
 
 
 def keys_of(tensor: SavedTensor) -> list[str]:

@@ -7,6 +7,8 @@ from ..cases.inputs import BadInput, read_json
 
 T = TypeVar("T")
 MOST_LAYERS = 512
+# The sections of a config that say how the base weights are stored.
+WEIGHT_FORMATS = ("quantization_config", "compression_config")
 
 
 class CannotBuild(Exception):
@@ -53,5 +55,5 @@ def unquantized(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: unquantized(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key != "quantization_config"
+        if key not in WEIGHT_FORMATS
     }

@@ -62,7 +62,7 @@ class Adapted:
             return
         self._config = launches.parsed(case.adapters[index].config)
         strays = {stray.key for stray in launches.strays(case.adapters[index])}
-        tensors = launches.adapter_values(case, index)
+        tensors = {key: values for key, values in launches.adapter_values(case, index).items() if values.size}
         matcher = Matcher(anatomy.of(launches.parsed(case.config)), self._config)
         found = []
         for module, keys in pairs_among(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ..cases import shapes
-from ..cases.types import Adapter, Backend, Batch, Layout, Mode, Model, Request, ServingCase
-from ..models.family import DENSE, MOE
-from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, families_that, family_of, sites
+from ..cases import far_slots, shapes
+from ..cases.types import Backend, Batch, Layout, Mode, Model, Request, ServingCase
+from ..models.family import DENSE
+from ..models.registry import FAMILIES, SIMPLEST_DENSE, families_that, family_of, sites
 from ..models.sites import Site
 from . import batches, models, pool, serving, space
 from .adapters import Scope, on_experts
@@ -209,22 +209,9 @@ def logprob_cases(draw: Draw) -> ServingCase:
 def far_slot_cases(draw: Draw) -> ServingCase:
     """A pool so large that the adapter's slot starts past element 2**31 of a buffer."""
     moe = one_in(draw, 2)
-    hidden, inner = pick(draw, ((2048, 64), (64, 2048)))
+    hidden, inner = pick(draw, far_slots.WIDTHS)
     virtual = moe and one_in(draw, 2)
-    # The classic kernels launch a program for each slot, expert and tile. A large rank needs fewer of them.
-    experts, max_rank = (2, 1024) if moe and not virtual else (16, 256)
-    if moe:
-        model = Model(SIMPLEST_MOE, (MOE,), hidden, experts=experts, top_k=1, expert_inner=inner)
-    else:
-        model = Model(SIMPLEST_DENSE, (DENSE,), hidden, head_size=inner, inner=inner, vocab=inner)
+    model = far_slots.model_with(hidden, inner, moe, virtual)
     site = pick(draw, [site for site in sites(model) if bool(site.experts) == moe])
-    server = replace(serving.server_for(draw, ("triton", "csgmv")), dtype="float16", max_rank=max_rank)
-    slot = max(len(site.parts) * site.inputs, site.rows) * server.max_rank * (site.experts or 1)
-    server = replace(server, slots_before=min((1 << 31) // slot + 1, 1 << 13), virtual_experts=virtual)
-    adapted = [other for other in sites(model) if other.experts] if moe else [site]
-    adapter = Adapter(
-        targets=tuple(p.target for s in adapted for p in s.parts),
-        expert_format="packed" if moe else "numbered",
-    )
-    case = ServingCase("moe-kernels" if moe else "layers", model, Layout(), server, (adapter,), (Batch(),))
-    return serving.loaded_late(replace(case, seed=space.seed(draw)), {0})
+    server = replace(serving.server_for(draw, ("triton", "csgmv")), virtual_experts=virtual)
+    return replace(far_slots.case_on(model, site, server), seed=space.seed(draw))

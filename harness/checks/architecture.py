@@ -9,7 +9,7 @@ from ...cases.observations import Observation
 from ...cases.types import ArchitectureCase, Dtype
 from ...models.family import Rules
 from ..failures import Outcome
-from .shared.launches import LaunchCheck, values_in, wiring_failures
+from .shared.launches import LaunchCheck, in_adapters, values_in, wiring_failures
 
 MOST_RANKS = 16
 
@@ -28,8 +28,9 @@ class Architecture(LaunchCheck):
     def sizes(self, case: ArchitectureCase, device: str) -> Iterator[Size]:
         yield from super().sizes(case, device)
         yield Size("ranks of an engine", launches.ranks(case), MOST_RANKS)
+        yield Size("adapters", len(case.adapters), 32)
         yield Size("base weights", values_in(case.checkpoint), 1 << 26)
-        yield Size("adapter values", sum(values_in(adapter.tensors) for adapter in case.adapters), 1 << 27)
+        yield Size("adapter values", values_in(in_adapters(case)), 1 << 27)
 
     def judge(self, case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
         outcome.failures += wiring_failures(case, seen)

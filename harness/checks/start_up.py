@@ -19,10 +19,12 @@ class StartUp(LaunchCheck):
     def sizes(self, case: ArchitectureCase, device: str) -> Iterator[Size]:
         yield from super().sizes(case, device)
         yield Size("ranks of an engine", launches.ranks(case), MOST_RANKS)
+        yield Size("adapters", len(case.adapters), 256)
 
     def judge(self, case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
         outcome.failures += wiring_failures(case, seen)
         outcome.effective, outcome.resolved = bool(seen.wrappers), seen.resolved
+        outcome.wrappers = seen.wrappers
 
 
 CHECK = StartUp()

@@ -1,5 +1,7 @@
 """Reads an adapter's folder: its settings, and the names and shapes of its tensors."""
 
+import dataclasses
+import filecmp
 import json
 import re
 from dataclasses import dataclass
@@ -7,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...cases.inputs import BadInput, read_json
-from ..errors import one_line
-from . import tensor_headers
+from . import hub, secrets, tensor_headers
 
 _CONFIG = "adapter_config.json"
 
@@ -18,14 +19,29 @@ class AdapterFolder:
     path: Path
     config: dict[str, Any]
     shapes: tensor_headers.Shapes
-    is_pickled: bool
+    files: tuple[Path, ...]
     # Of its config.
     encoding: str
     added_tokens: tuple[int, ...]
     notes: tuple[str, ...]
+    hub_id: str | None = None
+
+    @property
+    def is_pickled(self) -> bool:
+        return self.files[0].suffix != ".safetensors"
 
     def is_at(self, path: str) -> bool:
-        return self.path.resolve() == Path(path).resolve()
+        return path == self.hub_id or self.path.resolve() == Path(path).resolve()
+
+
+@dataclass(frozen=True)
+class OtherWeights:
+    """What SGLang loads from an adapter's folder that is not the adapter."""
+
+    file: str
+    shapes: tensor_headers.Shapes
+    # An index makes SGLang pass the adapter's own file by.
+    is_indexed: bool
 
 
 def _located(given: Path) -> Path:
@@ -92,32 +108,34 @@ def read(given: Path) -> AdapterFolder:
     added = folder / "added_tokens.json"
     tokens = read_json(added, "list of added tokens") if added.exists() else {}
     numbers = tuple(number for number in tokens.values() if isinstance(number, int))
-    paths = tensor_headers.weight_files(folder)
-    is_pickled = paths[0].suffix != ".safetensors"
-    return AdapterFolder(
-        folder, config, tensor_headers.read(paths), is_pickled, encoding, numbers, tuple(notes)
-    )
+    files = tuple(tensor_headers.own_files(folder))
+    shapes = tensor_headers.read(files)
+    return AdapterFolder(folder, secrets.hidden(config), shapes, files, encoding, numbers, tuple(notes))
 
 
-def _fetched(name: str) -> Path:
-    # Imported here, since only an id needs it. It comes with transformers.
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["adapter_*", "added_tokens.json"]))
-    except Exception as error:
-        reason = one_line(str(error).strip().partition("\n")[0])[:200]
-        raise BadInput(
-            f"the adapter {name} does not exist here, and cannot be fetched from Hugging Face: {reason}"
-        ) from None
-
-
-def as_named(name: str) -> AdapterFolder:
+def as_named(name: str, **hub_options: str) -> AdapterFolder:
     """By --lora-paths: a Hugging Face id, or the very folder."""
     path = Path(name)
     if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        path = _fetched(name)
+        # SGLang fetches every file of the first format that the repository has.
+        path = hub.fetched(name, ["*.json", "*.safetensors"], "adapter", **hub_options)
+        if not any(path.glob("*.safetensors")):
+            path = hub.fetched(name, ["*.bin", "*.pt"], "adapter", **hub_options)
     folder = read(path)
     if folder.path != path:
         raise BadInput(f"--lora-paths names {path}, and SGLang needs the folder {folder.path}")
-    return folder
+    return folder if path == Path(name) else dataclasses.replace(folder, hub_id=name)
+
+
+def other_weights(folder: AdapterFolder, loaded: list[Path]) -> OtherWeights | None:
+    """`loaded` has the files that SGLang takes from the folder. A copy of the adapter's own changes nothing."""
+    others = [path for path in loaded if path not in folder.files]
+    passes_it_by = not set(folder.files) <= set(loaded)
+    if not passes_it_by:
+        others = [path for path in others if not filecmp.cmp(path, folder.files[0], shallow=False)]
+    if not others:
+        return None
+    # The last file wins where two have the same key.
+    last = others[-1]
+    name = re.sub(r"^\W|[^\w .()-]", "_", last.stem, flags=re.ASCII)[:100] + last.suffix
+    return OtherWeights(name, tensor_headers.read(others), passes_it_by and not folder.is_pickled)

@@ -1,45 +1,55 @@
-"""The answer for one launch: its verdict, its warnings, and a command that passes if it does not."""
+"""The answer for one launch: its verdict, and a command that passes if it does not."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .. import errors
-from ..known import Entry
+from ..failures import Outcome
 from ..search.verdicts import Verdicts
-from . import coverage, launch, workarounds
+from . import coverage, launch, substitutes, workarounds
 from .deployment import Deployment
 from .examination import Examination, Progress
 from .launch import Launch
-from .trials import Planner
+from .substitutes import Substitute
+from .trials import Planner, Trial
 
 # One refusal can stand before another.
-_MOST_WORKAROUNDS = 3
+_MOST_WORKAROUNDS = 4
+
+
+def _refuses_the_launch(trial: Trial, outcome: Outcome) -> bool:
+    """If the launch has started and its twin does not, that is for the ways in which the twin differs."""
+    is_of_a_call = outcome.refusal and outcome.refusal.adapter is not None
+    return bool(outcome.refusal and (is_of_a_call or trial.case.kind.allocates_only))
 
 
 @dataclass(frozen=True)
 class Answer:
     examination: Examination
-    # Known findings whose condition the launch meets where no twin can go, and whose pinned case fails.
-    on_record: list[Entry]
+    substitutes: list[Substitute]
+
+    def _doubts(self) -> Iterator[str]:
+        examination = self.examination
+        yield from examination.doubts
+        yield from coverage.doubts(examination)
+        yield from (f"no case shows here what happens when {one.trait}" for one in self.substitutes)
+        if left := examination.unchecked:
+            yield f"{left:,} tensors are not checked; the others are served correctly"
 
     @property
     def verdict(self) -> tuple[str, int]:
         examination = self.examination
-        if self.on_record or any(
-            fault.finding.failure.kind != "refusal" for fault in examination.faults.values()
-        ):
+        failures = [fault for fault in examination.faults.values() if fault.finding.failure.kind != "refusal"]
+        if failures or any(one.fails for one in self.substitutes):
             return "FAIL: SGLang will not serve this correctly", errors.FINDING
-        for result in examination.results:
-            if result.verdict != "pass":
-                label = "REFUSED: SGLang declines this" if result.verdict == "refused" else "COULD NOT TEST"
-                reason = result.error or next(iter(result.reasons), result.name)
-                return f"{label}: {errors.one_line(reason)}", errors.CANNOT_TEST
-        if left := examination.unchecked:
-            return (
-                f"COULD NOT TEST: {left:,} tensors are not checked; the others are served correctly",
-                errors.CANNOT_TEST,
+        for trial, outcome in examination.setbacks:
+            label = (
+                "REFUSED: SGLang declines this" if _refuses_the_launch(trial, outcome) else "COULD NOT TEST"
             )
+            return f"{label}: {errors.one_line(outcome.reason or trial.name)}", errors.CANNOT_TEST
+        if doubt := next(self._doubts(), None):
+            return f"COULD NOT TEST: {errors.one_line(doubt)}", errors.CANNOT_TEST
         return "PASS: every check agrees with the reference", errors.CONFORMS
 
 
@@ -50,33 +60,42 @@ class Examiner:
     gpu: str
     seed: int
     progress: Progress
+    # Is told of each examination of the launch as it begins.
+    on_begin: Callable[[Examination], None]
 
-    def begin(self, asked: Launch) -> Examination:
-        return Examination(Planner(self.deployment, asked, self.gpu, self.seed), self.verdicts, self.progress)
-
-    def answer(self, examination: Examination) -> Answer:
+    def _examined(self, asked: Launch, pins: bool, is_a_workaround: bool) -> Examination:
+        planner = Planner(self.deployment, asked, self.gpu, self.seed, pins)
+        examination = Examination(planner, self.verdicts, self.progress)
+        if not is_a_workaround:
+            self.on_begin(examination)
         examination.examine()
-        target = self.verdicts.target
-        listed = coverage.on_record_for_the_launch(examination, target.entries)
-        return Answer(examination, [entry for entry in listed if target.state(entry) == "present"])
+        return examination
+
+    def answer(self, asked: Launch, is_a_workaround: bool = False) -> Answer:
+        examination = self._examined(asked, False, is_a_workaround)
+        # A user's adapter is loaded as a client would by default. How one of the suite's making is loaded is open.
+        is_open = examination.planner.completes_the_launch or not self.deployment.adapters[0].folder
+        if is_open and workarounds.needs_pinning(examination, self.verdicts.target):
+            examination = self._examined(asked, True, is_a_workaround)
+        return Answer(examination, list(substitutes.for_the_launch(examination, self.verdicts.target)))
 
     def way_out(self, answer: Answer, announce: Callable[[str], None]) -> Launch | None:
         """A launch with other flags that has passed. Each is read from its words, as the user's own was."""
         target = self.verdicts.target
         for _ in range(_MOST_WORKAROUNDS):
             asked = answer.examination.planner.launch
-            changes = workarounds.to_try(answer.examination, answer.on_record, target)
+            changes = workarounds.to_try(answer.examination, answer.substitutes, target)
             changes = {name: value for name, value in changes.items() if asked.values.get(name) != value}
             if not changes:
                 return None
-            words = asked.with_flags(**changes)
-            flags = target.evaluator.parse_flags(launch.without_program(words))
+            pasted = asked.with_flags(**changes)
+            flags = target.evaluator.parse_flags(pasted.local_flags)
             if flags.error:
                 return None
             gone = [f"no {asked.typed[name]}" for name, value in changes.items() if value is None]
-            announce(", ".join(filter(None, [shlex.join(launch.as_words(changes)), *gone])))
-            other = launch.read(words, flags, target.evaluator.target.name)
-            answer = self.answer(self.begin(other))
+            announce(", ".join(filter(None, [shlex.join(asked.as_words(changes)), *gone])))
+            other = launch.read(pasted, flags, target.evaluator.target.name)
+            answer = self.answer(other, is_a_workaround=True)
             if answer.verdict[1] == errors.CONFORMS:
                 return other
         return None

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ...cases import launches
+from ...cases.types import Case
 from ...models.derived import configs
 from ...models.published import CannotBuild, PublishedConfig
 from .. import errors, interrupts
@@ -18,11 +18,12 @@ from ..reports import text
 from ..reports.folder import ReportFolder, Run
 from ..search.results import Finding, PropertyResult
 from ..search.verdicts import Verdicts
-from . import coverage, deployment, wording
+from . import coverage, deployment, secrets, wording
 from .adapter_folder import AdapterFolder
 from .answer import Answer, Examiner
 from .examination import Examination, Fault
 from .launch import Launch
+from .substitutes import Substitute
 
 
 def _say(*lines: str) -> None:
@@ -54,28 +55,30 @@ class Check:
         finally:
             print(flush=True)
 
-    def _introduce(self, examination: Examination) -> None:
-        planner = examination.planner
+    def _begin(self, examination: Examination) -> None:
+        self.run.results, planner = examination.results, examination.planner
         model = planner.deployment.model
         layers = len(model.whole.layer_kinds)
+        if planner.pins:
+            _say("SGLang declines the adapters unpinned, so they are pinned")
+            return
         _say(f"{self.judge.target.name}: {configs.architecture_of(model.config)}, {layers} layers")
         if planner.completes_the_launch:
-            pinned = (
-                ", pinned as DP attention asks" if planner.launch.values.get("attn_dp_size", 1) > 1 else ""
-            )
-            _say(f"  the flags leave LoRA off, so the adapters are loaded as by --lora-paths{pinned}")
+            _say("  the flags leave LoRA off, so the adapters are loaded as by --lora-paths")
 
-    def _replay(self, finding: Finding) -> str:
-        path = self.folder.path / self.folder.save(finding.case)
-        return f"replay: {text.replay_command(path, self.judge.target.spec)}"
+    def _replay(self, case: Case, device: str = "cpu") -> str:
+        path = self.folder.path / self.folder.save(case)
+        return f"replay: {text.replay_command(path, self.judge.target.spec, device)}"
 
     def _lines_of(self, fault: Fault) -> list[str]:
         entries = [entry for entry in self.run.known.entries if entry.id in fault.seen.ids]
-        return [*wording.fault(fault, entries, self.judge.target), self._replay(fault.finding)]
+        return [*wording.fault(fault, entries, self.judge.target), self._replay(fault.finding.case)]
 
     def _account_for_tensors(self, examination: Examination) -> dict[str, Any]:
         for given in examination.planner.deployment.adapters:
             notes = [f"note: {note}" for note in (given.folder.notes if given.folder else ())]
+            if given.others:
+                notes.append(f"note: SGLang takes {given.others.file} for a part of the adapter")
             _say()
             _say(
                 f"adapter: {given.name}",
@@ -84,24 +87,30 @@ class Check:
             )
         return {name: list(map(dataclasses.asdict, own.lines())) for name, own in examination.ledgers.items()}
 
-    def _show_faults(self, answer: Answer, target: KnownOnTarget) -> None:
+    def _show_substitute(self, one: Substitute, case: Case) -> None:
+        about = wording.about(one.entry, self.judge.target) if one.entry else ["this is not a known finding"]
+        if found := one.failure:
+            name = one.entry and one.entry.id
+            finding = Finding(case, found, name, standing="known" if name else "new")
+            self.run.results.append(
+                PropertyResult(one.trait, "known" if name else "finding", 1, findings=[finding])
+            )
+            _say(
+                f"{text.title(found)}  {one.trait}, and a small case that does so fails",
+                *about,
+                self._replay(case),
+            )
+        else:
+            _say(f"ON RECORD  {one.trait}; only a GPU can run its case", *about, self._replay(case, "cuda"))
+
+    def _show_faults(self, answer: Answer) -> None:
         for fault in answer.examination.faults.values():
             _say()
             _say(*self._lines_of(fault))
-        for entry in answer.on_record:
-            case = next(
-                case for case in target.known.pinned[entry.id] if target.showing(entry, case) == "present"
-            )
-            found = next(found for found in target.outcome(case).faults if entry.resembles(case, found))
-            finding = Finding(case, found, entry.id, pinned=True, standing="known")
-            self.run.results.append(
-                PropertyResult(f"the pinned case of {entry.id}", "known", 1, findings=[finding])
-            )
-            heading = (
-                f"{text.title(found)}  the launch meets this finding's condition, and its pinned case fails"
-            )
-            _say()
-            _say(heading, *wording.about(entry, self.judge.target), self._replay(finding))
+        for one in answer.substitutes:
+            if one.case:
+                _say()
+                self._show_substitute(one, one.case)
 
     def _warn(self, examination: Examination, target: KnownOnTarget) -> list[dict[str, Any]]:
         faults, outcome = examination.on_other_paths()
@@ -127,7 +136,12 @@ class Check:
 
         if passing := examiner.way_out(answer, announce):
             _say()
-            _say("this has passed:", shlex.join(passing.words))
+            hides = (
+                f", with your secrets in place of {secrets.HIDDEN}"
+                if secrets.HIDDEN in passing.command
+                else ""
+            )
+            _say(f"this has passed{hides}:", passing.command)
         return bool(passing)
 
     def carry_out(
@@ -135,18 +149,15 @@ class Check:
     ) -> str:
         """Returns the last line."""
         target = KnownOnTarget(self.run.known, self.judge)
-        given = deployment.read(config, folders, asked)
-        examiner = Examiner(given, Verdicts(target), self.gpu, self.run.seed, self._progress)
-        examination = examiner.begin(asked)
-        self.run.results = examination.results
-        self._introduce(examination)
+        given = deployment.read(config, folders, asked, self.judge)
+        examiner = Examiner(given, Verdicts(target), self.gpu, self.run.seed, self._progress, self._begin)
         try:
-            answer = examiner.answer(examination)
+            answer = examiner.answer(asked)
         except CannotBuild as error:
             raise errors.CannotTest(f"the suite cannot build a twin of {config.path}: {error}") from None
-        verdict, code = answer.verdict
+        examination, (verdict, code) = answer.examination, answer.verdict
         warnings = self._warn(examination, target)
-        flags = asked.sorted_flags(overridden, coverage.flags_not_run(examination))
+        flags = asked.sorted_flags(overridden, coverage.flags_run(examination))
         resolved = {name: examination.resolved[name] for name in launches.DECIDED if examination.resolved}
         _say()
         _say(
@@ -155,12 +166,14 @@ class Check:
             *([f"SGLang resolves: {' '.join(f'{k}={v}' for k, v in resolved.items())}"] if resolved else []),
         )
         tensors = self._account_for_tensors(examination)
-        self._show_faults(answer, target)
+        self._show_faults(answer)
         has_way_out = code != errors.CONFORMS and self._advise(examiner, answer)
         interrupts.hold()
         untested = [*coverage.gaps(examination), *flags["untested"]]
         if untested and self.strict and code == errors.CONFORMS:
             verdict, code = "COULD NOT TEST: what was run agrees with the reference", errors.CANNOT_TEST
+        if differences := list(coverage.differences(examination)):
+            verdict += f"; started with: {', '.join(differences)}"
         if untested and not verdict.startswith("REFUSED"):
             verdict += f"; not tested: {', '.join(untested)}"
         self.run.exit_code = code
@@ -169,6 +182,7 @@ class Check:
             "flags": flags,
             "tensors": tensors,
             "resolved": resolved,
+            "differences": differences,
             "untested": untested,
             "warnings": warnings,
             "has_workaround": has_way_out,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...cases import launch_facts
+from ...cases import launch_facts, launches
 from ...cases.facts import holds
 from ...cases.launches import LAYOUT, flag, parsed
 from ..known import Entry
@@ -10,25 +10,52 @@ from .examination import Examination
 from .trials import layout_text
 
 
-def _uses_graphs(examination: Examination) -> bool:
-    values = examination.planner.launch.values
-    switched_off = ("disable_cuda_graph", "disable_decode_cuda_graph")
-    return not any(map(values.get, switched_off)) and values.get("cuda_graph_backend_decode") != "disabled"
+def _is_run_as_given(name: str, examination: Examination) -> bool:
+    main, value = examination.main, examination.planner.launch.values[name]
+    if "cuda_graph" in name:
+        # A twin runs eagerly, as these flags ask.
+        switches_off = value == "disabled" or (name.startswith("disable") and name.endswith("cuda_graph"))
+        return switches_off or examination.resolved.get("graphs") == []
+    if main and name in (*LAYOUT, "moe_runner_backend") and value not in (None, "auto", 1):
+        return bool(flag(main.case, name) == value)
+    return launches.is_tested(name)
 
 
-def flags_not_run(examination: Examination) -> set[str]:
-    """Those that have another value in the trial of the values."""
-    main, values = examination.main, examination.planner.launch.values
-    compared = [name for name in (*LAYOUT, "moe_runner_backend") if values.get(name) not in (None, "auto", 1)]
-    return {name for name in compared if main and flag(main.case, name) != values[name]}
+def flags_run(examination: Examination) -> set[str]:
+    return {name for name in examination.planner.launch.values if _is_run_as_given(name, examination)}
+
+
+def differences(examination: Examination) -> Iterator[str]:
+    """What was started otherwise than the command says."""
+    planner = examination.planner
+    if planner.completes_the_launch:
+        yield "LoRA switched on"
+    if not planner.deployment.adapters[0].folder:
+        yield "generated adapters"
+    if planner.pins:
+        yield "each adapter loaded with pinned=True, without which SGLang declines it"
+    if examination.started and examination.started.difference:
+        yield examination.started.difference
+
+
+def doubts(examination: Examination) -> Iterator[str]:
+    """These flags give the experts other numbers or other tokens, and the twin that serves does without them."""
+    launch = examination.planner.launch
+    if any(wrapper.top_k for wrapper in examination.wrappers):
+        for name in (*launches.OF_EXPERTS, "enable_eplb"):
+            if launch.values.get(name) not in (None, False, "none") and (name, launch.values[name]) != (
+                "moe_dp_size",
+                1,
+            ):
+                yield f"no twin can serve LoRA on the experts under {launch.typed[name]}"
 
 
 def gaps(examination: Examination) -> Iterator[str]:
     """Besides flags."""
     planner, resolved, main = examination.planner, examination.resolved, examination.main
     if resolved.get("quantization"):
-        yield f"{resolved['quantization']} base weights"
-    if _uses_graphs(examination):
+        yield f"values on {resolved['quantization']} base weights"
+    if resolved.get("graphs"):
         yield "CUDA graphs"
     if any(trial is main and outcome.verdict == "absent" for trial, outcome in examination.setbacks):
         yield "the values"
@@ -39,15 +66,15 @@ def gaps(examination: Examination) -> Iterator[str]:
             flag(main.case, "moe_runner_backend"),
         ):
             yield f"the MoE runner {runner}"
-        if flags_not_run(examination) & {*LAYOUT}:
+        if (planner.launch.values.keys() - flags_run(examination)) & {*LAYOUT}:
             yield f"values at more than {layout_text(main.case)}"
         if "vision_config" in parsed(main.case.config) and not main.case.image:
             yield "images"
     yield from planner.deployment.untested
-    yield from planner.launch.variables
+    yield from planner.launch.untested_variables
 
 
-def _needing(further: set[str], examination: Examination, entries: list[Entry]) -> list[Entry]:
+def needing(further: set[str], examination: Examination, entries: list[Entry]) -> list[Entry]:
     """The entries whose condition would hold if these facts did too."""
     if not (main := examination.main):
         return []
@@ -62,11 +89,11 @@ def on_record_for_the_launch(examination: Examination, entries: list[Entry]) -> 
     """No twin runs graphs or several tokenizer workers, but an entry's pinned case does."""
     planner = examination.planner
     has = {
-        "graph": _uses_graphs(examination),
+        "graph": "decode" in examination.resolved.get("graphs", ()),
         "verify": planner.launch.values.get("speculative_algorithm"),
         "tokenizer-workers": planner.is_late and planner.launch.values.get("tokenizer_worker_num", 1) > 1,
     }
-    return _needing({fact for fact, value in has.items() if value}, examination, entries)
+    return needing({fact for fact, value in has.items() if value}, examination, entries)
 
 
 def on_record_for_other_paths(examination: Examination, entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
@@ -77,4 +104,4 @@ def on_record_for_other_paths(examination: Examination, entries: list[Entry]) ->
     if planner.launch.values.get("pp_size", 1) > 1:
         paths["pp"] = "a late load that is refused"
     for fact, path in paths.items():
-        yield from ((path, entry) for entry in _needing({fact}, examination, entries))
+        yield from ((path, entry) for entry in needing({fact}, examination, entries))

@@ -7,11 +7,12 @@ from ...models.derived import configs, generated, settings
 from ...models.derived.adapters import Carried, Unfit
 from ...models.derived.twins import Derived
 from ...models.family import Config
-from ...models.published import CannotBuild, PublishedConfig
+from ...models.published import WEIGHT_FORMATS, CannotBuild, PublishedConfig
 from ...models.registry import hf_config
 from ..errors import CannotTest
-from . import model_config
-from .adapter_folder import AdapterFolder
+from ..evaluate import Evaluator
+from . import model_config, secrets
+from .adapter_folder import AdapterFolder, OtherWeights, other_weights
 from .launch import Launch
 
 _DEFAULT_RANK = 16
@@ -23,6 +24,7 @@ class GivenAdapter:
     carried: Carried
     # None for a generated one.
     folder: AdapterFolder | None = None
+    others: OtherWeights | None = None
 
 
 @dataclass(frozen=True)
@@ -31,18 +33,28 @@ class Deployment:
     adapters: list[GivenAdapter]
     # What the files have that no trial covers.
     untested: list[str]
+    model_files: tuple[tuple[str, str], ...] = ()
 
 
-def _known_config(given: PublishedConfig, overrides: Config) -> tuple[Config, list[str]]:
+def _overridden(config: Config, overrides: Config, judge: Evaluator) -> Config:
+    """Releases differ in what they make of a section that the config has already."""
+    if any(
+        isinstance(value, dict) and key in (*config, "rope_scaling", "rope_parameters")
+        for key, value in overrides.items()
+    ):
+        return judge.overridden(configs.without_code(config), overrides)
+    return config | overrides
+
+
+def _known_config(given: PublishedConfig, config: Config) -> tuple[Config, list[str]]:
     """For a class that transformers lacks, its language model or its described family stands in."""
-    config = given.outer | overrides
     name, text = configs.architecture_of(config), configs.text_of(config)
     if configs.is_known(name):
         return config, []
     if not configs.is_known(configs.architecture_of(text)):
         described = model_config.read(str(given.path))
         text = hf_config(described.model, described.dtype)
-    shared = {key: config[key] for key in ("dtype", "torch_dtype", "quantization_config") if config.get(key)}
+    shared = {key: config[key] for key in ("dtype", "torch_dtype", *WEIGHT_FORMATS) if config.get(key)}
     return text | shared, [f"the class {name[:80]}, for which {configs.architecture_of(text)} stood in"]
 
 
@@ -73,21 +85,28 @@ def _generated(model: Derived, launch: Launch) -> list[GivenAdapter]:
     ]
 
 
-def _carried(model: Derived, folder: AdapterFolder) -> GivenAdapter:
+def _carried(model: Derived, folder: AdapterFolder, judge: Evaluator) -> GivenAdapter:
     vocab = configs.text_of(model.config).get("vocab_size") or 0
     try:
         carried = Carried(model, folder.config, folder.shapes, any(n >= vocab for n in folder.added_tokens))
     except Unfit as reason:
         raise BadInput(f"the adapter {folder.path} {reason}") from None
-    return GivenAdapter(str(folder.path), carried, folder)
+    return GivenAdapter(
+        str(folder.path), carried, folder, other_weights(folder, judge.weight_files(folder.path))
+    )
 
 
-def read(given: PublishedConfig, folders: list[AdapterFolder], launch: Launch) -> Deployment:
+def read(
+    given: PublishedConfig, folders: list[AdapterFolder], launch: Launch, judge: Evaluator
+) -> Deployment:
     try:
-        config, untested = _known_config(given, launch.config_overrides)
+        config, untested = _known_config(
+            given, _overridden(secrets.hidden(given.outer), launch.config_overrides, judge)
+        )
         model = Derived(configs.completed(config), launch.values.get("pp_size", 1))
-        adapters = [_carried(model, folder) for folder in folders] or _generated(model, launch)
+        adapters = [_carried(model, folder, judge) for folder in folders] or _generated(model, launch)
     except CannotBuild as error:
         raise CannotTest(f"the suite cannot build {given.path}: {error}") from None
     unknown = sorted({name[:60] for folder in folders for name in settings.unknown(folder.config)})
-    return Deployment(model, adapters, untested + [f"the adapter's setting {name}" for name in unknown])
+    untested += [f"the adapter's setting {name}" for name in unknown]
+    return Deployment(model, adapters, untested, model_config.format_files(given))

@@ -7,7 +7,9 @@ from typing import Any
 
 from ...cases import launch_controls
 from ...cases.launches import flag
+from ...cases.observations import Wrapper
 from ..failures import Outcome, not_recurring
+from ..known.on_target import controlled
 from ..search.reducer import Reducer
 from ..search.results import Finding, PropertyResult, of_one_case
 from ..search.verdicts import Sighting, Verdicts
@@ -36,6 +38,10 @@ class Fault:
         return ", ".join(dict.fromkeys(given.name for alike in chosen for given in alike))
 
 
+def _is_cut_short(outcome: Outcome) -> bool:
+    return any(found.is_stop or found.kind == "refusal" for found in outcome.faults)
+
+
 class Examination:
     def __init__(self, planner: Planner, verdicts: Verdicts, progress: Progress) -> None:
         self.planner, self._verdicts, self._progress = planner, verdicts, progress
@@ -47,6 +53,11 @@ class Examination:
         # What SGLang has made of the flags, and the trial that the values were first compared in.
         self.resolved: dict[str, Any] = {}
         self.main: Trial | None = None
+        # The start-up that stands for the launch, and what it has wrapped.
+        self.started: Trial | None = None
+        self.wrappers: list[Wrapper] = []
+        # Differences from the launch on which the verdict may hang.
+        self.doubts: list[str] = []
 
     def _settled(self, seen: Sighting) -> Finding | None:
         """A known fault has been confirmed by its control."""
@@ -105,7 +116,7 @@ class Examination:
         return found if {ledger.WRONG, "dropped"} & {*found.values()} else {}
 
     def _enter(self, trial: Trial, outcome: Outcome) -> None:
-        is_cut_short = any(found.is_stop or found.kind == "refusal" for found in outcome.faults)
+        is_cut_short = _is_cut_short(outcome)
         if is_cut_short and len(trial.subjects) > 1 and trial.subjects[0][0].folder:
             for alone in map(trial.of_one, range(len(trial.subjects))):
                 self._enter(alone, self._outcome(alone.name, alone.case))
@@ -141,12 +152,33 @@ class Examination:
         self._count(trial, outcome, result)
         self._enter(trial, outcome)
 
-    def examine(self) -> None:
+    def _start_up(self) -> tuple[Trial, Outcome, PropertyResult]:
         trial = self.planner.start_up()
         outcome, result = self._run(trial, self.faults)
+        self.resolved, obstacle = outcome.resolved, outcome.reason
+        for plainer in self.planner.plainer_start_ups(self.resolved):
+            if outcome.verdict in ("absent", "error"):
+                trial, (outcome, result) = plainer, self._run(plainer, self.faults)
+        self.resolved = self.resolved or outcome.resolved
+        if not trial.is_decisive:
+            self.doubts.append(f"the launch cannot be built here as it is: {obstacle}")
+        return trial, outcome, result
+
+    def _with_its_flags_mended(self, trial: Trial) -> Outcome | None:
+        """A start-up that fails for its MoE runner must not hide what the values would show."""
+        target = self._verdicts.target
+        causes = [entry for entry in target.causes(trial.case) if entry.control == "automatic-moe-runner"]
+        outcome = target.outcome(controlled(trial.case, causes))
+        return outcome if outcome.verdict == "pass" else None
+
+    def examine(self) -> None:
+        trial, outcome, result = self._start_up()
+        self.started = trial
         self._count(trial, outcome, result)
-        self.resolved = outcome.resolved
-        if any(found.is_stop or found.kind == "refusal" for found in outcome.faults):
+        if _is_cut_short(outcome):
+            outcome = self._with_its_flags_mended(trial) or outcome
+        self.wrappers = outcome.wrappers
+        if _is_cut_short(outcome):
             self._enter(trial, outcome)
         elif self.resolved:
             for view in range(max(len(given.carried.views) for given in self.planner.deployment.adapters)):

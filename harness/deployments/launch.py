@@ -1,93 +1,81 @@
-"""A launch command: its words, and what its flags mean for a check."""
+"""A launch command: what its flags and its variables mean for a check."""
 
-import itertools
+import dataclasses
 import json
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...cases import launches
 from ...cases.inputs import BadInput
 from ...cases.observations import ParsedFlags
 from ..errors import CannotTest
+from . import secrets
+from .pasted import Pasted
 
-# These say how the server is reached and watched, or how text becomes tokens. Any other flag may matter.
-_CANNOT_MATTER = re.compile(
-    r"host|port|\w+_port|dist_(init_addr|timeout)|node_rank|fastapi_root_path|ssl_\w+|enable_ssl_refresh"
-    r"|(admin_)?api_key|\w*http2\w*|served_model_name|download_dir|revision|trust_remote_code|base_gpu_id|gpu_id_step"
-    r"|log_\w+|decode_log_interval|uvicorn_\w+|crash_dump_folder|\w*metric\w*|\w*bucket\w*|enable_trace|otlp_\w+"
-    r"|enable_(cache_report|request_time_stats_logging)|(soft_)?watchdog_timeout|skip_server_warmup|random_seed"
-    r"|tokenizer_(path|mode|backend)|skip_tokenizer_init|\w*_template\w*|(reasoning|tool_call)_parser|tool_server"
-    r"|grammar_backend|constrained_json_\w+|sampling_defaults|stream_\w+|file_storage_path"
+# These need files, addresses and packages of the server's own machine, so SGLang is not given them here.
+_OF_ITS_MACHINE = re.compile(
+    r"host|port|\w+_port|dist_init_addr|fastapi_root_path|ssl_\w+|enable_ssl_refresh|(admin_)?api_key|\w*http2\w*"
+    r"|download_dir|trust_remote_code|crash_dump_folder|log_requests_target|export_metrics\w*|enable_trace|otlp_\w+"
+    r"|tokenizer_(path|mode|backend)|\w*_template\w*|tool_server|file_storage_path"
 )
-# The suite reads these itself.
-_READ_HERE = ("model_path", "lora_paths", "config", "json_model_override_args")
+# These say how the server is watched, or how text becomes tokens. SGLang validates them, and they change no logprob.
+_ONLY_VALIDATED = re.compile(
+    r"dist_timeout|node_rank|served_model_name|base_gpu_id|gpu_id_step|log_\w+|decode_log_interval|uvicorn_\w+"
+    r"|\w*metric\w*|\w*bucket\w*|enable_(cache_report|request_time_stats_logging)|(soft_)?watchdog_timeout"
+    r"|skip_(server_warmup|tokenizer_init)|random_seed|(reasoning|tool_call)_parser|grammar_backend"
+    r"|constrained_json_\w+|sampling_defaults|stream_\w+"
+)
+_READ_HERE = (
+    "model_path",
+    "revision",
+    "lora_paths",
+    "config",
+    "json_model_override_args",
+    "enable_dp_attention",
+)
 # They name files and machines that are not here, and a saved case must not give them away.
-_PLACE = re.compile(r".*_(path|file|folder|dir|urls?|endpoints?|ip|socket)")
+_PLACE = re.compile(r".*_(path|file|folder|dir|urls?|endpoints?|ip|addr|socket)")
+_VARIABLE_THAT_CANNOT_MATTER = re.compile(
+    r"(HF|HUGGING_?FACE|NCCL|GLOO|OMP|MKL|PYTHON|LD|MASTER|TOKENIZERS)\w*|\w*(VISIBLE_DEVICES|PROXY|PATH|HOME|DIR)"
+)
 
 
 class NamedAdapter(NamedTuple):
-    name: str
+    # None if it goes by its path.
+    name: str | None
     path: str
     pinned: bool
 
 
-def _first_flag(words: Sequence[str]) -> int:
-    first = next((position for position, word in enumerate(words) if word.startswith("--")), len(words))
-    return first if any("sglang" in word for word in words[:first]) else 0
-
-
-def tidied(words: Sequence[str]) -> list[str]:
-    """A command may come in quotes as a whole, and with the backslashes of its line ends."""
-    if len(words) == 1 and " --" in words[0]:
-        try:
-            words = shlex.split(words[0])
-        except ValueError as error:
-            raise BadInput(f"cannot split the launch command into words: {error}") from None
-    return [word.strip() for word in words if word.strip() not in ("", "\\")]
-
-
-def without_program(words: Sequence[str]) -> list[str]:
-    """People paste the whole command, from `python -m sglang.launch_server` or `sglang serve MODEL` on."""
-    words = tidied(words)
-    return words[_first_flag(words) :]
-
-
 def _named_adapter(item: Any) -> NamedAdapter:
-    if isinstance(item, dict):
-        return NamedAdapter(str(item.get("lora_name")), str(item.get("lora_path")), bool(item.get("pinned")))
-    parts = str(item).split("=", 1)
-    return NamedAdapter(parts[0], parts[-1], False)
-
-
-def as_words(changes: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in changes.items():
-        if value is not None:
-            values = [] if value is True else value if isinstance(value, list) else [value]
-            words += [f"--{name.replace('_', '-')}", *map(str, values)]
-    return words
+    if not isinstance(item, dict):
+        *name, path = str(item).split("=", 1)
+        return NamedAdapter(name[0] if name else None, path, False)
+    if not item.keys() >= {"lora_name", "lora_path"}:
+        raise BadInput("in --lora-paths, each JSON object needs a lora_name and a lora_path")
+    return NamedAdapter(str(item["lora_name"]), str(item["lora_path"]), bool(item.get("pinned")))
 
 
 @dataclass(frozen=True)
 class Launch:
-    words: tuple[str, ...]
+    pasted: Pasted = field(default_factory=Pasted)
     # What was given, under the pinned release's names, and how each flag was typed.
-    values: dict[str, Any]
-    typed: dict[str, str]
+    values: dict[str, Any] = field(default_factory=dict)
+    typed: dict[str, str] = field(default_factory=dict)
     # What --lora-target-modules accepts.
     module_names: tuple[str, ...] = ()
+    # Of the target's ServerArgs.
+    fields: frozenset[str] = frozenset()
 
     @property
-    def _program(self) -> tuple[str, ...]:
-        return self.words[: _first_flag(self.words)]
+    def command(self) -> str:
+        return shlex.join((*self.pasted.program, *self.pasted.flags))
 
     @property
     def model(self) -> str | None:
-        after_serve = (word for before, word in itertools.pairwise(self._program) if before == "serve")
-        return self.values.get("model_path") or next(after_serve, None)
+        return self.values.get("model_path") or self.pasted.served_model
 
     @property
     def adapters(self) -> list[NamedAdapter]:
@@ -103,53 +91,103 @@ class Launch:
     @property
     def flags(self) -> dict[str, Any]:
         """Those that SGLang gets to resolve."""
-        left_out = (*_READ_HERE, *(name for name in self.values if _CANNOT_MATTER.fullmatch(name)))
-        kept = {name: value for name, value in self.values.items() if name not in left_out}
-        drafts = {name: launches.OWN_MODEL for name in kept if name.endswith("model_path")}
-        return {name: value for name, value in kept.items() if not _PLACE.fullmatch(name)} | drafts
+        kept = {
+            name: launches.OWN_MODEL if name.endswith("model_path") else value
+            for name, value in self.values.items()
+            if name not in _READ_HERE and not _OF_ITS_MACHINE.fullmatch(name) and value != secrets.HIDDEN
+            if name.endswith("model_path") or not _PLACE.fullmatch(name)
+        }
+        # A model is served under its path. Only a colon in that matters to SGLang.
+        colon = re.fullmatch(r"(?:[^:]*/)?([^:/]*:(?!//)[^/]*).*", self.model or "")
+        return ({"served_model_name": colon[1]} if colon else {}) | kept
 
     @property
-    def variables(self) -> list[str]:
-        """SGLang's own, set before the program's name."""
-        return [word.partition("=")[0] for word in self._program if re.match(r"SGL(ANG)?_\w+=", word)]
+    def variables(self) -> dict[str, str]:
+        """Those that SGLang is started with."""
+        return {
+            name: value for name, value in self.pasted.variables.items() if launches.is_switch(name, value)
+        }
 
-    def sorted_flags(self, overridden: set[str], not_run: set[str]) -> dict[str, list[str]]:
+    @property
+    def untested_variables(self) -> list[str]:
+        return [
+            f"what {name} does on a GPU" if name in self.variables else name
+            for name, value in self.pasted.variables.items()
+            if value != secrets.HIDDEN and not _VARIABLE_THAT_CANNOT_MATTER.fullmatch(name)
+        ]
+
+    def sorted_flags(self, overridden: set[str], run: set[str]) -> dict[str, list[str]]:
         """As typed: those used, those that can matter and were not tested, and those that cannot."""
         lists: dict[str, list[str]] = {"used": [], "untested": [], "ignored": []}
         for name, typed in self.typed.items():
-            if name in overridden or _CANNOT_MATTER.fullmatch(name):
+            if name in overridden or _OF_ITS_MACHINE.fullmatch(name) or _ONLY_VALIDATED.fullmatch(name):
                 lists["ignored"].append(typed)
-            elif name not in not_run and (name in _READ_HERE or launches.is_tested(name)):
-                lists["used"].append(typed)
             else:
-                lists["untested"].append(typed)
+                lists["used" if name in run or name in _READ_HERE else "untested"].append(typed)
         return lists
 
-    def with_flags(self, **changes: Any) -> list[str]:
-        """The words of the command with other values. None takes a flag away."""
+    def as_words(self, changes: dict[str, Any]) -> list[str]:
+        words = []
+        for name, value in changes.items():
+            if value is not None:
+                spelled = name if name in self.fields else launches.OLDER_NAMES.get(name, name)
+                values = [] if value is True else value if isinstance(value, list) else [value]
+                words += [f"--{spelled.replace('_', '-')}", *map(str, values)]
+        return words
+
+    def with_flags(self, **changes: Any) -> Pasted:
+        """The command with other values. None takes a flag away."""
         gone, words, skipping = {self.typed.get(name) for name in changes}, [], False
-        for word in self.words:
+        for word in self.pasted.flags:
             skipping = word.partition("=")[0] in gone if word.startswith("--") else skipping
             if not skipping:
                 words.append(word)
-        return words + as_words(changes)
+        return dataclasses.replace(self.pasted, flags=(*words, *self.as_words(changes)))
 
 
-def read(words: Sequence[str], flags: ParsedFlags, release: str) -> Launch:
+def _in_full(pasted: Pasted, flags: ParsedFlags) -> Pasted:
+    """Only SGLang's parser knows that `--api` is short for `--api-key`."""
+    whole = {typed: f"--{name}" for name, typed in flags.given.items()}
+    parts = [word.partition("=") for word in pasted.flags]
+    cleaned = secrets.hidden_in_words([whole.get(head, head) + sign + rest for head, sign, rest in parts])
+    words = (
+        head + sign + word.partition("=")[2] if head in whole else word
+        for (head, sign, _), word in zip(parts, cleaned, strict=True)
+    )
+    return dataclasses.replace(pasted, flags=tuple(words))
+
+
+def _complaint(error: str, pasted: Pasted) -> str:
+    """Of the words that the parser does not know, only the flags: any other may be a misspelt flag's secret."""
+    heading, _, rest = error.partition("unrecognized arguments: ")
+    if rest:
+        unknown = [word.partition("=")[0] for word in rest.split() if word.startswith("--")]
+        return f"{heading}unrecognized arguments: {' '.join(unknown) or 'a word that belongs to no flag'}"
+    # YAML's errors quote the file's line.
+    lines = [
+        line for line in error.splitlines() if "--config" not in pasted.flags or not line.startswith("   ")
+    ]
+    return " ".join(secrets.hidden_in_words(" ".join(lines).split()))[:400]
+
+
+def read(pasted: Pasted, flags: ParsedFlags, release: str) -> Launch:
     if flags.error:
-        raise BadInput(f"{release} does not accept these flags: {flags.error[:400]}")
+        raise BadInput(f"{release} does not accept these flags: {_complaint(flags.error, pasted)}")
     if missing := {"tp_size", "ep_size", "lora_backend", "max_lora_rank"} - flags.values.keys():
         raise CannotTest(f"{release} has no {min(missing)} among its flags, so the suite cannot read them")
     renamed = {older: name for name, older in launches.OLDER_NAMES.items()}
-    values = {name: flags.values[name] for name in flags.given}
-    if values.pop("enable_dp_attention", None):
-        renamed["dp_size"] = "attn_dp_size"
+    # A file under --config brings values that the command's words did not have.
+    values = {name: secrets.hidden(flags.values[name], name) for name in flags.given}
     for name in launches.LAYOUT:
         if type(values.get(name)) is int and values[name] < 1:
             raise BadInput(f"{flags.given[name]} must be 1 or more")
+    if values.get("enable_dp_attention"):
+        renamed["dp_size"] = "attn_dp_size"
+    values.pop("enable_dp_attention", None)
     return Launch(
-        tuple(tidied(words)),
+        _in_full(pasted, flags),
         {renamed.get(name, name): value for name, value in values.items()},
         {renamed.get(name, name): typed for name, typed in flags.given.items()},
         flags.module_names,
+        frozenset(flags.values),
     )

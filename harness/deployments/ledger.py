@@ -60,10 +60,14 @@ class Ledger:
         self._statuses = {key: NOT_CHECKED for view in carried.views for key in view.keys}
         self._statuses |= dict.fromkeys(carried.beyond_the_twin, f"{NOT_CHECKED} (too many kinds of layer)")
         self._statuses |= dict.fromkeys(carried.base_copies, "not needed (a copy of the base model's)")
+        self._empty = {
+            key: f"{NOT_CHECKED} (they are empty)" if carried.is_for_the_model(key) else "not needed (empty)"
+            for key in carried.empty
+        }
 
     def enter(self, view: int, by_module: dict[str, str]) -> None:
         for key in self._carried.views[view].keys:
-            self._statuses[key] = by_module.get(module_name(key), NOT_CHECKED)
+            self._statuses[key] = self._empty.get(key) or by_module.get(module_name(key), NOT_CHECKED)
 
     def enter_for_all(self, status: str) -> None:
         """SGLang takes an adapter whole or not at all."""

@@ -1,5 +1,6 @@
 """Finds and reads a model's config. One of a described family also gives that family's model, at its true size."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,15 +8,17 @@ from typing import Any
 
 import msgspec
 
-from ...cases.inputs import BadInput
+from ...cases.inputs import BadInput, read_json
 from ...cases.types import Dtype, Model
 from ...cases.validity import model_problem
 from ...models.family import Family
 from ...models.published import CannotBuild, PublishedConfig
 from ...models.registry import FAMILIES
-from ..errors import CannotTest, one_line
+from ..errors import CannotTest
+from . import hub, secrets
 
 _MOST_EXPERTS = 4096
+_OF_THE_FORMAT = "*quant*.json"
 _COUNTS = re.compile(
     r"hidden_size|vocab_size|num_(hidden_layers|attention_heads|key_value_heads)|(num|n)_(routed_|local_)?experts"
 )
@@ -30,26 +33,28 @@ class GivenModel:
     untested: tuple[str, ...]
 
 
-def _fetched(name: str) -> Path:
-    # Imported here, since only a model id needs it. It comes with transformers.
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, "config.json"))
-    except Exception as error:
-        reason = one_line(str(error).strip().partition("\n")[0])[:200]
-        raise BadInput(
-            f"{name} is no file or folder, and its config cannot be fetched from Hugging Face: {reason}"
-        ) from None
+def is_on_the_hub(name: str) -> bool:
+    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".json")
+    return bool(is_id) and not Path(name).exists()
 
 
-def _located(name: str) -> Path:
+def _located(name: str, **hub_options: str | None) -> Path:
+    if is_on_the_hub(name):
+        return hub.fetched(name, ["config.json", _OF_THE_FORMAT], "model", **hub_options) / "config.json"
     path = Path(name).expanduser()
     if path.is_dir():
         below = sorted(path.glob("*/config.json"))
         return below[0] if len(below) == 1 and not (path / "config.json").exists() else path / "config.json"
-    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".json")
-    return _fetched(name) if is_id and not path.exists() else path
+    return path
+
+
+def format_files(config: PublishedConfig) -> tuple[tuple[str, str], ...]:
+    """Those beside the config that may say how the weights are stored, each with its text."""
+    return tuple(
+        (path.name, json.dumps(secrets.hidden(read_json(path, "quantization config"))))
+        for path in sorted(config.path.parent.glob(_OF_THE_FORMAT))
+        if re.fullmatch(r"(hf_)?quant\w*(config|description)", path.stem)
+    )
 
 
 def _require_sound_counts(config: PublishedConfig) -> None:
@@ -66,8 +71,8 @@ def _require_sound_counts(config: PublishedConfig) -> None:
         config.depth()
 
 
-def published(name: str) -> PublishedConfig:
-    config = PublishedConfig(_located(name))
+def published(name: str, **hub_options: str | None) -> PublishedConfig:
+    config = PublishedConfig(_located(name, **hub_options))
     try:
         _require_sound_counts(config)
     except CannotBuild as error:

@@ -1,9 +1,10 @@
 """The names and shapes of an adapter's tensors, without their values and without running any code."""
 
-import math
+import itertools
 import re
 import warnings
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors
@@ -68,17 +69,21 @@ def _pickled(path: Path) -> Shapes:
     return {str(key): tuple(value.shape) for key, value in tensors.items()}
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """As SGLang picks them: every safetensors file, or else every pickle."""
-    for pattern in ("*.safetensors", "*.bin", "*.pt"):
-        if found := [path for path in sorted(folder.glob(pattern)) if not _NOT_WEIGHTS.match(path.name)]:
+def own_files(folder: Path) -> list[Path]:
+    """Those that hold the adapter: PEFT's by their name, or else any."""
+    for stem, suffix in itertools.product(
+        ("adapter_model", "adapter_model-*", "*"), ("safetensors", "bin", "pt")
+    ):
+        if found := [
+            path for path in sorted(folder.glob(f"{stem}.{suffix}")) if not _NOT_WEIGHTS.match(path.name)
+        ]:
             return found
     raise BadInput(
         f"{folder} holds no weights: neither adapter_model.safetensors nor adapter_model.bin is there"
     )
 
 
-def read(paths: list[Path]) -> Shapes:
+def read(paths: Sequence[Path]) -> Shapes:
     shapes: Shapes = {}
     for path in paths:
         try:
@@ -89,5 +94,4 @@ def read(paths: list[Path]) -> Shapes:
             raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         if len(shapes) > MOST_TENSORS:
             raise BadInput(f"{path.parent} holds more than the limit of {MOST_TENSORS:,} tensors")
-    # Trainers save a tensor with no elements for a matrix that the model lacks.
-    return {key: shape for key, shape in shapes.items() if math.prod(shape)}
+    return shapes

@@ -1,26 +1,31 @@
 """The cases that `check` runs for a deployment and its launch command."""
 
+import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from ...cases import images, launch_facts, launches
+from ...cases.adapter_files import adapter_name
+from ...cases.facts import holds
 from ...cases.inputs import BadInput
 from ...cases.launches import flag, parsed, with_flags
-from ...cases.types import ArchitectureCase, SavedAdapter
+from ...cases.types import ArchitectureCase, OtherFile, SavedAdapter
 from ...models.derived import configs
 from ...models.derived.anatomy import Anatomy
 from ..checks.architecture import MOST_RANKS
 from ..errors import CannotTest
 from .deployment import Deployment, GivenAdapter
-from .launch import Launch
+from .launch import Launch, NamedAdapter
 
 _RUNNERS_ON_A_CPU = ("triton", "lora_triton")
 _NEARBY_RANKS = (8, 2, 1)
+_WORDS = {"attn_dp_size": "dp", "dp_size": "replicas"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Trial:
     # For each of the case's adapters: the given ones that it stands for, and the number of their view.
     subjects: tuple[tuple[GivenAdapter, ...], ...]
     view: int = 0
+    # How a start-up differs from the launch, and whether a pass then says too little.
+    difference: str = ""
+    is_decisive: bool = True
 
     def of_one(self, index: int) -> "Trial":
         case = replace(self.case, adapters=self.case.adapters[index : index + 1])
@@ -38,14 +46,20 @@ class Trial:
 
 
 def layout_text(case: ArchitectureCase) -> str:
-    sizes = {
-        name.removesuffix("_size").removeprefix("attn_"): flag(case, name, 1) for name in launches.LAYOUT
-    }
+    sizes = {_WORDS.get(name, name.removesuffix("_size")): flag(case, name, 1) for name in launches.LAYOUT}
     return " ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")
 
 
 class Planner:
-    def __init__(self, deployment: Deployment, launch: Launch, gpu: str, seed: int) -> None:
+    def __init__(
+        self, deployment: Deployment, launch: Launch, gpu: str, seed: int, pins: bool = False
+    ) -> None:
+        """`pins` is for the adapters that the launch does not name."""
+        self.pins = pins
+        if pins and not deployment.adapters[0].folder:
+            # One slot must stay free of pinned adapters.
+            room = max(launch.values.get("max_device_loras", 3) - 1, 1)
+            deployment = dataclasses.replace(deployment, adapters=deployment.adapters[:room])
         self.deployment, self.launch, self._gpu, self._seed = deployment, launch, gpu, seed
         # Flags that leave LoRA off are taken to be about the model alone, and the adapters are added to them.
         self.completes_the_launch = not launch.adapters and not launch.values.get("enable_lora")
@@ -62,32 +76,74 @@ class Planner:
                 f"the KV heads must divide the query heads, and {kv_heads} does not divide {heads}"
             )
 
-    def _is_pinned(self, given: GivenAdapter) -> bool:
-        named, position = self.launch.adapters, self.deployment.adapters.index(given)
-        if not named:
-            # DP attention takes pinned adapters only.
-            return bool(self.launch.values.get("attn_dp_size", 1) > 1)
-        same = (one for one in named if given.folder and given.folder.is_at(one.path))
-        return next(same, named[min(position, len(named) - 1)]).pinned
+    def _entries(self) -> list[tuple[GivenAdapter, NamedAdapter]]:
+        """Each adapter that the server is given, with how the launch names it."""
+        adapters, named, local = self.deployment.adapters, self.launch.adapters, self.launch.pasted.local
+        found = [
+            next((given for given in adapters if given.folder and given.folder.is_at(local(one.path))), None)
+            for one in named
+        ]
+        if named and all(found) and len(set(map(id, found))) == len(adapters):
+            return list(zip(filter(None, found), named, strict=True))
+        # --adapter stands in the place of the command's own.
+        further = NamedAdapter(None, "", named[-1].pinned if named else self.pins)
+        return list(zip(adapters, itertools.chain(named, itertools.repeat(further)), strict=False))
 
-    def _saved(self, given: GivenAdapter, twin: Anatomy, view: int) -> SavedAdapter:
+    def _saved(self, given: GivenAdapter, named: NamedAdapter, twin: Anatomy, view: int) -> SavedAdapter:
         saved = given.carried.on(twin, given.carried.views[view])
         if given.folder:
             saved = replace(saved, is_pickled=given.folder.is_pickled, encoding=given.folder.encoding)
-        return replace(saved, loaded="late" if self.is_late else "at-start-up", pinned=self._is_pinned(given))
+        if others := given.others:
+            tensors = given.carried.beside(twin, others.shapes)
+            saved = replace(saved, other_file=OtherFile(others.file, tensors, others.is_indexed))
+        return replace(saved, loaded="late" if self.is_late else "at-start-up", pinned=named.pinned)
+
+    def _case(self, check: str, twin: Anatomy, adapters: Iterable[SavedAdapter]) -> ArchitectureCase:
+        variables = tuple(self.launch.variables.items())
+        return ArchitectureCase(
+            check,
+            json.dumps(twin.config),
+            (),
+            tuple(adapters),
+            gpu=self._gpu,
+            seed=self._seed,
+            variables=variables,
+        )
 
     def start_up(self) -> Trial:
         """The launch as it was given."""
-        twin, adapters = self.deployment.model.shallow, self.deployment.adapters
-        saved = tuple(self._saved(given, twin, 0) for given in adapters)
-        case = ArchitectureCase(
-            "start-up", json.dumps(twin.config), (), saved, gpu=self._gpu, seed=self._seed
+        twin, entries = self.deployment.model.shallow, self._entries()
+        names = [named.name for _, named in entries]
+        # One that goes by its path gets a name that no other has.
+        spare = (name for name in map(adapter_name, itertools.count()) if name not in names)
+        saved = (
+            replace(
+                self._saved(given, named, twin, 0), name=next(spare) if named.name is None else named.name
+            )
+            for given, named in entries
         )
+        case = replace(self._case("start-up", twin, saved), model_files=self.deployment.model_files)
         case = with_flags(
             case, **self.launch.flags | ({"enable_lora": True} if self.completes_the_launch else {})
         )
         name = f"start-up for an {self._gpu}, with true buffer sizes on every rank, {layout_text(case)}"
-        return Trial(name, case, tuple((given,) for given in adapters))
+        return Trial(name, case, tuple((given,) for given, _ in entries))
+
+    def plainer_start_ups(self, resolved: dict[str, Any]) -> Iterator[Trial]:
+        """For a launch that cannot be built on a CPU as it is. They still show the faults of its adapters."""
+        trial = self.start_up()
+        case = with_flags(trial.case, moe_runner_backend="triton", **dict.fromkeys(launches.OF_EXPERTS))
+        if resolved.get("moe_runner_backend", "").startswith("lora"):
+            case = with_flags(case, moe_runner_backend="lora_triton")
+        # Unless the experts are wrapped, LoRA has nothing to do with how they run.
+        plainer = [(case, "the experts on the triton runner", not holds("wrapped-experts", case))]
+        if not holds("experts", case):
+            plainer, case = [], trial.case
+        if launches.is_quantized(case):
+            plainer.append((launches.with_plain_weights(case), "unquantized weights", False))
+        for other, difference, is_decisive in plainer:
+            if other != trial.case:
+                yield Trial(f"start-up with {difference}", other, trial.subjects, 0, difference, is_decisive)
 
     def _runnable_flags(self, resolved: dict[str, Any], adapters: int) -> dict[str, Any]:
         flags = {
@@ -95,7 +151,8 @@ class Planner:
         }
         flags |= {name: resolved[name] or None for name in launches.DECIDED} | {"enable_lora": True}
         if flags["moe_runner_backend"] not in _RUNNERS_ON_A_CPU:
-            flags["moe_runner_backend"] = "triton"
+            is_loras_own = flags["moe_runner_backend"].startswith("lora")
+            flags["moe_runner_backend"] = "lora_triton" if is_loras_own else "triton"
         # Further slots change nothing but the time that the interpreter takes.
         slots = min(flags.get("max_device_loras", math.inf), adapters + 1)
         hosted = flags.get("max_host_loras") and min(flags["max_host_loras"], 2 * slots)
@@ -106,21 +163,12 @@ class Planner:
             self.deployment.model.narrow(flags.get("tp_size", 1)),
             dict[SavedAdapter, list[GivenAdapter]](),
         )
-        for given in self.deployment.adapters:
+        for given, named in self._entries():
             if view < len(given.carried.views):
-                alike.setdefault(self._saved(given, twin, view), []).append(given)
+                alike.setdefault(self._saved(given, named, twin, view), []).append(given)
         image = image and images.can_show(twin.config) and configs.takes_images(twin.config)
         checkpoint = twin.checkpoint if image else twin.without_towers
-        case = ArchitectureCase(
-            "architecture",
-            json.dumps(twin.config),
-            checkpoint,
-            tuple(alike),
-            (),
-            self._gpu,
-            image,
-            self._seed,
-        )
+        case = replace(self._case("architecture", twin, alike), checkpoint=checkpoint, image=image)
         case = with_flags(case, **flags)
         name = f"values {'when loaded late' if self.is_late else 'at start-up'}, {layout_text(case)}"
         name += f", further layers ({view})" if view else ""
@@ -130,18 +178,18 @@ class Planner:
 
     def values(self, resolved: dict[str, Any], view: int) -> Iterator[Trial]:
         """First as SGLang has resolved the launch. Then ever plainer, for a twin that cannot run so on a CPU."""
-        flags = self._runnable_flags(resolved, len(self.deployment.adapters))
+        flags = self._runnable_flags(resolved, len(self._entries()))
         fewer = [
             flags
             | {name: math.gcd(flags[name], ranks) for name in launches.LAYOUT if flags.get(name)}
-            | {"pp_size": None}
+            # SGLang treats any number of replicas alike, and one otherwise.
+            | {"pp_size": None, "dp_size": flags.get("dp_size") and min(flags["dp_size"], 2)}
             for ranks in _NEARBY_RANKS
         ]
         tried = set()
         for layout in (flags, *fewer):
-            for image in (
-                (True, False) if layout.get("tp_size", 1) * (layout.get("pp_size") or 1) <= MOST_RANKS else ()
-            ):
+            ranks = math.prod(layout.get(name) or 1 for name in ("tp_size", "pp_size", "dp_size"))
+            for image in (True, False) if ranks <= MOST_RANKS else ():
                 if (trial := self._values(layout, view, image)).case not in tried:
                     tried.add(trial.case)
                     yield trial

@@ -14,6 +14,7 @@ from ..failures import Outcome
 from ..known import Entry
 from ..known.on_target import KnownOnTarget
 from .examination import Examination
+from .substitutes import Substitute
 
 Changes = dict[str, Any]
 _ALL_TARGETS = {"lora_target_modules": ["all"]}
@@ -41,28 +42,42 @@ def _for_entry(entry: Entry, case: ArchitectureCase) -> Changes:
     return _BY_CONTROL.get(entry.control or "", {})
 
 
+def _pinned(case: ArchitectureCase) -> ArchitectureCase:
+    return replace(case, adapters=tuple(replace(adapter, pinned=True) for adapter in case.adapters))
+
+
+def needs_pinning(examination: Examination, target: KnownOnTarget) -> bool:
+    """Whether SGLang has declined an adapter under DP attention for not being pinned."""
+    return any(
+        outcome.refusal and holds("dp", trial.case) and _helps(outcome, target.outcome(_pinned(trial.case)))
+        for trial, outcome in examination.setbacks
+    )
+
+
+def _named_at_start_up(examination: Examination, pinned: bool) -> list[str]:
+    """The values of --lora-paths. Each adapter keeps its name and its path, if the command gave them."""
+    planner = examination.planner
+    folders = [given.folder.path for given in planner.deployment.adapters if given.folder]
+    named = [(one.name or one.path, one.path) for one in planner.launch.adapters] or [
+        (f"adapter{number}", str(folder)) for number, folder in enumerate(folders, 1)
+    ]
+    return [
+        json.dumps({"lora_name": name, "lora_path": path, "pinned": True}) if pinned else f"{name}={path}"
+        for name, path in named
+    ]
+
+
 def _guesses(case: ArchitectureCase, examination: Examination) -> Iterator[tuple[Changes, ArchitectureCase]]:
     """Each with the case as it would then be."""
     planner, rank = examination.planner, launch_facts.max_rank(with_flags(case, max_lora_rank=None))
-    folders = [given.folder.path for given in planner.deployment.adapters if given.folder]
-    is_pinned = holds("dp", case)
-    if folders and (planner.is_late or (is_pinned and not all(adapter.pinned for adapter in case.adapters))):
-        named = [(f"adapter{index + 1}", str(folder)) for index, folder in enumerate(folders)]
-        given = [adapter.name for adapter in planner.launch.adapters]
-        named = (
-            [(name, path) for name, (_, path) in zip(given, named, strict=True)]
-            if len(given) == len(named)
-            else named
-        )
-        pinned = [json.dumps({"lora_name": name, "lora_path": path, "pinned": True}) for name, path in named]
-        adapters = tuple(
-            replace(adapter, loaded="at-start-up", pinned=is_pinned) for adapter in case.adapters
-        )
-        yield (
-            {"lora_paths": pinned if is_pinned else ["=".join(pair) for pair in named]},
-            replace(case, adapters=adapters),
-        )
+    pins, are_pinned = holds("dp", case), all(adapter.pinned for adapter in case.adapters)
+    if (planner.is_late or (pins and not are_pinned)) and (paths := _named_at_start_up(examination, pins)):
+        adapters = tuple(replace(adapter, loaded="at-start-up", pinned=pins) for adapter in case.adapters)
+        yield {"lora_paths": paths}, replace(case, adapters=adapters)
     guesses = [{"max_lora_rank": rank}] if rank > flag(case, "max_lora_rank", rank) else []
+    # Pinned adapters must leave a slot free.
+    slots = sum(adapter.pinned for adapter in planner.start_up().case.adapters) + 1
+    guesses += [{"max_device_loras": slots}] if slots > flag(case, "max_device_loras", slots) else []
     guesses += [
         _ALL_TARGETS | {"max_lora_rank": flag(case, "max_lora_rank", rank) if planner.is_late else None}
     ]
@@ -84,11 +99,12 @@ def _helps(before: Outcome, after: Outcome) -> bool:
     return after.verdict not in ("absent", "error") and bool(kept - now)
 
 
-def to_try(examination: Examination, on_record: list[Entry], target: KnownOnTarget) -> Changes:
+def to_try(examination: Examination, substitutes: list[Substitute], target: KnownOnTarget) -> Changes:
     """Empty if some fault has no way out through flags."""
     case = examination.planner.start_up().case
     named = [target.known.entry(fault.finding.known) for fault in examination.faults.values()]
-    by_entries = [_for_entry(entry, case) for entry in (*filter(None, named), *on_record)]
+    by_entries = [_for_entry(entry, case) for entry in filter(None, named)]
+    by_entries += [one.way_out or (_for_entry(one.entry, case) if one.entry else {}) for one in substitutes]
     if by_entries:
         return {name: value for one in by_entries for name, value in one.items()} if all(by_entries) else {}
     for trial, outcome in examination.setbacks:

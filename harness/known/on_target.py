@@ -9,8 +9,8 @@ from ..evaluate import Evaluator
 from ..failures import Failure, Outcome
 from . import Entry, KnownFindings
 
-# Of one pinned case. "untested": it cannot run here, or another fault cuts it short.
-Showing = Literal["present", "passes", "refused", "untested"]
+# Of one pinned case. "untested": it cannot run here.
+Showing = Literal["present", "fails-otherwise", "passes", "refused", "untested"]
 # Enough for a case, its controls and the cases that isolate its causes.
 _OUTCOMES_KEPT = 16
 
@@ -55,7 +55,9 @@ class KnownOnTarget:
             outcome, showing = self.outcome(case), "passes"
             if self.is_race(entry.id) or any(entry.resembles(case, found) for found in outcome.faults):
                 showing = "present"
-            elif outcome.verdict in ("absent", "error") or any(found.is_stop for found in outcome.failures):
+            elif outcome.failures:
+                showing = "fails-otherwise"
+            elif outcome.verdict in ("absent", "error"):
                 showing = "untested"
             elif outcome.refusal:
                 showing = "refused"
@@ -68,7 +70,7 @@ class KnownOnTarget:
             if (showing := self.showing(entry, case)) == "present":
                 return "present"
             showings.add(showing)
-        return "untested" if showings == {"untested"} else "fixed"
+        return "fixed" if showings & {"passes", "refused"} else "untested"
 
     def causes(self, case: Case, entries: Iterable[Entry] | None = None) -> list[Entry]:
         """The entries that this target has, and whose condition the case meets."""
@@ -93,7 +95,8 @@ class KnownOnTarget:
         named = [e for e in alike if (e.covers(case, found) if verdicts[e] is None else verdicts[e])]
         if alike and not named and self._goes_without(causes, case, found):
             # Two causes spoil the same output, so that neither control mends it alone.
-            named = [entry for entry in alike if entry.has_a_control]
+            others = [entry for entry in causes if entry not in alike]
+            named = [] if self._goes_without(others, case, found) else [e for e in alike if e.has_a_control]
         # Entries that share a control are told apart by their signatures.
         return [entry.id for entry in [e for e in named if e.covers(case, found)] or named]
 

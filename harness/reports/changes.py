@@ -45,12 +45,23 @@ def totals(results: Sequence[PropertyResult]) -> dict[str, int]:
 
 def by_effect(results: Sequence[PropertyResult], known: KnownFindings) -> dict[str, list[str]]:
     """The ids of the known findings that were met, the worst effect first."""
-    met = {finding.known for result in results for finding in result.findings}
+    met = {name for result in results for name in result.known_faults}
     groups = {
         words: sorted(entry.id for entry in known.entries if entry.id in met and entry.effect == effect)
         for effect, words in EFFECTS.items()
     }
     return {words: ids for words, ids in groups.items() if ids}
+
+
+def allowed_line(results: Sequence[PropertyResult], known: KnownFindings) -> str:
+    """What a green run has let pass."""
+    groups = by_effect(results, known)
+    count, silent = sum(map(len, groups.values())), len(groups.get(EFFECTS["silently-wrong"], ()))
+    line = f"It allowed {counted(count, 'known fault')}" + (f", {silent} of them silent" if count else "")
+    if unnamed := [finding for finding in distinct_findings(results) if not finding.known]:
+        silent = sum(not finding.failure.is_stop for finding in unnamed)
+        line += f", and {counted(len(unnamed), 'inherited fault')} not on record, {silent} of them silent"
+    return f"{line}."
 
 
 def headline(results: Sequence[PropertyResult], base: str) -> str:
@@ -66,7 +77,7 @@ def headline(results: Sequence[PropertyResult], base: str) -> str:
 
 def lost_and_fixed(results: Sequence[PropertyResult]) -> Iterator[str]:
     for reason, count in lost(results).items():
-        yield f"lost: {counted(count, 'case')} that the base runs could not be tested: {reason}"
+        yield f"lost: {counted(count, 'case')} that used to run could not be tested: {reason}"
     for fix in fixes(results):
         how = "is now refused" if fix.by_refusal else "no longer fails here"
         yield (

@@ -1,7 +1,9 @@
 """The report folder: report.json, its two pages, and the cases that they name."""
 
 import contextlib
+import itertools
 import json
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +20,7 @@ from ..known import NONE, KnownFindings
 from ..search.results import Finding, PropertyResult
 from ..targets import Target
 from ..targets.base import Base
-from . import changes, earlier, run_page, run_summary, timeline
+from . import changes, ownership, run_page, run_summary, timeline
 from .disk import write_together, write_whole
 from .story import Story
 
@@ -81,16 +83,18 @@ class Run:
         is_allowed = all(finding.is_allowed for result in self.results for finding in result.findings)
         if self.exit_code == errors.FINDING and is_allowed and any(r.assertion for r in self.results):
             return "Failed: an assertion in a test does not hold."
+        if self.exit_code == errors.CONFORMS and self.profile != "replay":
+            return f"{_ENDINGS[self.exit_code]} {changes.allowed_line(self.results, self.known)}"
         return _ENDINGS[self.exit_code]
 
     def base_note(self) -> str | None:
         """The first thing to say: what the target changed, or why that is not known."""
         if self.base_obstacle:
             return f"The base cannot be had, so the known findings alone decide: {self.base_obstacle}"
-        if self.base.target is None or self.target is None:
-            return None
-        if self.base.target.root == self.target.root:
-            return f"{self.target.name} is its own base, so every failure is inherited."
+        if self.base.target is None:
+            return self.base.floor_obstacle
+        if self.base.is_the_same:
+            return "The target is the same as its base, so the known findings alone decide."
         return changes.headline(self.results, self.base.target.name)
 
     def cut_short(self, error: BaseException) -> None:
@@ -123,36 +127,40 @@ class ReportFolder:
     def create(self) -> None:
         try:
             (self.path / "cases").mkdir(parents=True, exist_ok=True)
-            (self.path / ".writable").write_bytes(b"")
-            (self.path / ".writable").unlink(missing_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
             raise BadInput(f"cannot write a report to {self.path}: {error.strerror}") from None
 
-    def begin(self, run: Run) -> None:
-        """Until the run publishes its end, the folder says that it has not finished."""
-        earlier.clear_report(self.path)
+    @contextlib.contextmanager
+    def taken_over(self, names: tuple[str, ...] = ownership.OF_A_RUN) -> Iterator[None]:
+        ownership.require_ours(self.path, names)
         self.create()
-        self.publish(run)
+        with ownership.taken_over(self.path, names):
+            yield
 
     @contextlib.contextmanager
     def reporting(self, run: Run) -> Iterator[None]:
         """Publishes the run however the block ends. The block sets `run.exit_code`."""
-        try:
-            self.begin(run)
-            yield
-            interrupts.hold()
-        except BaseException as error:
-            run.cut_short(error)
-            with contextlib.suppress(errors.CannotTest):
+        with self.taken_over():
+            try:
                 self.publish(run)
-            raise
-        self.publish(run)
+                yield
+                interrupts.hold()
+            except BaseException as error:
+                run.cut_short(error)
+                with contextlib.suppress(errors.CannotTest):
+                    self.publish(run)
+                raise
+            self.publish(run)
 
     def save(self, case: Case) -> str:
-        """Returns the file's path relative to the report. Cases from earlier runs stay."""
-        name, data = f"cases/{files.case_id(case)}.json", files.dumps(case)
-        if not (self.path / name).is_file() or (self.path / name).read_bytes() != data:
-            write_whole(self.path / name, data)
+        """Returns the file's path relative to the report. Earlier runs' cases stay, and so do edits to them."""
+        stem, data = f"cases/{files.case_id(case)}", files.dumps(case)
+        for name in itertools.chain([f"{stem}.json"], (f"{stem}-{n}.json" for n in itertools.count(2))):
+            if not (path := self.path / name).exists():
+                write_whole(path, data)
+            if path.is_file() and path.read_bytes() == data:
+                break
         return name
 
     def _finding(self, name: str, finding: Finding, known: KnownFindings) -> dict[str, Any]:
@@ -217,10 +225,11 @@ class ReportFolder:
             ],
         } | run.extra
         story = Story(report, _notes(run), self.path)
+        page = run_page.as_html(story).encode(errors="backslashreplace")
         write_together(
             {
                 self.path / "report.json": json.dumps(report, indent=1).encode() + b"\n",
-                self.path / "report.html": run_page.as_html(story).encode(errors="backslashreplace"),
-                self.path / "summary.md": run_summary.as_markdown(story).encode(),
+                self.path / "report.html": ownership.sealed(page),
+                self.path / "summary.md": ownership.sealed(f"{run_summary.as_markdown(story)}\n".encode()),
             }
         )

@@ -3,17 +3,21 @@
 import contextlib
 import hashlib
 import os
-import shutil
+import re
+import secrets
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from ...cases import files
 from ...cases.types import Case
 from ..errors import CannotTest
 from ..search.results import PropertyResult
 from .disk import write_whole
+
+_MARK = ".journal"
+# A half-written file has a dot before its name, and a thread's number after it.
+_OWN_FILE = re.compile(rf"{re.escape(_MARK)}|case-of-worker-\d+\.json|\.?[0-9a-f]{{16}}\.result(\.\d+)?")
 
 
 def _creating(path: str, flags: int) -> int:
@@ -28,14 +32,13 @@ class Journal:
 
     @classmethod
     def started_in(cls, folder: Path) -> "Journal":
-        """Also removes the journals of earlier runs that were killed."""
+        """In a folder that this run has taken over, so any other journal there is of a run that was killed."""
         for path in folder.glob("running-*"):
-            owner = path.name.removeprefix("running-")
-            if owner.isdecimal() and (int(owner) == os.getpid() or not psutil.pid_exists(int(owner))):
-                cls(path).remove()
-        journal = cls(folder.absolute() / f"running-{os.getpid()}")
+            cls(path).remove()
+        journal = cls(folder.absolute() / f"running-{secrets.token_hex(4)}")
         with contextlib.suppress(OSError):
             journal.path.mkdir()
+            (journal.path / _MARK).touch()
         return journal
 
     def running(self, worker: int, case: Case) -> None:
@@ -57,4 +60,10 @@ class Journal:
         return {result.name: result for result in found}
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        """Unless the folder has anything in it that is not a journal's."""
+        with contextlib.suppress(OSError):
+            paths = [] if self.path.is_symlink() else list(self.path.iterdir())
+            if paths and all(_OWN_FILE.fullmatch(path.name) for path in paths):
+                for path in paths:
+                    path.unlink()
+                self.path.rmdir()

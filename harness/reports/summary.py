@@ -45,9 +45,8 @@ def _on_record(findings: list[Finding], run: Run, folder: ReportFolder, verbose:
             continue
         yield heading
         for name in ids:
-            yield errors.paragraph(
-                [f"known: {name}: {summaries[name]}", _way_to_replay(cases[name], run, folder)]
-            )
+            case = cases.get(name) or run.known.pinned[name][0]
+            yield errors.paragraph([f"known: {name}: {summaries[name]}", _way_to_replay(case, run, folder)])
 
 
 def _gravity(finding: Finding) -> tuple[int, int]:

@@ -56,6 +56,8 @@ class Search:
         # The first reason that a case did not run which is not the environment's.
         self._obstacle: str | None = None
         self._mismatches = 0
+        # Cases that are absent, and for which neither the environment nor an odd architecture accounts.
+        self._missing = 0
         self._looked_at: set[str] = set()
 
     @property
@@ -73,22 +75,24 @@ class Search:
 
     @property
     def may_be_unlucky(self) -> bool:
-        """No case has run where some should, and they are too few to tell why."""
-        return self._is_stuck and self.result.cases < FEWEST_TO_JUDGE
+        """No case could have failed where some should, and they are too few to tell why."""
+        is_in_doubt = self._is_stuck or (self.cases_that_ran and not self.result.effective)
+        return bool(is_in_doubt) and self.result.cases < FEWEST_TO_JUDGE
+
+    @property
+    def _is_unaided(self) -> bool:
+        """The target should run what the pinned release does, and no other tree is there to be asked."""
+        verdicts, version = self._verdicts, self._evaluator.target.version
+        return not (verdicts.base or verdicts.floor) and (version is None or version >= PINNED)
 
     @property
     def _is_stuck(self) -> bool:
-        return self._evaluator.target.version == PINNED and bool(self._obstacle) and not self.cases_that_ran
+        should_run = self._is_unaided or self._evaluator.target.version == PINNED
+        return should_run and bool(self._obstacle) and not self.cases_that_ran
 
     def _fail(self, reason: str, case: Case | None) -> None:
         if self.result.error is None:
             self.result.error, self.result.error_case = reason, case
-
-    def _must_serve(self, case: Case) -> bool:
-        """With no base to ask, a change that refuses every adapter would otherwise leave the run green."""
-        version = self._evaluator.target.version
-        is_current = version is None or version >= PINNED
-        return not self._verdicts.compares and is_current and not may_be_refused(case)
 
     def _count(self, case: Case, outcome: Outcome) -> None:
         result = self.result
@@ -99,6 +103,8 @@ class Search:
         result.outcomes[outcome.verdict] = result.outcomes.get(outcome.verdict, 0) + 1
         result.stand_ins |= outcome.stand_ins
         self._mismatches += outcome.environment_mismatch
+        is_accounted_for = outcome.environment_mismatch or case.kind.may_lack_a_base_model
+        self._missing += outcome.verdict == "absent" and not is_accounted_for
         if self._evaluator.device == "cuda":
             result.compiled |= {
                 hashlib.sha256(text.encode()).hexdigest()[:10] for text in outcome.specialisations
@@ -128,10 +134,11 @@ class Search:
         outcome, lost = assessed.outcome, self.result.lost
         for reason, untested in assessed.lost:
             lost[reason] = lost.get(reason, 0) + 1
-            self._fail(f"the base runs a case that cannot be tested here: {reason}", untested)
+            other = "the base" if self._verdicts.base else f"SGLang {PINNED}"
+            self._fail(f"{other} runs a case that cannot be tested here: {reason}", untested)
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
-        elif outcome.verdict == "refused" and self._must_serve(case):
+        elif outcome.verdict == "refused" and self._is_unaided and not may_be_refused(case):
             self._fail(f"{PINNED} serves a case that this target refuses: {outcome.reason}", case)
 
     def _count_as(self, assessed: Assessment) -> None:
@@ -202,6 +209,7 @@ class Search:
         self._count(case, assessed.outcome)
         self._count_as(assessed)
         self._note_obstacles(case, assessed)
+        self.result.known_faults |= {name for seen in assessed.sightings for name in seen.ids}
         pursued_unnamed = False
         for seen in sorted(assessed.sightings, key=self._excuses):
             # A case that two entries explain shows neither alone.
@@ -210,7 +218,7 @@ class Search:
             if seen.ids or (self._has_room_for(seen) and not pursued_unnamed):
                 pursued_unnamed |= not seen.ids
                 self._pursue(seen, pinned and seen.case == case)
-        if self._verdicts.compares or assessed.outcome.failures:
+        if self._verdicts.base or assessed.outcome.failures:
             for entry in self._verdicts.entries:
                 if entry.id not in self._looked_at and entry.has_its_cause(case):
                     self.look_for_fix(entry)
@@ -225,19 +233,28 @@ class Search:
         some_are_missing = self.result.outcomes.get("absent", 0) > self._mismatches
         return declined >= self._mismatches and (some_are_missing or declined >= FEWEST_TO_JUDGE)
 
+    @property
+    def _is_vacuous(self) -> bool:
+        ran, effective = self.cases_that_ran, self.result.effective
+        return effective < _LEAST_EFFECTIVE * ran and (ran >= FEWEST_TO_JUDGE or not effective)
+
     def conclude(self, needs_hardware: bool = False, is_a_fair_sample: bool = True) -> PropertyResult:
         result, counts = self.result, self.result.outcomes
         result.seconds = round(time.monotonic() - self._started, 2)
         ran = self.cases_that_ran
         if not result.cases:
             self._fail("no case was run", None)
-        elif is_a_fair_sample and ran >= FEWEST_TO_JUDGE and result.effective < _LEAST_EFFECTIVE * ran:
+        elif is_a_fair_sample and self._is_vacuous:
             self._fail(
                 f"vacuous: only {result.effective} of {ran} cases have an adapter effect above the bound",
                 None,
             )
         elif is_a_fair_sample and self._is_stuck and not needs_hardware and self._should_have_run():
-            self._fail(f"no case could run on the pinned release: {self._obstacle}", None)
+            self._fail(
+                f"no case could run, although SGLang {PINNED} runs this property: {self._obstacle}", None
+            )
+        elif is_a_fair_sample and self._is_unaided and self._missing > max(ran, FEWEST_TO_JUDGE):
+            self._fail(f"only {ran} of {result.cases} cases could run: {self._obstacle}", None)
         if any(not finding.is_allowed for finding in result.findings):
             result.verdict = "finding"
         elif result.error:

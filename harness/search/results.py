@@ -77,6 +77,8 @@ class PropertyResult(Struct):
     counts: dict[str, int] = field(default_factory=dict)
     # Why cases that the base runs could not be tested, with how many each.
     lost: dict[str, int] = field(default_factory=dict)
+    # The known findings that were met, also in a case that shows several and so is no finding of its own.
+    known_faults: set[str] = field(default_factory=set)
     # Known findings whose pinned cases no longer fail.
     fixes: list[Fix] = field(default_factory=list)
     # Why there was no base after all.

@@ -31,7 +31,7 @@ class Assessment:
     outcome: Outcome
     # Some may come from the case's controls.
     sightings: list[Sighting] = field(default_factory=list)
-    # Why a case, or a control of it, could not be tested although the base runs it.
+    # Why a case, or a control of it, could not be tested although the base or the floor runs it.
     lost: list[tuple[str, Case]] = field(default_factory=list)
 
 
@@ -49,16 +49,17 @@ def _why_lost(outcome: Outcome) -> str:
 
 
 class Verdicts:
-    """`base` is None if there is none, and the target itself for an untouched release."""
+    """Without a `base`, the known findings decide, and a `floor` says which cases the target must run."""
 
-    def __init__(self, target: KnownOnTarget, base: KnownOnTarget | None = None) -> None:
-        self.target, self.base = target, base
-        self.compares = base is not None and base is not target
+    def __init__(
+        self, target: KnownOnTarget, base: KnownOnTarget | None = None, floor: KnownOnTarget | None = None
+    ) -> None:
+        self.target, self.base, self.floor = target, base, floor
         # A failure is named by what the base has. A base with no version may have any entry.
         self._holder = base or target
-        has_any = self.compares and self._holder.evaluator.target.version is None
+        has_any = base and base.evaluator.target.version is None
         self.entries = list(target.known.entries) if has_any else self._holder.entries
-        if base and self.compares:
+        if base:
             # The target's failure has had its run without LoRA. That spares the base an engine.
             base.is_due_to_lora = lambda case, on_base: fail_alike(target.outcome(case), on_base)
 
@@ -85,7 +86,7 @@ class Verdicts:
     def sighting(self, case: Case, found: Failure, outcome: Outcome) -> Sighting | None:
         """Of this case alone. None for a refusal that says nothing against the target."""
         if found is outcome.refusal:
-            base = self.base.outcome(case) if self.base and self.compares else None
+            base = self.base.outcome(case) if self.base else None
             is_new = base and base.verdict == "pass" and not self.causes(case)
             if is_new:
                 return Sighting(case, found, "regression", on_base="passes")
@@ -94,7 +95,7 @@ class Verdicts:
             return Sighting(case, found, "inherited" if self.base else "known", ids) if ids else None
         if self.base is None:
             return self._by_entries_alone(case, found)
-        if not self.compares or self._is_inherited(case, found, outcome):
+        if self._is_inherited(case, found, outcome):
             return Sighting(
                 case, found, "inherited", tuple(self.target.naming(case, found, self.causes(case)))
             )
@@ -112,14 +113,22 @@ class Verdicts:
         is_parted = len(causes) > 1 and not self.causes(controlled(case, causes))
         return [one for one in dict.fromkeys(alone) if one != case] if is_parted else None
 
+    def _is_lost(self, case: Case, outcome: Outcome) -> bool:
+        """Against a base, a new refusal is a regression instead."""
+        if outcome.verdict in ("absent", "error") and (other := self.base or self.floor):
+            return other.outcome(case).verdict in ("pass", "finding")
+        if outcome.verdict == "refused" and self.floor:
+            return self.floor.outcome(case).verdict == "pass" and not self.floor.causes(case)
+        return False
+
     def _assess(self, case: Case, into: Assessment, done: set[Case]) -> None:
         done.add(case)
         outcome = self.target.outcome(case)
         if outcome.verdict == "pass":
             return
+        if self._is_lost(case, outcome):
+            into.lost.append((_why_lost(outcome), case))
         if outcome.verdict in ("absent", "error"):
-            if self.base and self.compares and self.base.outcome(case).verdict in ("pass", "finding"):
-                into.lost.append((_why_lost(outcome), case))
             return
         own = [seen for found in outcome.faults if (seen := self.sighting(case, found, outcome))]
         causes, before = self.causes(case), len(into.sightings)
@@ -140,14 +149,15 @@ class Verdicts:
     def _had_it(self, entry: Entry) -> list[Case]:
         """The entry's pinned cases that fail on the base, or that ought to fail on this target."""
         pinned, version = self.target.known.pinned[entry.id], self.target.evaluator.target.version
-        if self.base and self.compares:
+        if self.base:
             return [case for case in pinned if self.base.showing(entry, case) == "present"]
         return pinned if entry.has_appeared_by(version) else []
 
     def fix_of(self, entry: Entry) -> Fix | None:
-        if not self.compares and self.target.state(entry) == "present":
+        if not self.base and self.target.state(entry) == "present":
             return None
-        showings = [self.target.showing(entry, case) for case in self._had_it(entry)]
-        if not {"passes", "refused"} & set(showings):
+        showings = {self.target.showing(entry, case) for case in self._had_it(entry)}
+        if not {"passes", "refused"} & showings:
             return None
-        return Fix(entry.id, in_part="present" in showings, by_refusal="refused" in showings)
+        still_fails = bool({"present", "fails-otherwise"} & showings)
+        return Fix(entry.id, in_part=still_fails, by_refusal="refused" in showings)

@@ -2,15 +2,20 @@
 
 import contextlib
 import dataclasses
+import filecmp
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.version import Version
 
 from ...cases.inputs import BadInput
 from ..errors import CannotTest, one_line
 from . import PINNED, Target, cache, git, resolve
+
+# What a build, an installation or a run adds or leaves out, and that has no bearing on LoRA.
+_NOT_SOURCE = re.compile(r"__pycache__|multimodal_gen|test|_version\.py|\..*|.*\.(so|md)")
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,30 @@ class Base:
     is_asked_for: bool = False
     # Why there is none, although `--base none` was not given.
     obstacle: str | None = None
+    # The target has the base's files. Every failure would be inherited, so there is nothing to compare.
+    is_the_same: bool = False
+    # With nothing to compare, the pinned release still says which cases a later target must run.
+    floor: Target | None = None
+    floor_obstacle: str | None = None
+
+
+def _sources(folder: Path) -> dict[str, Path]:
+    return {path.name: path for path in folder.iterdir() if not _NOT_SOURCE.fullmatch(path.name)}
+
+
+def _are_alike(first: Path, second: Path) -> bool:
+    if first.is_dir() and second.is_dir():
+        ours, theirs = _sources(first), _sources(second)
+        names = ours.keys() | theirs.keys()
+        return all(_are_alike(first / name, second / name) for name in names)
+    if first.is_dir() or second.is_dir():
+        # A change of branch leaves folders with nothing but bytecode in them.
+        return not any(_sources(one) if one.is_dir() else one.exists() for one in (first, second))
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def _have_the_same_source(first: Target, second: Target) -> bool:
+    return first.root == second.root or _are_alike(first.root / "sglang", second.root / "sglang")
 
 
 def _release_behind(version: Version | None) -> Version:
@@ -47,8 +76,7 @@ def _commit_named(spec: str, target: Target) -> str | None:
 
 
 @contextlib.contextmanager
-def of(target: Target, spec: str | None) -> Iterator[Base]:
-    """A git revision lasts as long as the block."""
+def _named(target: Target, spec: str | None) -> Iterator[Base]:
     if spec is None or spec == "none":
         yield _default(target) if spec is None else Base()
         return
@@ -67,3 +95,25 @@ def of(target: Target, spec: str | None) -> Iterator[Base]:
             cause = unknown if str(error).startswith("--sglang") else one_line(error)
             raise BadInput(f"cannot use --base {spec!r}: {cause}") from None
         yield Base(found, is_asked_for=True)
+
+
+def _with_a_floor(base: Base, target: Target) -> Base:
+    version = target.version or (base.target and base.target.version)
+    if base.obstacle or (version and version < PINNED):
+        return base
+    try:
+        floor = resolve(str(PINNED))
+    except (BadInput, CannotTest) as error:
+        obstacle = f"SGLang {PINNED} cannot be had to say which cases must run: {one_line(error)}"
+        return dataclasses.replace(base, floor_obstacle=obstacle)
+    return base if _have_the_same_source(target, floor) else dataclasses.replace(base, floor=floor)
+
+
+@contextlib.contextmanager
+def of(target: Target, spec: str | None) -> Iterator[Base]:
+    """A git revision lasts as long as the block."""
+    with _named(target, spec) as base:
+        if base.target and not _have_the_same_source(target, base.target):
+            yield base
+        else:
+            yield _with_a_floor(dataclasses.replace(base, is_the_same=bool(base.target)), target)

@@ -21,8 +21,8 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ..errors import one_line
-from .messages import Compile, Hello, ParseFlags, Ready, RunScript
+from ..errors import CannotTest, one_line
+from .messages import Compile, Hello, ParseFlags, Read, Ready, RunScript
 
 _IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
 
@@ -118,7 +118,7 @@ class ForkServer:
         if ready.failure:
             return
         from ...kernels import compiler, runner, script
-        from ...kernels.bridge import server_flags
+        from ...kernels.bridge import reading, server_flags
 
         trimmed = time.monotonic()
         while True:
@@ -130,6 +130,11 @@ class ForkServer:
             os.ftruncate(log, 0)
             if isinstance(job, ParseFlags):
                 connection.send(server_flags.parse(job.words))
+            elif isinstance(job, Read):
+                try:
+                    connection.send(getattr(reading, job.function)(*job.arguments))
+                except Exception as error:
+                    connection.send(CannotTest(f"{type(error).__name__}: {one_line(error)[:300]}"))
             elif isinstance(job, RunScript):
                 place = runner.Place(self.root, self.device, self.home)
                 connection.send(script.run_in_a_fork(job.path, job.output, job.seconds, place))

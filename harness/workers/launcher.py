@@ -15,6 +15,7 @@ from pathlib import Path
 from ..targets import cache
 from .messages import UNWATCHED, Watching
 
+Variables = tuple[tuple[str, str], ...]
 _EVERYWHERE = {
     # Left alone, SGLang's address discovery may reach for a public address.
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -58,14 +59,19 @@ def new_home() -> Path:
     return Path(tempfile.mkdtemp(prefix="lora-conformance-", dir=_scratch_space()))
 
 
-def environment_for(device: str, home: Path) -> dict[str, str]:
+def environment_for(device: str, home: Path, variables: Variables = ()) -> dict[str, str]:
     # Compilers run programs and load libraries from the temporary folder, which shared memory may forbid.
-    return os.environ | _EVERYWHERE | _BY_DEVICE[device] | ({"TMPDIR": str(home)} if device == "cpu" else {})
+    temporary = {"TMPDIR": str(home)} if device == "cpu" else {}
+    return os.environ | dict(variables) | _EVERYWHERE | _BY_DEVICE[device] | temporary
 
 
 @contextlib.contextmanager
 def fork_server(
-    root: Path, device: str, launcher: Sequence[str] = (), watching: Watching = UNWATCHED
+    root: Path,
+    device: str,
+    launcher: Sequence[str] = (),
+    watching: Watching = UNWATCHED,
+    variables: Variables = (),
 ) -> Iterator[Path]:
     """Yields at once, with the private folder that holds the server's socket. The import goes on behind it."""
     bytecode, home = cache.folder("bytecode"), new_home()
@@ -79,7 +85,7 @@ def fork_server(
         arguments = map(str, (home, root, device, bytecode, listener.fileno(), shown))
         server = subprocess.Popen(
             [*launcher, sys.executable, "-P", "-u", "-m", f"{__package__}.fork_server", *arguments],
-            env=environment_for(device, home),
+            env=environment_for(device, home, variables),
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

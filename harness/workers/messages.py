@@ -58,6 +58,14 @@ class ParseFlags:
 
 
 @dataclass(frozen=True)
+class Read:
+    """A call of a function in `kernels/bridge/reading.py`. The answer is its result, or what it raised."""
+
+    function: str
+    arguments: tuple[object, ...]
+
+
+@dataclass(frozen=True)
 class RunScript:
     path: str
     # The file for all that it prints.

@@ -4,19 +4,20 @@ import contextlib
 import functools
 import importlib
 import inspect
+import re
 from collections.abc import Iterator
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
 from ...cases.launches import CARDS, Card
-from ..bridge.features import find, need_module, replace_everywhere, sglang_modules
+from ..bridge.features import find, need_module, parameters, replace_everywhere, sglang_modules
 from .usage import note
 
 _UTILS = ("sglang.srt.utils", "sglang.srt.utils.common", "sglang.srt.utils.device")
-_FUSION_DECISIONS = ("shared_experts_fusion_disable_reason", "determine_num_fused_shared_experts")
+_ABOUT_FUSION = re.compile(r"(?=.*shared_expert).*fus")
 
 
 def _answers(name: str, card: Card) -> dict[str, Any]:
@@ -62,6 +63,7 @@ def pretending(name: str) -> Iterator[None]:
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: card.capability)
         )
         stack.enter_context(mock.patch.object(torch.cuda, "get_device_properties", lambda *_: properties))
+        stack.enter_context(mock.patch.object(torch.cuda, "current_device", lambda: 0))
         yield
 
 
@@ -81,25 +83,32 @@ def _quantization(settings: dict[str, Any] | None) -> Any:
     return None
 
 
+def _decides_fusion(name: str, member: Any) -> bool:
+    """By its name, or because SGLang asks it about a config before there is a model."""
+    if isinstance(member, classmethod | staticmethod) and isinstance(member.__func__, FunctionType):
+        return bool(_ABOUT_FUSION.match(name)) or "hf_config" in parameters(member.__func__)
+    return isinstance(member, FunctionType) and bool(_ABOUT_FUSION.match(name))
+
+
 def fuse_as_on(name: str, quantization: dict[str, Any] | None) -> None:
     """For good: each model class that has been imported decides on shared-expert fusion as on that card."""
 
-    def on_the_card(stock: Any) -> Any:
+    def on_the_card(stock: Any, method: str) -> Any:
         @functools.wraps(stock)
         def decide(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(stock).bind(*args, **kwargs)
             with pretending(name):
-                if given.arguments.get("quant_config", False) is None:
+                if given.arguments.get("quant_config", False) is None and _ABOUT_FUSION.match(method):
                     given.arguments["quant_config"] = _quantization(quantization)
                 return stock(*given.args, **given.kwargs)
 
         return decide
 
     modules = (module for module in sglang_modules() if ".models." in module.__name__)
-    for kind in {value for module in modules for value in vars(module).values() if isinstance(value, type)}:
-        for method in set(_FUSION_DECISIONS) & vars(kind).keys():
-            stock = vars(kind)[method]
-            is_bound = isinstance(stock, classmethod | staticmethod)
-            setattr(
-                kind, method, type(stock)(on_the_card(stock.__func__)) if is_bound else on_the_card(stock)
-            )
+    kinds = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
+    for kind in (kind for kind in kinds if ".models." in kind.__module__):
+        for method, stock in list(vars(kind).items()):
+            if _decides_fusion(method, stock):
+                is_bound = not isinstance(stock, FunctionType)
+                wrapped = on_the_card(stock.__func__ if is_bound else stock, method)
+                setattr(kind, method, type(stock)(wrapped) if is_bound else wrapped)

@@ -29,11 +29,17 @@ def _config(**attributes: Any) -> Stub:
     return Stub([need("CompressedTensorsConfig", f"{_HOME}.compressed_tensors")], **attributes)
 
 
-def _scheme(packing: str) -> Any:
+def repack_by_shapes() -> Any:
+    """Returns the schemes' module."""
     module = need_module(f"{_HOME}.schemes.compressed_tensors_wNa16_moe")
     if not torch.cuda.is_available():
         module.gptq_marlin_moe_repack = _repacked
         module.marlin_make_workspace = lambda device, *_: torch.zeros(1, dtype=torch.int32, device=device)
+    return module
+
+
+def _scheme(packing: str) -> Any:
+    module = repack_by_shapes()
     module.CompressionFormat = SimpleNamespace(pack_quantized=SimpleNamespace(value="pack-quantized"))
     # Its class is in a package that may be missing.
     weights = Stub((), num_bits=_BITS, strategy="group", group_size=GROUP, symmetric=True, actorder=None)

@@ -1,5 +1,7 @@
 """Carries an adapter over to a twin. Its keys, ranks and config stay, and its layers move into the twin's."""
 
+import contextlib
+import functools
 import json
 import math
 import re
@@ -9,6 +11,7 @@ from dataclasses import dataclass, field
 from ...cases.types import SavedAdapter, SavedTensor
 from ..family import Config
 from ..keys import (
+    as_lora,
     expert_of,
     for_any_expert,
     is_base_copy,
@@ -67,6 +70,9 @@ class Carried:
     def __init__(
         self, model: Derived, config: Config, shapes: dict[str, Shape], adds_a_token: bool = False
     ) -> None:
+        # Trainers save these for a matrix that the model lacks, and ZeRO-3 for one that it has not gathered.
+        self.empty = {key: shape for key, shape in shapes.items() if 0 in shape}
+        shapes = {key: shape for key, shape in shapes.items() if key not in self.empty}
         self._model, self.config, self._shapes, self._adds_a_token = model, config, shapes, adds_a_token
         self._pairs: dict[str, _Pair] = {}
         self.base_copies = [key for key in shapes if is_base_copy(key)]
@@ -96,11 +102,12 @@ class Carried:
 
     def _read_pairs(self) -> None:
         matcher, alike = Matcher(self._model.whole, self.config), dict[object, _Pair | None]()
+        emptied = pairs_among(self.empty)
         for module, (a, b) in pairs_among(self._shapes).items():
             key = a or b or ""
             try:
                 if a is None or b is None:
-                    if matcher.place(module, self._shapes[key], self._shapes[key]):
+                    if matcher.place(module, self._shapes[key], self._shapes[key]) and module not in emptied:
                         raise Unfit(f"is incomplete: {key[:160]} lacks its other matrix")
                     continue
                 # One expert speaks for all, or a pattern would be matched thousands of times.
@@ -128,7 +135,7 @@ class Carried:
         places = [kinds[source] for source in source_layers(self._twin_config(), self._model.depth)]
         values = {key: (pair.rank, pair.alpha) for pair in self._pairs.values() for key in pair.keys}
         by_layer: dict[int | None, list[str]] = defaultdict(list)
-        for key in (*values, *self.strays):
+        for key in (*values, *self.strays, *self.empty):
             by_layer[_layer(key)].append(key)
         views, homes = [View(keys=by_layer.pop(None, []))], dict[object, View]()
         for number, keys in sorted((n, keys) for n, keys in by_layer.items() if n is not None):
@@ -154,15 +161,31 @@ class Carried:
             homes.setdefault(treatment, view)
         return views
 
-    def _stray(self, key: str, place: int | None, twin: Anatomy) -> SavedTensor:
+    def is_for_the_model(self, key: str) -> bool:
+        with contextlib.suppress(Foreign):
+            lora = as_lora(key)
+            return not lora or bool(Matcher(self._model.whole, self.config).place(lora.module, (0,), (0,)))
+        return False
+
+    def _shrunk(self, key: str, shape: Shape, twin: Anatomy) -> Shape:
         """Its sides shrink as those of the parameters that have the most like name."""
-        name, shallow, widths = module_name(key).removesuffix(".bias"), self._model.shallow, dict[int, int]()
+        name = ".".join(module_name(key).split(".")[-2:]).removesuffix(".bias")
+        shallow, widths = self._model.shallow, dict[int, int]()
         for parameter in sorted(
             twin.shapes.keys() & shallow.shapes.keys(), key=lambda one: (name in one, one)
         ):
             widths |= dict(zip(shallow.shapes[parameter], twin.shapes[parameter], strict=False))
         widths[self.config["r"]] = self.config["r"]
-        shape = tuple(widths.get(side, min(side, _WIDEST_STRAY)) for side in self._shapes[key])
+        return tuple(widths.get(side, min(side, _WIDEST_STRAY)) for side in shape)
+
+    def beside(self, twin: Anatomy, shapes: dict[str, Shape]) -> tuple[SavedTensor, ...]:
+        """Another file's tensors, as far as the twin has their layers."""
+        shrunk = functools.cache(lambda key, shape: self._shrunk(key, shape, twin))
+        kept = (key for key in shapes if (layer := layer_of(key)) is None or layer.number < self._model.depth)
+        return tuple(with_copies(SavedTensor(key, shrunk(for_any_expert(key), shapes[key])) for key in kept))
+
+    def _stray(self, key: str, place: int | None, twin: Anatomy) -> SavedTensor:
+        shape = self._shrunk(key, self._shapes[key], twin)
         if is_base_copy(key):
             return SavedTensor(key, shape)
         names = sorted({module_name(stray) for stray in self.strays})
@@ -222,5 +245,7 @@ class Carried:
             tower = layer_of(key) if is_elsewhere(key) else None
             if is_here(key) and not (tower and tower.number > 1):
                 tensors[key] = self._stray(key, places.get(_layer(key)), twin)
+        for key in filter(is_here, self.empty):
+            tensors[key] = SavedTensor(_moved(key, places.get(_layer(key))), self.empty[key])
         text = json.dumps(self._with_true_patterns(config, wanted))
         return SavedAdapter(text, tuple(with_copies(tensors.values())), adds_a_token=self._adds_a_token)

@@ -99,9 +99,9 @@ def corrections(table: str, kind: object) -> Config:
     return functools.reduce(_merged, (copy.deepcopy(row["set"]) for row in rows), {})
 
 
-def _without_code(config: Config) -> Config:
+def without_code(config: Config) -> Config:
     return {
-        key: _without_code(value) if isinstance(value, dict) else value
+        key: without_code(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not _LEFT_OUT.fullmatch(key)
     }
@@ -109,11 +109,11 @@ def _without_code(config: Config) -> Config:
 
 def completed(given: Config) -> Config:
     """With every default written out, since SGLang has config classes and defaults of its own."""
-    given = _without_code(given) | {"architectures": [architecture_of(given)]}
+    given = without_code(given) | {"architectures": [architecture_of(given)]}
     given = _merged(
         corrections("sections", model_class(architecture_of(given)).config_class.model_type), given
     )
-    written = _without_code(json.loads(json.dumps(as_object(given).to_dict(), default=str)))
+    written = without_code(json.loads(json.dumps(as_object(given).to_dict(), default=str)))
     config = _merged(
         _merged(written, given), {"model_type": given.get("model_type") or written["model_type"]}
     )

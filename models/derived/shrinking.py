@@ -8,6 +8,7 @@ from typing import Any
 
 from ...cases import images
 from ..family import Config
+from ..published import WEIGHT_FORMATS
 from .configs import text_of
 
 VOCAB = 256
@@ -97,7 +98,7 @@ def first_layers(config: Config, depth: int) -> Config:
 
 def _fields(config: Config) -> list[tuple[Config, str, Any]]:
     """At any depth, but for what describes the base weights' format."""
-    own = [(config, key, value) for key, value in config.items() if key != "quantization_config"]
+    own = [(config, key, value) for key, value in config.items() if key not in WEIGHT_FORMATS]
     return own + [found for _, _, value in own if isinstance(value, dict) for found in _fields(value)]
 
 

@@ -28,6 +28,11 @@ def values_in(tensors: tuple[SavedTensor, ...]) -> int:
     return sum(math.prod(tensor.shape) * max(tensor.copies, 1) for tensor in tensors)
 
 
+def in_adapters(case: ArchitectureCase) -> tuple[SavedTensor, ...]:
+    holders = (holder for adapter in case.adapters for holder in (adapter, adapter.other_file) if holder)
+    return tuple(tensor for holder in holders for tensor in holder.tensors)
+
+
 def _misfit(wrapper: Wrapper, ranks: int) -> Failure | None:
     for weight, a, b in wrapper.shapes:
         # Some releases share out the B of a layer whose outputs are summed, though the layer has them all.
@@ -36,7 +41,7 @@ def _misfit(wrapper: Wrapper, ranks: int) -> Failure | None:
                 name = module_name(wrapper.name)
                 message = (
                     f"rank {wrapper.rank}: the {side} buffer of {wrapper.name} has shape "
-                    f"{list(a if side == 'A' else b)}, and the layer's weight {list(weight)}"
+                    f"{list(a if side == 'A' else b)}, and the layer's matrix {list(weight)}"
                 )
                 return Failure(
                     "wrong-shape", Locus(name.rpartition(".")[2], side), message, rank=wrapper.rank
@@ -46,13 +51,15 @@ def _misfit(wrapper: Wrapper, ranks: int) -> Failure | None:
 
 def wiring_failures(case: ArchitectureCase, seen: Observation) -> Iterator[Failure]:
     """Each wrapper is in the language model, and has buffers of its own that fit it."""
-    users: dict[tuple[int, int | None], list[str]] = defaultdict(list)
+    users: dict[object, list[str]] = defaultdict(list)
     for wrapper in seen.wrappers:
-        sharing = users[wrapper.rank, wrapper.buffer]
+        sharing = users[wrapper.buffer]
         sharing.append(wrapper.name)
         if is_elsewhere(wrapper.name):
             message = f"{wrapper.name} is wrapped, and is no part of the language model"
-        elif wrapper.buffer is not None and len(sharing) > 1 and layer_of(wrapper.name):
+        elif wrapper.buffer is None:
+            message = f"{wrapper.name} is wrapped, and is given no buffers"
+        elif len(sharing) > 1 and layer_of(wrapper.name):
             message = f"{wrapper.name} is wrapped with the buffers of {sharing[0]}"
         else:
             yield from filter(None, [_misfit(wrapper, launches.flag(case, "tp_size", 1))])
@@ -77,6 +84,11 @@ class LaunchCheck(Check[ArchitectureCase]):
         yield isinstance(listed, list) and listed, "the config must name its architecture"
         yield all(_is_object(adapter.config) for adapter in case.adapters), "an adapter's config must be JSON"
         yield all(_is_object(f'{{"": {value}}}') for _, value in case.flags), "a flag's value must be JSON"
+        yield (
+            all(launches.is_switch(name, value) for name, value in case.variables),
+            "a variable must be a switch of SGLang's, which names no file, address or code",
+        )
+        yield all(name != "config.json" for name, _ in case.model_files), "config.json is the case's config"
         yield case.gpu in launches.CARDS, f"the card must be one of {', '.join(launches.CARDS)}"
         sizes = [launches.flag(case, name, 1) for name in launches.LAYOUT]
         yield (
@@ -85,9 +97,8 @@ class LaunchCheck(Check[ArchitectureCase]):
         )
 
     def sizes(self, case: ArchitectureCase, device: str) -> Iterator[Size]:
-        tensors = [*case.checkpoint, *(tensor for adapter in case.adapters for tensor in adapter.tensors)]
+        tensors = [*case.checkpoint, *in_adapters(case)]
         yield Size("tensors", sum(max(tensor.copies, 1) for tensor in tensors), 1 << 17)
-        yield Size("adapters", len(case.adapters), 32)
 
     def facts(self, case: ArchitectureCase, adapter: int | None) -> set[str]:
         return launch_facts.of(case, adapter)

@@ -108,7 +108,8 @@ class _HttpPlayer(_Player):
     def __init__(self, case: EngineCase, folder: Path, stops: Stops, seen: Observation) -> None:
         if missing := [name for name in _HTTP_PACKAGES if not importlib.util.find_spec(name)]:
             raise Absent(
-                f"the HTTP server needs {missing[0]}: install lora-conformance[http]", is_environment=True
+                f'the HTTP server needs {missing[0]}: in the suite\'s folder, run pip install ".[http]"',
+                is_environment=True,
             )
         from .http import HttpClient
 

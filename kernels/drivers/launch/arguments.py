@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ....cases import launches
-from ....cases.adapter_files import adapter_name
 from ....cases.types import ArchitectureCase
 from ... import debugger
 from ...bridge import runtime, server_flags
@@ -24,7 +23,7 @@ def _as_given(case: ArchitectureCase, folder: Path, keeps: Callable[[str], objec
     )
     at_start_up = [
         {
-            "lora_name": adapter_name(i),
+            "lora_name": files.name_of(case, i),
             "lora_path": files.adapter_folder(case, folder, i),
             "pinned": adapter.pinned,
         }
@@ -36,8 +35,20 @@ def _as_given(case: ArchitectureCase, folder: Path, keeps: Callable[[str], objec
     return asked | ({"lora_paths": at_start_up} if at_start_up else {})
 
 
+def _phases_with_graphs(resolved: Any) -> list[str]:
+    if config := getattr(resolved, "cuda_graph_config", None):
+        return [phase for phase in ("decode", "prefill") if getattr(config, phase).backend != "disabled"]
+    switches = {"decode": "disable_cuda_graph", "prefill": "disable_piecewise_cuda_graph"}
+    return [phase for phase, switch in switches.items() if not getattr(resolved, switch, True)]
+
+
+def _builds_the_model(name: str) -> bool:
+    """The replicas are all alike, so a start-up needs only one."""
+    return name != "dp_size" and (launches.is_tested(name) or name in (*launches.OF_EXPERTS, "quantization"))
+
+
 def _resolve(case: ArchitectureCase, folder: Path) -> dict[str, Any]:
-    model_path = files.write_model(case, folder, as_given=True)
+    model_path = files.write_model(case, folder)
     given = _as_given(case, folder, lambda name: name != "trust_remote_code") | {"model_path": model_path}
     given |= {name: model_path for name, value in given.items() if value == launches.OWN_MODEL}
     with cards.pretending(case.gpu):
@@ -50,7 +61,12 @@ def _resolve(case: ArchitectureCase, folder: Path) -> dict[str, Any]:
         resolved = view(arguments) if view else arguments
         model = need("ModelConfig", "sglang.srt.configs.model_config").from_server_args(arguments)
     values = {name: server_flags.plain(getattr(resolved, name, None)) for name in runtime.server_fields()}
-    return values | {"dtype": str(model.dtype).removeprefix("torch."), "quantization": model.quantization}
+    return values | {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
+        "context_length": model.context_len,
+        "graphs": _phases_with_graphs(resolved),
+    }
 
 
 def resolved_for_the_card(case: ArchitectureCase, folder: Path, stops: Stops) -> dict[str, Any]:
@@ -74,7 +90,7 @@ def on_a_cpu(case: ArchitectureCase, folder: Path, decided: dict[str, Any]) -> d
     # The default store listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     runnable = _as_given(
-        case, folder, launches.is_tested if case.kind.allocates_only else launches.RUNNABLE.fullmatch
+        case, folder, _builds_the_model if case.kind.allocates_only else launches.RUNNABLE.fullmatch
     )
     groups = launches.flag(case, "attn_dp_size", 1)
     wanted = {
@@ -85,6 +101,8 @@ def on_a_cpu(case: ArchitectureCase, folder: Path, decided: dict[str, Any]) -> d
         "random_seed": 0,
         "log_level": debugger.log_level(),
         "watchdog_timeout": 1e6,
+        # Left alone, it follows from this machine's memory.
+        "mem_fraction_static": 0.8,
         "context_length": launches.CONTEXT,
         "max_total_tokens": 16 * launches.CONTEXT,
         "max_running_requests": 16 * groups,

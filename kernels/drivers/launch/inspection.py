@@ -12,42 +12,60 @@ import torch
 from ....cases import launches
 from ....cases.observations import Observation, Wrapper
 from ....cases.types import ArchitectureCase
-from ...bridge.features import need
-from ...stand_ins import usage
+from ...bridge.features import SetUpError, need
+from ...stand_ins import formats, usage
 from ..manager import pool
-
-# Of a wrapper: the base layer's weight, and the attributes that hold its A and its B.
-_MATRICES = (
-    ("weight", "A_buffer", "B_buffer"),
-    ("weight", "A_buffer_qkv", "B_buffer_qkv"),
-    ("weight", "A_buffer_gate_up", "B_buffer_gate_up"),
-    ("w13_weight", "gate_up_lora_a_weights", "gate_up_lora_b_weights"),
-    ("w2_weight", "down_lora_a_weights", "down_lora_b_weights"),
-)
 
 
 def manager_class() -> Any:
     return need("LoRAManager", "sglang.srt.lora.lora_manager")
 
 
-def _shapes(layer: Any, weight: Any, a: Any, b: Any) -> tuple[tuple[int, ...], ...]:
-    """A wrapper may be for the first parts of a layer alone, and only their rows of the weight then count."""
+def _matrices_of(layer: Any) -> list[tuple[int, ...]]:
+    """The outputs and inputs of each on this rank. A quantized weight is packed, so its shape does not say."""
+    is_plain = not formats.is_quantized(layer)
+    if hasattr(layer, "shard_indices"):
+        is_head = isinstance(layer, need("ParallelLMHead", "sglang.srt.layers.vocab_parallel_embedding"))
+        head = layer.shard_indices.num_org_elements, layer.embedding_dim
+        return [head if is_head else (layer.embedding_dim, layer.org_vocab_size)]
+    if hasattr(layer, "moe_runner_config"):
+        if is_plain:
+            return [tuple(weight.shape[-2:]) for weight in (layer.w13_weight, layer.w2_weight)]
+        hidden, inner = layer.hidden_size, layer.intermediate_size_per_partition
+        return [((1 + layer.moe_runner_config.is_gated) * inner, hidden), (hidden, inner)]
+    if is_plain:
+        return [tuple(layer.weight.shape)]
+    outputs = getattr(layer, "output_size_per_partition", layer.output_size)
+    return [(outputs, getattr(layer, "input_size_per_partition", layer.input_size))]
+
+
+def _shapes(layer: Any, matrix: tuple[int, ...], a: Any, b: Any) -> tuple[tuple[int, ...], ...]:
+    """A wrapper may be for the first parts of a layer alone, and only their rows of the matrix then count."""
     is_for_first_parts = b.shape[-2] in itertools.accumulate(getattr(layer, "output_partition_sizes", ()))
-    rows = b.shape[-2] if is_for_first_parts else weight.shape[-2]
-    return (*weight.shape[:-2], rows, weight.shape[-1]), tuple(a.shape), tuple(b.shape)
+    return (b.shape[-2] if is_for_first_parts else matrix[0], matrix[1]), tuple(a.shape), tuple(b.shape)
+
+
+def _held_by(module: Any, buffers: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those of the pool's buffers that the wrapper has, under whatever names, in the order that it got them."""
+    pooled = set(map(id, buffers))
+    tensors = (value for value in vars(module).values() if isinstance(value, torch.Tensor))
+    return list({id(one): one for one in tensors if id(one) in pooled or id(one._base) in pooled}.values())
 
 
 def _wrappers(manager: Any) -> Iterator[Wrapper]:
     kind = need("BaseLayerWithLoRA", "sglang.srt.lora.layers")
+    sides = [pool.all_buffers(manager.memory_pool, side) for side in "AB"]
     for name, module in manager.base_model.named_modules():
         if isinstance(module, kind):
-            found = (
-                (getattr(module.base_layer, weight, None), getattr(module, a, None), getattr(module, b, None))
-                for weight, a, b in _MATRICES
-            )
-            held = [tensors for tensors in found if all(isinstance(one, torch.Tensor) for one in tensors)]
-            shapes = tuple(_shapes(module.base_layer, *tensors) for tensors in held)
-            yield Wrapper(torch.distributed.get_rank(), name, shapes, id(held[0][1]) if held else None)
+            layer, (a, b) = module.base_layer, (_held_by(module, buffers) for buffers in sides)
+            matrices = _matrices_of(layer) if module.set_lora else []
+            if not len(a) == len(b) == len(matrices):
+                raise SetUpError(
+                    f"{name} has {len(matrices)} matrices, and {len(a + b)} of the pool's buffers"
+                )
+            shapes = tuple(_shapes(layer, *one) for one in zip(matrices, a, b, strict=True))
+            buffer = (os.getpid(), id(a[0])) if a else None
+            yield Wrapper(torch.distributed.get_rank(), name, shapes, buffer, getattr(layer, "top_k", 0))
 
 
 def leave_note(folder: Path, seen: Observation) -> None:

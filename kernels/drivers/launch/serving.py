@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from ....cases import launches
-from ....cases.adapter_files import adapter_name
 from ....cases.observations import Call, Observation, Reply
 from ....cases.types import ArchitectureCase, Event, Generate, Prompt, TimedLoad, Timing
 from ...bridge.features import call, need
@@ -31,7 +30,7 @@ class _Client:
 
     async def load(self, step: int, event: TimedLoad, made: Call) -> None:
         case, index, engine = self._case, event.adapter, self._engine
-        adapter, name = case.adapters[index], adapter_name(index)
+        adapter, name = case.adapters[index], files.name_of(case, index)
         if adapter.loaded == "late":
             loading = engine.load_lora_adapter(
                 name, files.adapter_folder(case, self._folder, index), adapter.pinned
@@ -46,7 +45,7 @@ class _Client:
         assert ids
         request = need("GenerateReqInput", "sglang.srt.managers.io_struct")(
             input_ids=ids,
-            lora_path=None if asker is None else adapter_name(asker),
+            lora_path=None if asker is None else files.name_of(self._case, asker),
             sampling_params={"temperature": 0, "max_new_tokens": launches.NEW_TOKENS, "ignore_eos": True},
             return_logprob=True,
             logprob_start_len=len(ids) - launches.SCORED - 1,
@@ -75,7 +74,7 @@ def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) 
     images.install(case)
     any_model.install_for(case)
     inspection.watch(case, folder)
-    groups = launches.flag(case, "attn_dp_size", 1)
+    groups = launches.flag(case, "attn_dp_size", 1) * launches.flag(case, "dp_size", 1)
     try:
         history.SteppedPlayer(lambda: _Client(case, folder), groups, folder, stops, seen).play(_events(case))
     finally:

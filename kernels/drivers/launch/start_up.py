@@ -11,11 +11,11 @@ import torch
 from ....cases import launches
 from ....cases.adapter_files import adapter_name
 from ....cases.observations import Observation
-from ....cases.types import ArchitectureCase, SavedAdapter
+from ....cases.types import ArchitectureCase
 from ....models import served
 from ....models.keys import keys_of
-from ...bridge.features import need, need_module
-from ...stand_ins import any_model, images
+from ...bridge.features import call, need, need_module
+from ...stand_ins import any_model, formats, images
 from ...stand_ins.usage import note
 from ..engine import sockets
 from ..engine.processes import Stopped, Stops
@@ -36,26 +36,50 @@ def _keep_offsets_on_the_host() -> None:
     vars(torch)["tensor"], torch.Tensor.cpu = tensor, cpu  # type: ignore[method-assign, assignment]
 
 
-def _in_file_order(adapter: SavedAdapter) -> list[tuple[str, tuple[int, ...]]]:
+def _in_file_order(file: Path, case: ArchitectureCase) -> list[tuple[str, tuple[int, ...]]]:
     """A safetensors file sorts its keys."""
-    shapes = [(key, tensor.shape) for tensor in adapter.tensors for key in keys_of(tensor)]
-    return shapes if adapter.is_pickled else sorted(shapes)
+    adapter = next(one for index, one in enumerate(case.adapters) if adapter_name(index) == file.parent.name)
+    holder = adapter.other_file if adapter.other_file and file.name != files.own_file(adapter) else adapter
+    shapes = [(key, tensor.shape) for tensor in holder.tensors for key in keys_of(tensor)]
+    return sorted(shapes) if file.suffix == ".safetensors" else shapes
 
 
-def _build_on_meta(case: ArchitectureCase) -> None:
+def _note_fusion(model: Any, folder: Path) -> None:
+    """The format of the weights and the card decide it, and a twin that serves must do alike."""
+    counts = [
+        getattr(one, "num_fused_shared_experts", 0)
+        for one in model.modules()
+        if hasattr(one, "moe_runner_config")
+    ]
+    if counts and not any(counts):
+        inspection.leave_note(folder, Observation(resolved={"disable_shared_experts_fusion": True}))
+
+
+def _build_on_meta(case: ArchitectureCase, folder: Path) -> None:
     loaders = need_module("sglang.srt.model_loader.loader")
-    shapes = {adapter_name(index): _in_file_order(adapter) for index, adapter in enumerate(case.adapters)}
 
     def load_model(loader: Any, *, model_config: Any, **_: Any) -> Any:
         note("no-values")
-        with loaders.set_default_torch_dtype(model_config.dtype), torch.device("meta"):
-            return loaders._initialize_model(model_config, loader.load_config).eval()
+        quantization = formats.config_for(case.gpu, model_config, loader.load_config)
+        with (
+            formats.building(quantization),
+            loaders.set_default_torch_dtype(model_config.dtype),
+            torch.device("meta"),
+        ):
+            model = call(
+                loaders._initialize_model, model_config, loader.load_config, quant_config=quantization
+            )
+            if quantization:
+                formats.finish_loading(case.gpu, model)
+        _note_fusion(model, folder)
+        return model.eval()
 
     def weights(loader: Any, source: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        # The file is empty, but SGLang has to find it under the launch's load format.
+        # The files are empty, but SGLang has to find and open them under the launch's load format.
         yield from read(loader, source, *args, **kwargs)
-        for key, shape in shapes[Path(source.model_or_path).name]:
-            yield key, torch.empty(shape, device="meta")
+        for file in sorted(loader._prepare_weights(source.model_or_path, None, source.fall_back_to_pt)[1]):
+            for key, shape in _in_file_order(Path(file), case):
+                yield key, torch.empty(shape, device="meta")
 
     read = loaders.DefaultModelLoader._get_weights_iterator
     _keep_offsets_on_the_host()
@@ -75,7 +99,7 @@ def _load_late_ones(case: ArchitectureCase, folder: Path, manager: Any) -> None:
         if adapter.loaded != "at-start-up":
             path = files.adapter_folder(case, folder, index)
             manager.load_lora_adapter(
-                reference(lora_name=adapter_name(index), lora_path=path, pinned=adapter.pinned)
+                reference(lora_name=files.name_of(case, index), lora_path=path, pinned=adapter.pinned)
             )
 
 
@@ -86,7 +110,8 @@ def _leave_when_ready(case: ArchitectureCase, folder: Path, has_lora: bool) -> N
     stock = getattr(owner, method)
 
     def run_and_leave(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
+        with formats.doubting_unfinished_weights():
+            stock(self, *args, **kwargs)
         Stops.current.note_start()
         if has_lora:
             _load_late_ones(case, folder, self)
@@ -105,13 +130,12 @@ def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) 
     seen.resolved = arguments.resolved_for_the_card(case, folder, stops)
     images.install(case)
     any_model.install_for(case)
-    _build_on_meta(case)
+    if seen.resolved["quantization"]:
+        formats.choose_as_on(case.gpu)
+    _build_on_meta(case, folder)
     inspection.watch(case, folder)
     _leave_when_ready(case, folder, bool(seen.resolved["enable_lora"]))
     decided = {name: seen.resolved[name] for name in launches.DECIDED}
-    if seen.resolved["quantization"] and not decided["moe_runner_backend"].startswith("lora"):
-        # The model is built with plain weights, which that runner may have no code for.
-        decided["moe_runner_backend"] = "triton"
     for index in range(len(case.adapters)):
         files.adapter_folder(case, folder, index)
     try:

@@ -1,5 +1,6 @@
 """Reads SGLang's memory pool."""
 
+import re
 from typing import Any
 
 import torch
@@ -36,8 +37,8 @@ def reserve_slots(pool: Any, count: int) -> None:
         pool.buffer_id_to_uid[slot], pool.uid_to_buffer_id[uid] = uid, slot
 
 
-def _all_buffers(pool: Any) -> list[torch.Tensor]:
-    tables = [table for name, table in vars(pool).items() if name.endswith(("A_buffer", "B_buffer"))]
+def all_buffers(pool: Any, sides: str = "AB") -> list[torch.Tensor]:
+    tables = [table for name, table in vars(pool).items() if re.search(f"[{sides}]_buffer$", name)]
     entries = [entry if isinstance(entry, list) else [entry] for table in tables for entry in table.values()]
     return [tensor for entry in entries for tensor in entry if tensor is not None]
 
@@ -45,12 +46,12 @@ def _all_buffers(pool: Any) -> list[torch.Tensor]:
 def poison_free_slots(pool: Any) -> None:
     """Makes every free slot look as if an adapter of the maximum rank had just been evicted from it."""
     free = free_slots(pool)
-    for tensor in _all_buffers(pool):
+    for tensor in all_buffers(pool):
         tensor[free] = POISON
 
 
 def holds(pool: Any, slot: int, value: float) -> bool:
-    return any(bool((tensor[slot] == value).any()) for tensor in _all_buffers(pool))
+    return any(bool((tensor[slot] == value).any()) for tensor in all_buffers(pool))
 
 
 def held_weights(pool: Any, site: Site, slot: int, rank: int) -> dict[str, torch.Tensor]:
