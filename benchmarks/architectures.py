@@ -57,6 +57,8 @@ def short(reason: CannotBuild) -> str:
     text = one_line(reason)
     if "wrong-value" in text:
         return "The base model's logprobs differ from transformers'"
+    if "does not fill" in text:
+        return "SGLang's model has weights that transformers' checkpoint lacks"
     if text.startswith("transformers"):
         return "transformers cannot build or run a twin from its default config"
     error = re.search(r"\w+Error", text)

@@ -188,6 +188,8 @@ class Observation:
     # What share of its worst-case bound the same model's rounding takes without LoRA. 0 if that is not known.
     base_share_of_bound: float = 0.0
     wrappers: list[Wrapper] = field(default_factory=list)
+    # Parameters of SGLang's model that a twin's checkpoint has left unwritten.
+    unfilled: set[str] = field(default_factory=set)
     # The constants of stray tensors that some rank's pool has held.
     markers: set[float] = field(default_factory=set)
     # What SGLang has made of the flags for the case's card, by the fields of ServerArgs.
@@ -209,6 +211,7 @@ class Observation:
         self.calls |= other.calls
         self.graph_replays += other.graph_replays
         self.wrappers += other.wrappers
+        self.unfilled |= other.unfilled
         self.markers |= other.markers
         self.resolved |= other.resolved
         self.warnings = list(dict.fromkeys(self.warnings + other.warnings))

@@ -93,6 +93,7 @@ def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
     shown = []
     for found in outcome.failures:
         alike = [entry for entry in entries.entries if entry.resembles(case, found)]
+        alike = [entry for entry in alike if entry.covers(case, found)] or alike
         notes = [line for entry in alike for line in text.about(entry, target)]
         if arguments.trace:
             notes += found.trace.splitlines()

@@ -55,6 +55,33 @@ def _slicing(stock):
 
 
 FusedMoEWithLoRA._slice_moe_a = _slicing(FusedMoEWithLoRA._slice_moe_a)
+
+
+def _unless_forgotten(stock):
+    return lambda *args: None if _change() == "no buffers" else stock(*args)
+
+
+RowParallelLinearWithLoRA.set_lora_info = _unless_forgotten(RowParallelLinearWithLoRA.set_lora_info)
+""",
+    "srt/lora/mem_pool.py": _READ_THE_SWITCH
+    + """
+def _one_short(stock):
+    def get_embedding_lora_A_shape(self, name, *args):
+        *rest, inputs = stock(self, name, *args)
+        return (*rest, inputs - (_change() == f"short {name}"))
+
+    return get_embedding_lora_A_shape
+
+
+LoRAMemoryPool.get_embedding_lora_A_shape = _one_short(LoRAMemoryPool.get_embedding_lora_A_shape)
+""",
+    "srt/managers/scheduler.py": _READ_THE_SWITCH
+    + """
+def _unless_broken(stock):
+    return lambda *args, **kwargs: {}["batch"] if _change() == "no engine" else stock(*args, **kwargs)
+
+
+Scheduler.run_batch = _unless_broken(Scheduler.run_batch)
 """,
 }
 

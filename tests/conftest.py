@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from lora_conformance.cases import files
+from lora_conformance.cli import check as check_command
+from lora_conformance.cli.main import main
 from lora_conformance.harness import targets
 from lora_conformance.harness.evaluate import evaluator
 
@@ -56,10 +59,21 @@ def command(tmp_path):
 
 
 @pytest.fixture
+def check(judge, tmp_path, monkeypatch, capsys):
+    """Runs `check` on workers that have imported SGLang already. Returns its exit code and its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(check_command, "evaluator", lambda _: contextlib.nullcontext(judge))
+
+    def run(*words):
+        code = main(["check", "--sglang", "1.0.1", *words])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
 def one_line_error(capsys, tmp_path, monkeypatch):
     """Runs a command that must stop early, and returns its exit code and its only line."""
-    from lora_conformance.cli.main import main
-
     monkeypatch.chdir(tmp_path)
 
     def run(*words):

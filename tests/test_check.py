@@ -1,19 +1,19 @@
 """`check` from end to end, with adapters that PEFT itself saves."""
 
 import codecs
-import contextlib
 import json
 
 import peft
 import pytest
 import torch
 import transformers
+from reports_of_check import report_in, statuses_in
 from safetensors.torch import load_file, save_file
 
-from lora_conformance.cases import files, shapes
-from lora_conformance.cli import check as check_command
-from lora_conformance.cli.main import main
-from lora_conformance.harness.deployments import launch
+from lora_conformance.cases import files, launches, shapes
+from lora_conformance.harness import known
+from lora_conformance.harness.deployments import pasted
+from lora_conformance.harness.exports import exporting
 from lora_conformance.models.registry import hf_config
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -37,28 +37,6 @@ def saved_by_peft(tmp_path):
         return "--adapter", name
 
     return save
-
-
-def report_in(folder):
-    return json.loads((folder / "conformance-report/report.json").read_text())
-
-
-@pytest.fixture
-def check(judge, tmp_path, monkeypatch, capsys):
-    """Runs the command on workers that have imported SGLang already. Returns its exit code and its output."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(check_command, "evaluator", lambda _: contextlib.nullcontext(judge))
-
-    def run(*words):
-        code = main(["check", "--sglang", "1.0.1", *words])
-        return code, "".join(capsys.readouterr())
-
-    return run
-
-
-def statuses_in(folder):
-    tensors = report_in(folder)["check"]["tensors"]
-    return {name: {line["status"]: line["tensors"] for line in lines} for name, lines in tensors.items()}
 
 
 def test_the_pasted_command_is_enough(saved_by_peft, command, tmp_path):
@@ -137,6 +115,13 @@ def test_the_card_decides_the_runner_and_the_way_out_has_passed(saved_by_peft, c
     assert shown.partition("this has passed:")[2].splitlines()[1].endswith("--moe-runner-backend triton")
 
 
+def test_a_saved_start_up_that_names_no_dtype_exports(judge, pinned_case, tmp_path):
+    case = launches.with_flags(pinned_case("int4-auto-runner"), dtype=None)
+    _, verdict = exporting.export(exporting.examine(case, known.load(), judge), tmp_path)
+    assert "may need quantized base weights" in verdict
+    assert '"dtype": "bfloat16"' in (tmp_path / "repro.py").read_text()
+
+
 def test_an_adapter_that_the_command_names_is_never_replaced_by_generated_ones(saved_by_peft, check):
     code, shown = check("--model", "a model", "--", "--lora-paths", "a=./missing")
     assert (code, "missing does not exist" in shown) == (2, True), shown
@@ -168,9 +153,7 @@ def test_replicated_kv_heads_of_qwen3_5_fail_before_their_fix(command, tmp_path)
 
 
 def test_flags_are_read_in_the_targets_own_spelling(judge):
-    parsed = judge.parse_flags(
-        launch.without_program(["sglang", "serve", "org/name", "--max-loras-per-batch=3"])
-    )
+    parsed = judge.parse_flags(pasted.read(["sglang", "serve", "org/name", "--max-loras-per-batch=3"]).flags)
     assert (parsed.values["max_device_loras"], parsed.given) == (
         3,
         {"max_device_loras": "--max-loras-per-batch"},

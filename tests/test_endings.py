@@ -11,11 +11,12 @@ import pytest
 
 from lora_conformance.cases import files
 from lora_conformance.cases.facts import facts
+from lora_conformance.harness.reports import ownership
 
 # Soon meets a fault of the pinned release, and would then go on for hours.
 ENDLESS = ("run", "--sglang=1.0.1", "-k", "fallback", "--no-known", "--no-pinned", "--scale=10000")
 SHORT = ("run", "--sglang=1.0.1", "-k", "fallback", "--no-known", "--no-pinned", "--scale=0.05", "-n0")
-EARLIER = {"exit_code": 0, "properties": [{"verdict": "pass"}]}
+EARLIER = {"format": 1, "exit_code": 0, "target": {}, "properties": [{"verdict": "pass"}], "findings": []}
 
 
 class Started:
@@ -85,8 +86,9 @@ def start(tmp_path, pinned_release):
     folder, started = tmp_path / "conformance-report", []
     folder.mkdir()
     (folder / "report.json").write_text(json.dumps(EARLIER))
-    for name in ("summary.md", "report.html", "matrix.md", "junit.xml"):
-        (folder / name).write_text("Passed.")
+    for name in ("summary.md", "report.html", "matrix.md"):
+        (folder / name).write_bytes(ownership.sealed(b"Passed.\n"))
+    (folder / "junit.xml").write_text('<testsuites><testsuite name="pytest" failures="0"/></testsuites>')
 
     def run(*words, **options):
         started.append(Started(tmp_path, words, **options))
@@ -122,9 +124,12 @@ def test_a_signal_keeps_the_findings_and_every_page_says_interrupted(start, numb
     assert all("Interrupted." in page and "1 property did not finish" in page for page in run.pages())
 
 
-def test_after_sigkill_the_report_has_the_findings_and_says_that_it_is_not_finished(start):
+def test_after_sigkill_the_report_has_the_findings_and_says_that_it_is_not_finished(start, one_line_error):
     run = start(*ENDLESS, "-n1", "--junitxml=conformance-report/junit.xml")
     run.until_a_finding()
+    code, line = one_line_error("run", "--sglang=nonsense")
+    assert code == 2
+    assert "another run is writing there" in line
     run.process.kill()
     run.end()
     run.assert_the_finding_is_kept()

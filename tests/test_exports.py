@@ -50,8 +50,8 @@ def test_pytest_fails_the_script_and_passes_its_control(rslora, command):
     assert (done.returncode, "1 failed, 1 passed" in done.stdout) == (1, True), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", ["foreign-token-sentinel", "batch-races-unload"])
-def test_a_function_and_a_race_reproduce(judge, pinned_case, tmp_path, name):
+@pytest.mark.parametrize("name", ["foreign-token-sentinel", "batch-races-unload", "other-files-loaded"])
+def test_a_function_a_race_and_a_folder_reproduce(judge, pinned_case, tmp_path, name):
     assert export(judge, pinned_case(name), tmp_path)[0]
 
 

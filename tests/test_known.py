@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 from packaging.version import Version
 
+from lora_conformance.cases.facts import facts
 from lora_conformance.cases.inputs import BadInput
 from lora_conformance.cases.observations import Locus
 from lora_conformance.cases.types import Adapter, Batch, Request
@@ -43,8 +44,12 @@ def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, en
 
 @pytest.mark.parametrize("entry", FIXED, ids=lambda entry: entry.id)
 def test_a_fixed_finding_is_gone_from_the_pinned_release(judge, entry):
-    needs_real_graphs = entry.id == "piecewise-capture"
-    assert KnownOnTarget(BUILT_IN, judge).state(entry) == ("untested" if needs_real_graphs else "fixed")
+    on_target = KnownOnTarget(BUILT_IN, judge)
+    showings = {on_target.showing(entry, case) for case in BUILT_IN.pinned[entry.id]}
+    # The first needs real graphs. The other two have become other faults on record.
+    expected = {"piecewise-capture": {"untested"}}
+    expected |= {name: {"fails-otherwise"} for name in ("unplaced-tensors-kill", "wrapper-postprocess")}
+    assert showings <= expected.get(entry.id, {"passes", "refused"})
 
 
 def test_a_fixed_fault_that_comes_back_is_new(pinned_case):
@@ -84,6 +89,32 @@ def test_a_release_from_before_a_fault_has_not_fixed_it():
         return Verdicts(KnownOnTarget(BUILT_IN, passing)).fix_of(entry)
 
     assert (fix_on("0.5.23"), fix_on("1.0.2")) == (None, Fix(entry.id))
+
+
+def test_a_pinned_case_that_fails_in_another_way_is_no_fix():
+    dropped = Outcome("finding", [Failure("dropped-weights", Locus("down_proj"), "", 0)])
+    judge = SimpleNamespace(target=SimpleNamespace(version=None), device="cpu", evaluate=lambda *_: dropped)
+    assert Verdicts(KnownOnTarget(BUILT_IN, judge)).fix_of(BUILT_IN.entry("int32-slot-offset")) is None
+
+
+def test_a_hang_of_overlap_loading_is_not_the_leaked_reference(pinned_case):
+    case, hang = (
+        pinned_case("abort-strands-copy"),
+        Failure("hang", Locus(aspect="generate never returns"), ""),
+    )
+    assert [entry.id for entry in BUILT_IN.explaining(case, hang, Version("0.5.12"))] == [
+        "abort-strands-copy"
+    ]
+
+
+@pytest.mark.parametrize("name", ["hang-up-in-acquire", "hang-up-orphans-adapter"])
+def test_a_hang_up_that_takes_a_stream_over_http_is_pinned_so(pinned_case, name):
+    assert "streamed" in facts(pinned_case(name))
+    assert "streamed /generate" in BUILT_IN.entry(name).summary
+
+
+def test_a_bias_that_no_checkpoint_fills_accuses_nothing(judge, pinned_case):
+    assert judge.evaluate(pinned_case("head-bias-under-lora")).verdict == "pass"
 
 
 def test_an_entry_with_no_control_excuses_by_its_symptoms(judge, pinned_case):

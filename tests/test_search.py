@@ -22,6 +22,7 @@ OLD_TRITON = Outcome(
     reason="environment mismatch: a_kernel needs Triton 3.7.0, and this is 3.6.0",
     environment_mismatch=True,
 )
+EFFECTIVE, INEFFECTIVE = Outcome(effective=True), Outcome()
 REFUSED = Outcome("refused", reason="ValueError: not supported")
 
 
@@ -37,9 +38,17 @@ REFUSED = Outcome("refused", reason="ValueError: not supported")
         (targets.PINNED, [REFUSED] * 2, "refused"),
         (targets.PINNED, [REFUSED] * 8, "error"),
         (Version("0.5.17"), [MISSING], "absent"),
+        (None, [MISSING], "error"),
+        (Version("1.0.2"), [MISSING], "error"),
+        (Version("0.5.17"), [INEFFECTIVE] + [MISSING] * 279, "error"),
+        (Version("0.5.17"), [EFFECTIVE] + [MISSING] * 279, "pass"),
+        (targets.PINNED, [EFFECTIVE] + [MISSING] * 279, "error"),
+        (targets.PINNED, [EFFECTIVE] + [OLD_TRITON] * 279, "pass"),
+        (targets.PINNED, [INEFFECTIVE] * 2, "error"),
+        (targets.PINNED, [INEFFECTIVE] * 5 + [EFFECTIVE], "pass"),
     ],
 )
-def test_a_property_that_ran_nothing(pinned_case, version, outcomes, verdict):
+def test_a_property_that_checked_little(pinned_case, version, outcomes, verdict):
     answers = iter(outcomes)
     judge = SimpleNamespace(
         target=SimpleNamespace(version=version), device="cpu", evaluate=lambda *_: next(answers)

@@ -12,6 +12,8 @@ from changed_trees import git
 from msgspec.structs import replace
 
 from lora_conformance.cases import files
+from lora_conformance.cases.recipes import AdapterRecipe, Recipe
+from lora_conformance.cases.through_engine import through_engine
 from lora_conformance.cases.types import Adapter, Batch, Override, ServingCase
 from lora_conformance.fixtures import ci_cases
 from lora_conformance.fixtures.controller import exit_code
@@ -20,9 +22,11 @@ from lora_conformance.harness.bisection.tester import telling_fault
 from lora_conformance.harness.evaluate import evaluator
 from lora_conformance.harness.known.on_target import KnownOnTarget
 from lora_conformance.harness.reports import changes
+from lora_conformance.harness.search import architectures
 from lora_conformance.harness.search.property import Effort, Search
 from lora_conformance.harness.search.results import Fix, PropertyResult
 from lora_conformance.harness.search.verdicts import Verdicts
+from lora_conformance.harness.targets import base as bases
 
 KNOWN = known.load()
 PLAIN = ServingCase("layers", adapters=(Adapter(targets=("o_proj",)),), steps=(Batch(),))
@@ -154,12 +158,63 @@ def test_a_fault_of_the_merge_base_is_inherited_though_it_has_no_entry(copy_sgla
     git(repository, "init", "-q", "-b", "main")
     git(repository, "add", "-A")
     git(repository, "commit", "-qm", "a fault")
+    with bases.of(targets.resolve(str(repository)), "main") as base:
+        assert (base.is_the_same, base.floor.version) == (True, targets.PINNED)
+    (repository / "python/sglang/srt/lora/harmless.py").touch()
     words = ("--sglang=sglang", "--base=main", "--profile=smoke", "--no-pinned", "-k", "test_dense_layers")
     done = command("run", *words, "-n2")
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
     assert (done.returncode, report["base"]["spec"]) == (0, git(repository, "rev-parse", "main")), done.stdout
     assert {(f["standing"], f["allowed"]) for f in report["findings"]} == {("inherited", True)}
     assert "0 regressions, 0 lost features, 0 changed faults, 0 fixes" in done.stdout
+    assert re.search(
+        r"Passed. It allowed 0 known faults, and \d inherited faults? not on record", done.stdout
+    )
+
+
+def test_an_untouched_release_is_judged_by_the_record(command, tmp_path):
+    (tmp_path / "empty.toml").write_text("format = 1\n")
+    words = ("run", "--sglang=1.0.1", "--profile=smoke", "--no-pinned", "-k", "fallback", "-n0")
+    assert command(*words, "--known=empty.toml").returncode == 1
+    done = command(*words)
+    assert done.returncode == 0
+    assert "Passed. It allowed 1 known fault, 0 of them silent." in done.stdout
+
+
+def test_a_green_headline_counts_the_silent_faults():
+    result = PropertyResult("", known_faults={"rslora-ignored", "rank-pattern", "expert-past-end"})
+    assert changes.allowed_line([result], KNOWN) == "It allowed 3 known faults, 2 of them silent."
+
+
+def test_a_copy_of_a_release_is_the_same_as_its_base(copy_sglang, tmp_path):
+    with bases.of(targets.resolve(str(copy_sglang(tmp_path))), None) as base:
+        assert (base.is_the_same, base.floor) == (True, None)
+
+
+def test_with_no_base_what_the_pinned_release_runs_must_run(changed, judge):
+    history = through_engine(PLAIN)
+    verdicts = Verdicts(KnownOnTarget(KNOWN, changed("no engine")), floor=KnownOnTarget(KNOWN, judge))
+    search = Search(PropertyResult("a property"), verdicts, Effort())
+    assert [search.run(case).verdict for case in (PLAIN, history)] == ["pass", "absent"]
+    assert code(search.conclude()) == 125
+    assert "SGLang 1.0.1 runs a case" in search.result.error
+
+
+@pytest.mark.parametrize(
+    ("change", "signatures"),
+    [
+        ("", []),
+        ("short embed_tokens", ["embed_tokens A"]),
+        ("short lm_head", ["lm_head A"]),
+        ("no buffers", ["wrapped modules"]),
+    ],
+)
+def test_a_start_up_compares_every_wrappers_buffers(changed, change, signatures):
+    # The adapter is on none of these modules, so only the comparison can tell.
+    recipe = Recipe("start-up", (AdapterRecipe(names=("k_proj", "q_proj", "v_proj")),), all_targets=True)
+    outcome = changed(change).once(architectures.case_of("LlamaForCausalLM", recipe))
+    assert [found.signature for found in outcome.failures] == signatures
+    assert outcome.effective
 
 
 def test_a_base_that_cannot_be_had_is_bad_usage(one_line_error):

@@ -90,7 +90,7 @@ class Check:
     def _show_substitute(self, one: Substitute, case: Case) -> None:
         about = wording.about(one.entry, self.judge.target) if one.entry else ["this is not a known finding"]
         if found := one.failure:
-            name = one.entry and one.entry.id
+            name = one.entry.id if one.entry else None
             finding = Finding(case, found, name, standing="known" if name else "new")
             self.run.results.append(
                 PropertyResult(one.trait, "known" if name else "finding", 1, findings=[finding])

@@ -92,7 +92,9 @@ def _program_span(words: list[str]) -> tuple[int, int]:
         position = images[-1] if is_in_a_container and images else after_variables - 1
         start = position + 1
         if words[start : start + 1] and not words[start].startswith("-"):
-            raise BadInput(f"`{secrets.hidden(words[start])[:60]}` is not SGLang's server; {_WHAT_TO_PASTE}")
+            raise BadInput(
+                f"`{secrets.hidden_in_words(words)[start][:60]}` is not SGLang's server; {_WHAT_TO_PASTE}"
+            )
     return start, next(
         (at for at in range(position + 1, len(words)) if words[at].startswith("-")), len(words)
     )

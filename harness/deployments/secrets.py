@@ -58,20 +58,24 @@ def hidden(value: Any, name: str = "", every_text: bool = False) -> Any:
     return value
 
 
-def _in_word(word: str, flag: str) -> str:
-    """`flag` is the word before, if that is a flag."""
-    if assigned := _ASSIGNMENT.fullmatch(word):
-        option, name, value = assigned.groups()
-        if name.isupper() and flag in ("", "-e", "--env") and not _PLAIN_VALUE.fullmatch(value):
-            return f"{option}{name}={HIDDEN}"
-        if name.isupper() or name.startswith("-") or option:
-            word = f"{option}{name}={hidden(value, name)}"
-    return word if word.startswith("--") else str(hidden(word, flag))
+def _assignment(word: str, flag: str) -> str:
+    """With its value hidden, if the word gives a flag or a variable a secret."""
+    if not (assigned := _ASSIGNMENT.fullmatch(word)):
+        return word
+    option, name, value = assigned.groups()
+    is_a_variable = name.isupper() and not name.startswith("-") and flag in ("", "-e", "--env")
+    return f"{option}{name}={HIDDEN if is_a_variable and not _PLAIN_VALUE.fullmatch(value) else hidden(value, name)}"
 
 
 def hidden_in_words(words: Sequence[str]) -> list[str]:
     """Of a command line."""
-    return [
-        _in_word(word, before if re.fullmatch(r"-[\w-]+", before) else "")
-        for before, word in itertools.pairwise(["", *words])
-    ]
+    shown, names_adapters = [], False
+    for before, word in itertools.pairwise(["", *words]):
+        flag = before if re.fullmatch(r"-[\w-]+", before) else ""
+        if word.startswith("--"):
+            names_adapters = word.startswith("--lora-p")
+            shown.append(_assignment(word, ""))
+        else:
+            # There, NAME=PATH is no variable.
+            shown.append(hidden(word if names_adapters else _assignment(word, flag), flag))
+    return shown

@@ -33,7 +33,8 @@ def _tensors(adapter: SavedAdapter) -> list[SavedTensor]:
 
 
 def _shapes(adapter: SavedAdapter) -> dict[str, tuple[int, ...]]:
-    return {key: tensor.shape for tensor in _tensors(adapter) for key in keys_of(tensor)}
+    filled = (tensor for tensor in _tensors(adapter) if not launches.is_empty(tensor))
+    return {key: tensor.shape for tensor in filled for key in keys_of(tensor)}
 
 
 def _placed(model: Anatomy, adapter: SavedAdapter) -> Iterator[tuple[str, str, str, Placement]]:
@@ -111,6 +112,8 @@ def _replacements(model: Anatomy, adapter: SavedAdapter) -> Iterator[str]:
 
 def _values(tensor: SavedTensor, adapter: SavedAdapter) -> str:
     """An update about as large as its weight, whatever the adapter's scale."""
+    if launches.is_empty(tensor):
+        return f"torch.empty({tensor.shape})"
     lora, config = as_lora(tensor.key), config_of(adapter)
     gain = anatomy.magnitude(settings.scale(config, "") ** 2) if lora and lora.side == "B" else 1
     if lora and lora.side == "A" and "lora_embedding" in tensor.key:

@@ -9,6 +9,7 @@ from ...cases.adapter_files import adapter_name
 from ...models.derived import anatomy, configs
 from ...models.derived.settings import PREFIX
 from ...models.family import Config
+from ...models.keys import keys_of
 from ...models.published import CannotBuild, unquantized
 from . import adapters, source
 from .calls import Calls
@@ -120,6 +121,20 @@ def _saving(scenario: Scenario, by_peft: bool) -> Iterator[str]:
         yield f'        save_file({saved}, f"{{name}}/adapter_model.safetensors")'
 
 
+def _other_files(scenario: Scenario) -> Iterator[str]:
+    for index, other in enumerate(adapter.other_file for adapter in scenario.adapters):
+        if other:
+            folder, save = (
+                adapter_name(index),
+                "save_file" if other.name.endswith(".safetensors") else "torch.save",
+            )
+            shapes = {key: tensor.shape for tensor in other.tensors for key in keys_of(tensor)}
+            yield from source.mapping("shapes = ", shapes, indent="    ")
+            yield f"    {save}({{key: torch.randn(shape) for key, shape in shapes.items()}}, {literal(f'{folder}/{other.name}')})"
+            if other.is_indexed:
+                yield f'    json.dump({{"weight_map": {{"": {literal(other.name)}}}}}, open("{folder}/model.safetensors.index.json", "w"))'
+
+
 def _lora_paths(scenario: Scenario) -> list[Any]:
     early = [
         (adapter_name(i), one.pinned)
@@ -144,6 +159,7 @@ def _main(scenario: Scenario, calls: Calls, by_peft: bool) -> Iterator[str]:
         yield '    json.dump(config, open("model/config.json", "w"))'
     if scenario.adapters:
         yield from _saving(scenario, by_peft)
+        yield from _other_files(scenario)
     yield '    with sglang.Engine(model_path="model", skip_tokenizer_init=True, **FLAGS) as engine, torch.no_grad():'
     yield from (f"        {line}" for line in calls)
 

@@ -30,6 +30,7 @@ _SHORTEST_MESSAGE = 20
 # By fact, why a script may not show what the suite does.
 _OBSTACLES = {
     "graph": "the fault needs CUDA graphs, which run with --device cuda, and the right batches in them",
+    "quantized": "the fault may need quantized base weights, and the script's are plain",
     "automatic-moe-runner": "the fault needs a card for which SGLang picks that runner",
     "far-token": "the fault needs a batch of tens of thousands of tokens",
     "packed-weights": "the fault may need quantized base weights, and the script's are plain",

@@ -4,14 +4,16 @@ import itertools
 import json
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from ...cases import adapter_files, events, launch_facts, launches, through_engine
 from ...cases.types import (
     ArchitectureCase,
+    Dtype,
     Engine,
     EngineCase,
     Event,
@@ -44,7 +46,7 @@ class Scenario:
     adapters: tuple[SavedAdapter, ...]
     calls: tuple[Event, ...]
     # Variables of the environment.
-    variables: dict[str, int]
+    variables: Mapping[str, object]
     compares_values: bool = True
 
 
@@ -205,18 +207,31 @@ def of_architecture(case: ArchitectureCase) -> Scenario:
         shapes = {key: tensor.shape for tensor in adapter.tensors for key in keys_of(tensor)}
         carried = Carried(model, launches.parsed(adapter.config), shapes)
         moved = carried.on(wide, carried.views[0])
+        if other := adapter.other_file:
+            beside = carried.beside(
+                wide, {key: tensor.shape for tensor in other.tensors for key in keys_of(tensor)}
+            )
+            adapter = replace(adapter, other_file=replace(other, tensors=beside))
         return replace(adapter, config=moved.config, tensors=moved.tensors)
 
     late = [TimedLoad(index) for index, one in enumerate(case.adapters) if one.loaded != "at-start-up"]
     prompts = tuple(Prompt(asker, _TOKENS, text) for text, asker in enumerate(launches.askers(case)))
     flags = {name: json.loads(value) for name, value in case.flags if launches.is_tested(name)}
+    if flags.get("dtype", "auto") not in get_args(Dtype):
+        # SGLang serves a float32 checkpoint in float16.
+        saved_as = {launches.text_config(case).get(name) for name in ("dtype", "torch_dtype")}
+        flags["dtype"] = {"half": "float16", "float": "float32"}.get(
+            flags.get("dtype", ""), "bfloat16" if "bfloat16" in saved_as else "float16"
+        )
     if not launch_facts.OF_CASES["experts"](case):
         flags.pop("moe_runner_backend", None)
     flags |= {"disable_cuda_graph": True} | (
         {"enable_multimodal": False} if "vision_config" in wide.config else {}
     )
     adapters = tuple(map(on_the_wide_model, case.adapters))
-    return Scenario(wide.config, flags, adapters, (*late, Generate(prompts, new_tokens=4)), {})
+    return Scenario(
+        wide.config, flags, adapters, (*late, Generate(prompts, new_tokens=4)), dict(case.variables)
+    )
 
 
 def without_lora(scenario: Scenario) -> Scenario:

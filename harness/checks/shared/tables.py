@@ -47,7 +47,7 @@ def _lost_modules(scores: Scores, got: Floats) -> list[str]:
 
 
 def _compare(
-    case: ArchitectureCase, asker: int | None, calls: list[Call], base_share: float, outcome: Outcome
+    case: ArchitectureCase, asker: int | None, calls: list[Call], seen: Observation, outcome: Outcome
 ) -> None:
     replies, adapter = [call.replies[0] for call in calls], BASE if asker is None else asker
     if any(len(reply.table) != launches.SCORED + launches.NEW_TOKENS for reply in replies):
@@ -71,7 +71,11 @@ def _compare(
             outcome.share_of_bound, float(np.median((apart / scores.bounds).max(axis=1)))
         )
         return
-    if not scores.differs(got, _BEYOND_THE_BASE * base_share):
+    if seen.unfilled:
+        outcome.verdict = "absent"
+        outcome.reason = f"the twin's checkpoint does not fill SGLang's {printable(min(seen.unfilled))}"
+        return
+    if not scores.differs(got, _BEYOND_THE_BASE * seen.base_share_of_bound):
         outcome.verdict = "absent"
         outcome.reason = "the engine's logprobs are nearly as far from transformers' without LoRA too"
         return
@@ -113,7 +117,7 @@ def judge_answers(case: ArchitectureCase, seen: Observation, outcome: Outcome) -
             _note_error(failed, asker, outcome)
         elif not seen.stop:
             try:
-                _compare(case, asker, made[-launches.PROMPTS :], seen.base_share_of_bound, outcome)
+                _compare(case, asker, made[-launches.PROMPTS :], seen, outcome)
             except CannotBuild as reason:
                 outcome.verdict, outcome.reason, outcome.environment_mismatch = "absent", str(reason), True
                 return

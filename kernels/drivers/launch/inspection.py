@@ -12,6 +12,7 @@ import torch
 from ....cases import launches
 from ....cases.observations import Observation, Wrapper
 from ....cases.types import ArchitectureCase
+from ....models.keys import is_elsewhere
 from ...bridge.features import SetUpError, need
 from ...stand_ins import formats, usage
 from ..manager import pool
@@ -68,6 +69,18 @@ def _wrappers(manager: Any) -> Iterator[Wrapper]:
             yield Wrapper(torch.distributed.get_rank(), name, shapes, buffer, getattr(layer, "top_k", 0))
 
 
+def _unfilled(model: Any) -> set[str]:
+    """They still hold the poison of `torch.empty`. A bias that the checkpoint lacks is none, and becomes zero."""
+    names = set()
+    for name, values in model.named_parameters():
+        if not values.is_meta and not is_elsewhere(name) and values.isnan().any():
+            if name.endswith(".bias"):
+                values.data.zero_()
+            else:
+                names.add(name)
+    return names
+
+
 def leave_note(folder: Path, seen: Observation) -> None:
     seen.stand_ins |= usage.used
     with (folder / f"{os.getpid()}.notes").open("ab") as file:
@@ -82,7 +95,9 @@ def watch(case: ArchitectureCase, folder: Path) -> None:
 
     def start_and_look(manager: Any, *args: Any, **kwargs: Any) -> None:
         start(manager, *args, **kwargs)
-        leave_note(folder, Observation(wrappers=list(_wrappers(manager))))
+        leave_note(
+            folder, Observation(wrappers=list(_wrappers(manager)), unfilled=_unfilled(manager.base_model))
+        )
 
     def fetch_and_look(manager: Any, *args: Any, **kwargs: Any) -> None:
         fetch(manager, *args, **kwargs)
