@@ -23,13 +23,13 @@ ON_EXPERTS = f"{LATE} gate_proj up_proj down_proj"
 DP = "--tp 2 --attn-dp-size 2"
 EAGER = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+ADAPTER = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["o_proj"]}
 SECRET = "hunter2Xyz"
 
 
 def write_adapter(folder, **more):
     folder.mkdir()
-    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["o_proj"], "token": SECRET}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_config.json").write_text(json.dumps(ADAPTER))
     key = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
     tensors = {key.format("A"): torch.ones(1, 128), key.format("B"): torch.ones(128, 1)}
     save_file(tensors | more, folder / "adapter_model.safetensors")
@@ -64,13 +64,13 @@ def test_what_sglang_refuses_is_refused(launch, command, options, reason):
 
 
 def test_an_adapter_is_not_pinned_unasked_and_a_second_slot_is_tried(launch):
-    last, shown = launch(f"{LATE} o_proj {DP} --max-loras-per-batch 1", options="--adapter a")
+    last, shown = launch(f"{LATE} o_proj {DP} --max-loras-per-batch 1", MOE, "--adapter a")
     assert last.startswith("REFUSED: SGLang declines this: DP-attention LoRA requires pinned"), shown
     assert '"pinned": true}\' --max-device-loras 2' in shown.partition("this has passed")[2]
 
 
 def test_the_last_line_says_that_generated_adapters_were_pinned(launch):
-    last, shown = launch(f"{LATE} o_proj {DP} --max-loras-per-batch 2 --max-lora-rank 2")
+    last, shown = launch(f"{LATE} o_proj {DP} --max-loras-per-batch 2 --max-lora-rank 2", MOE)
     assert last.startswith("PASS"), shown
     assert "pinned=True" in last
 
@@ -136,6 +136,7 @@ def test_merged_weights_beside_the_adapter_are_loaded_and_the_case_has_no_secret
     save_file(
         {"model.layers.0.self_attn.o_proj.weight": torch.ones(128, 128)}, tmp_path / "a/model.safetensors"
     )
+    (tmp_path / "a/adapter_config.json").write_text(json.dumps(ADAPTER | {"token": SECRET}))
     _, shown = launch(
         f"""--lora-paths a --hicache-storage-backend-extra-config '{{"password": "{SECRET}"}}'"""
     )

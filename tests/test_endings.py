@@ -142,7 +142,7 @@ def test_after_sigkill_the_report_has_the_findings_and_says_that_it_is_not_finis
     "moment",
     [
         lambda run: (run.folder / "earlier-report.json").exists(),
-        lambda run: run.report()["format"],
+        lambda run: run.report()["interrupted"],
         lambda run: run.child("sys.stdin.readline"),
     ],
     ids=["during the imports", "before the target is found", "as xdist's workers start"],

@@ -154,7 +154,7 @@ def test_without_lora_only_prompts_of_one_adapter_share_a_prefix():
 
 def test_the_http_server_is_absent_without_its_packages(faulty):
     outcome = faulty.evaluate(replace(PLAIN, seed=9, engine=Engine(http_workers=1)))
-    assert (outcome.verdict, "install lora-conformance[http]" in outcome.reason) == ("absent", True)
+    assert (outcome.verdict, 'pip install ".[http]"' in outcome.reason) == ("absent", True)
 
 
 def test_the_history_in_the_manual_kills_the_server(faulty, tmp_path):

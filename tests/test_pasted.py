@@ -82,7 +82,8 @@ def test_no_secret_gets_past_the_reading_of_a_command(judge, tmp_path, command):
     (tmp_path / "damaged.yaml").write_text(f'api-key: "{SECRET}\n')
     found = pasted.read(shlex.split(command.replace("--config ", f"--config {tmp_path}/")))
     try:
-        kept = repr(launch.read(found, judge.parse_flags(found.local_flags), ""))
+        asked = launch.read(found, judge.parse_flags(found.local_flags), "")
+        kept = repr((asked.command, asked.values, asked.variables, asked.untested_variables))
         assert secrets.HIDDEN in kept
     except BadInput as error:
         kept = str(error)
