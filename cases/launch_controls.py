@@ -200,6 +200,7 @@ CONTROLS: dict[str, Edit] = {
     "strict-loading": _flags(lora_strict_loading=None),
     "ungated-up-proj-listed": _flags(lora_target_modules=["all"]),
     "unknown-modules": lambda case: keeping(case, lambda _, t: not launch_facts.is_for_an_unknown_module(t)),
+    "unlisted-vocabulary": _leaving_out(lambda _, adapter: launch_facts.unlisted_vocabulary(adapter)),
     "virtual-experts": _flags(lora_use_virtual_experts=None),
     "whole-dense-mlps": _flags(moe_dense_tp_size=None),
 }

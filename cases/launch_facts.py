@@ -26,13 +26,17 @@ class Module(NamedTuple):
     name: str
 
 
+def _usual_name(path: str) -> str:
+    name = path.rpartition(".")[2]
+    return _USUAL_NAMES.get(name, name)
+
+
 def module_of(tensor: SavedTensor) -> Module | None:
     if tensor.fill == "constant" or launches.is_empty(tensor) or not (lora := as_lora(tensor.key)):
         return None
     path, layer = lora.module.removesuffix(".base_layer"), layer_of(lora.module)
     scope = "shared" if "shared_" in path else "experts" if "experts" in path else ""
-    name = path.rpartition(".")[2]
-    return Module(layer and layer.number, scope, _USUAL_NAMES.get(name, name))
+    return Module(layer and layer.number, scope, _usual_name(path))
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,7 +71,7 @@ def named(case: ArchitectureCase) -> set[str]:
         name for names in listed for name in (["all"] if isinstance(names, str) else names)
     ]
     own = {module.name for adapter in case.adapters for module in modules(adapter)}
-    return own | {_USUAL_NAMES.get(last := name.rpartition(".")[2], last) for name in given}
+    return own | set(map(_usual_name, given))
 
 
 def _has_experts(case: ArchitectureCase) -> bool:
@@ -175,6 +179,15 @@ def is_of_another_table(tensor: SavedTensor) -> bool:
     return "lora_embedding" in tensor.key and ".embed_tokens." not in tensor.key
 
 
+def unlisted_vocabulary(adapter: SavedAdapter) -> set[Module]:
+    """The embeddings and the LM head, if it has weights for them and its list of targets does not name them."""
+    listed = parsed(adapter.config).get("target_modules")
+    if not isinstance(listed, list):
+        return set()
+    unlisted = {"embed_tokens", "lm_head"} - set(map(_usual_name, listed))
+    return {module for module in modules(adapter) if module.name in unlisted}
+
+
 def _is_one_sided(adapter: SavedAdapter) -> bool:
     return ("down_proj" in _expert_names(adapter)) != bool(_expert_names(adapter) & _FIRST_HALF)
 
@@ -201,6 +214,7 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     "saved-modules": lambda c, a: any(is_saved_module(stray.key) for stray in launches.strays(a)),
     "empty-tensors": lambda c, a: any(map(launches.is_empty, a.tensors)),
     "other-files": lambda c, a: a.other_file,
+    "unlisted-vocabulary": lambda c, a: unlisted_vocabulary(a),
     "lora-bias": lambda c, a: any(map(is_lora_bias, a.tensors)),
     "base-copies": lambda c, a: any(is_base_copy(tensor.key) for tensor in a.tensors),
     "gateless-up": ups_without_gate,

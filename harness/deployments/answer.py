@@ -42,7 +42,13 @@ class Answer:
         examination = self.examination
         failures = [fault for fault in examination.faults.values() if fault.finding.failure.kind != "refusal"]
         if failures or any(one.fails for one in self.substitutes):
-            return "FAIL: SGLang will not serve this correctly", errors.FINDING
+            refusals = (
+                outcome for trial, outcome in examination.setbacks if _refuses_the_launch(trial, outcome)
+            )
+            also = "".join(
+                {f"; it also declines this: {errors.one_line(one.reason)}": None for one in refusals}
+            )
+            return f"FAIL: SGLang will not serve this correctly{also}", errors.FINDING
         for trial, outcome in examination.setbacks:
             label = (
                 "REFUSED: SGLang declines this" if _refuses_the_launch(trial, outcome) else "COULD NOT TEST"

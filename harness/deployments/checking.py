@@ -41,7 +41,8 @@ class Check:
     @contextlib.contextmanager
     def _progress(self, name: str) -> Iterator[Callable[[PropertyResult], None]]:
         def tell(result: PropertyResult) -> None:
-            reason = errors.one_line(result.error or next(iter(result.reasons), ""))
+            titles = (finding.known or text.title(finding.failure) for finding in result.findings)
+            reason = errors.one_line(result.error or ", ".join(titles) or next(iter(result.reasons), ""))
             print(
                 f" {result.verdict}, {time.monotonic() - start:.0f} s" + (f": {reason}" if reason else ""),
                 end="",
