@@ -119,6 +119,7 @@ def test_a_saved_start_up_that_names_no_dtype_exports(judge, pinned_case, tmp_pa
     case = launches.with_flags(pinned_case("int4-auto-runner"), dtype=None)
     _, verdict = exporting.export(exporting.examine(case, known.load(), judge), tmp_path)
     assert "may need quantized base weights" in verdict
+    assert "repro.py passes" in verdict
     assert '"dtype": "bfloat16"' in (tmp_path / "repro.py").read_text()
 
 

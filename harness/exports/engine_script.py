@@ -56,7 +56,7 @@ def _model(config: Config) -> Iterator[str]:
     kind = configs.model_class(configs.architecture_of(config))
     yield "def base_model(version=0):"
     yield "    torch.manual_seed(version)"
-    yield f"    model = transformers.{kind.__name__}(transformers.{kind.config_class.__name__}(**CONFIG)).eval()"
+    yield f"    model = transformers.{kind.__name__}(transformers.{kind.config_class.__name__}(**CONFIG)).float().eval()"
     yield "    for weight in model.state_dict().values():"
     yield "        if weight.dim() > 1:"
     yield "            weight.copy_(noise(*weight.shape))"

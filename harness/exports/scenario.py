@@ -225,6 +225,9 @@ def of_architecture(case: ArchitectureCase) -> Scenario:
         )
     if not launch_facts.OF_CASES["experts"](case):
         flags.pop("moe_runner_backend", None)
+    elif launches.is_quantized(case):
+        # The script's weights are plain. SGLang would fuse their shared expert, which has faults of its own.
+        flags["disable_shared_experts_fusion"] = True
     flags |= {"disable_cuda_graph": True} | (
         {"enable_multimodal": False} if "vision_config" in wide.config else {}
     )
