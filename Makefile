@@ -22,12 +22,12 @@ NEWEST_SLICE := sizing or slicing or moe_kernels or triton_v2 or logprobs
 # The interpreter's tests run kernels of 1.0.1, which cannot be imported under the oldest transformers.
 test-oldest: .venv/ready build/overlays/oldest/ready
 	PYTHONPATH=$(CURDIR)/build/overlays/oldest/only-triton $(BIN)/pytest tests/test_interpreter.py
-	$(OLDEST) $(BIN)/lora-conformance run --sglang 0.5.10 --base none --profile smoke -k "$(OLDEST_SLICE)" \
+	$(OLDEST) $(BIN)/lora-conformance run --sglang 0.5.10 --profile smoke -k "$(OLDEST_SLICE)" \
 		--report-dir build/report-oldest
 
 test-newest: .venv/ready build/overlays/newest/ready
 	$(NEWEST) $(BIN)/pytest tests/test_interpreter.py
-	$(NEWEST) $(BIN)/lora-conformance run --sglang 1.0.1 --base none --profile smoke -k "$(NEWEST_SLICE)" \
+	$(NEWEST) $(BIN)/lora-conformance run --sglang 1.0.1 --profile smoke -k "$(NEWEST_SLICE)" \
 		--report-dir build/report-newest
 
 # The folders import as lora_conformance.*, so the checkers see them through links under that name.

@@ -42,15 +42,22 @@ jobs:
             ~/.triton/cache
           key: lora-conformance-${{ github.run_id }}
           restore-keys: lora-conformance-
-      - run: pip install -c suite/constraints.txt "./suite[http]"
+      # A tree that is the same as its base would be blamed for any fault that is not on record.
+      - id: package
+        run: >-
+          git -C sglang diff --quiet HEAD^1 HEAD -- python/sglang
+          ':!*/test/*' ':!*/multimodal_gen/*' ':!*/.*' ':!*.md' || echo changed=true >> "$GITHUB_OUTPUT"
+      - if: ${{ steps.package.outputs.changed }}
+        run: pip install -c suite/constraints.txt "./suite[http]"
       # With `exec`, a cancellation reaches the suite and not its shell, and the report says so.
-      - run: >-
+      - if: ${{ steps.package.outputs.changed }}
+        run: >-
           exec lora-conformance run --sglang sglang --base HEAD^1 --profile ci
           --report-dir report --junitxml=report/junit.xml
         timeout-minutes: 20
       - if: ${{ always() && hashFiles('report/summary.md') != '' }}
         run: cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - if: ${{ always() }}
+      - if: ${{ always() && steps.package.outputs.changed }}
         uses: actions/upload-artifact@v7
         with:
           name: lora-conformance-${{ github.run_attempt }}
