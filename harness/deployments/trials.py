@@ -126,7 +126,7 @@ class Planner:
         case = with_flags(
             case, **self.launch.flags | ({"enable_lora": True} if self.completes_the_launch else {})
         )
-        name = f"start-up for an {self._gpu}, with true buffer sizes on every rank, {layout_text(case)}"
+        name = f"start-up on {self._gpu}, with true buffer sizes on every rank, {layout_text(case)}"
         return Trial(name, case, tuple((given,) for given, _ in entries))
 
     def plainer_start_ups(self, resolved: dict[str, Any]) -> Iterator[Trial]:
