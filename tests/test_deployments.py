@@ -23,9 +23,6 @@ ON_EXPERTS = f"{LATE} gate_proj up_proj down_proj"
 DP = "--tp 2 --attn-dp-size 2"
 EAGER = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
-INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["re:.*self_attn.*"]}
-INT4_WEIGHTS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
-INT4["config_groups"] = {"all": {"targets": ["Linear"], "weights": INT4_WEIGHTS}}
 ADAPTER = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["o_proj"]}
 SECRET = "hunter2Xyz"
 
@@ -72,9 +69,10 @@ def test_an_adapter_is_not_pinned_unasked_and_a_second_slot_is_tried(launch):
     assert '"pinned": true}\' --max-device-loras 2' in shown.partition("this has passed")[2]
 
 
-def test_a_fault_does_not_hide_a_refusal(launch):
+def test_a_fault_does_not_hide_a_refusal(launch, pinned_case):
+    int4 = json.loads(pinned_case("int4-auto-runner").config)["quantization_config"]
     flags = f"{ON_EXPERTS} o_proj {DP} --max-loras-per-batch 2"
-    last, shown = launch(flags, MOE | {"quantization_config": INT4, "dtype": "bfloat16"}, "--adapter a")
+    last, shown = launch(flags, MOE | {"quantization_config": int4, "dtype": "bfloat16"}, "--adapter a")
     assert last.startswith("FAIL"), shown
     assert "it also declines this: DP-attention LoRA requires pinned" in last
 
