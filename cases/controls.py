@@ -164,8 +164,9 @@ def _with_all_targets(case: ServingCase) -> Case:
 
 def _without_updates(case: ServingCase) -> Case:
     steps = tuple(step for step in case.steps if not isinstance(step, Update))
-    needs_no_batch = steps or case.kind.packs_weights or case.kind.starts_engine
-    return replace(case, steps=steps if needs_no_batch else (Batch(),))
+    # With no step left, some checks have nothing to look at.
+    needs_a_batch = not steps and problem(replace(case, steps=()))
+    return replace(case, steps=(Batch(),) if needs_a_batch else steps)
 
 
 def _with_whole_updates(case: ServingCase) -> Case:

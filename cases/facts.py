@@ -240,7 +240,7 @@ def is_fact(text: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def facts(case: Case, adapter: int | None = None) -> frozenset[str]:
     """Given an adapter, facts about adapters are about that one alone. -1 is the base model."""
-    return frozenset({f"check={case.check}", *case.kind.facts(case, adapter)})
+    return frozenset({f"check={case.check}", *kinds()[case.check].facts(case, adapter)})
 
 
 def holds(condition: str, case: Case, adapter: int | None = None) -> bool:

@@ -64,9 +64,5 @@ class History:
             elif isinstance(step, Unload):
                 yield step.adapter in self.names, "an unload names an adapter that is not loaded"
             else:
-                yield (
-                    case.live or case.kind.packs_weights,
-                    "this check has no base weights to update",
-                )
                 stale_weights = False
             self.apply(step)

@@ -134,18 +134,14 @@ OF_CASES: dict[str, Callable[[ArchitectureCase], object]] = {
     "half-of-the-experts-named": lambda c: _halves_named(c) == 1,
     "ungated-up-proj-listed": lambda c: not _is_gated(c) and named(c) & {"all", "up_proj"} == {"up_proj"},
     "fused-shared-expert": lambda c: _may_fuse_shared_expert(c) and _halves_named(c),
-    "automatic-moe-runner": lambda c: (
-        c.kind.allocates_only and _has_experts(c) and flag(c, "moe_runner_backend", "auto") == "auto"
-    ),
+    "automatic-moe-runner": lambda c: _has_experts(c) and flag(c, "moe_runner_backend", "auto") == "auto",
     "virtual-experts": lambda c: flag(c, "lora_use_virtual_experts"),
     "odd-max-rank": lambda c: max_rank(c).bit_count() > 1 and max_rank(c) > 8,
     "declared-shared-outer": lambda c: flag(c, "experts_shared_outer_loras"),
     "strict-loading": lambda c: flag(c, "lora_strict_loading"),
     "whole-dense-mlps": lambda c: flag(c, "moe_dense_tp_size") == 1 and flag(c, "tp_size", 1) > 1,
-    # Only a prompt's last tokens are scored.
-    "pruned-logits": lambda c: c.kind.whole_model,
     "image": lambda c: c.image,
-    "quantized": lambda c: c.kind.allocates_only and launches.is_quantized(c),
+    "quantized": launches.is_quantized,
     "transformers-fallback": lambda c: flag(c, "model_impl") == "transformers",
 }
 

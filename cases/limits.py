@@ -10,7 +10,7 @@ from pathlib import Path
 from ..models.registry import sites
 from ..models.sites import Part, Site
 from . import files, launches
-from .checks import Size
+from .checks import Size, kinds
 from .inputs import BadInput
 from .sites import adapts, targeted_sites
 from .types import Adapter, ArchitectureCase, Batch, Case, EngineCase, Generate, Load, ServingCase, Update
@@ -61,12 +61,11 @@ def _tiles(case: ServingCase, batch: Batch, site: Site) -> int:
     return blocks * math.ceil(case.max_rank / _TILE) * (math.ceil((site.inputs + site.rows) / _TILE) + 8)
 
 
-def _batch_sizes(case: ServingCase, device: str) -> Iterator[Size]:
+def _batch_sizes(case: ServingCase, device: str, whole_model: bool) -> Iterator[Size]:
     server, model = case.server, case.model
     yield Size("requests", sum(len(batch.requests) for batch in case.batches), 1 << 12)
     yield Size("requests in its decode graph", server.graph_batch + server.graph_surplus, 1 << 12)
     yield Size("tokens in its prefill graph", server.graph_tokens, 1 << 16)
-    whole_model = case.kind.whole_model or case.layout.dp > 1
     run = sites(model) if whole_model else targeted_sites(case)
     widths = sum((model.top_k + 1 if site.experts else 1) * (site.inputs + site.rows) for site in run)
     rows = sum(_rows(case, batch) for batch in case.batches)
@@ -82,7 +81,8 @@ def _batch_sizes(case: ServingCase, device: str) -> Iterator[Size]:
         yield Size("kernel tiles to interpret", tiles * case.layout.tp, 1 << 20)
 
 
-def serving_sizes(case: ServingCase, device: str) -> Iterator[Size]:
+def serving_sizes(case: ServingCase, device: str, whole_model: bool) -> Iterator[Size]:
+    """With `whole_model`, tokens go through every site, and not only through the adapted ones."""
     model, ranks = case.model, len(case.layout.ranks)
     yield Size("layers, over all ranks", len(model.layers) * ranks, 1 << 10)
     loaded = [adapter for adapter in case.adapters if adapter.at_startup]
@@ -103,7 +103,7 @@ def serving_sizes(case: ServingCase, device: str) -> Iterator[Size]:
     one_slot = case.max_rank * sum(_pool_values(case, site) for site in pooled)
     needs_a_gpu = has_a_far_expert(case)
     yield Size("pool values", case.server.slots * one_slot, 1 << (34 if needs_a_gpu else 30))
-    yield from _batch_sizes(case, device)
+    yield from _batch_sizes(case, device, whole_model)
 
 
 def engine_sizes(case: EngineCase) -> Iterator[Size]:
@@ -134,7 +134,7 @@ def _scale_out_of_range(case: ServingCase) -> str | None:
 
 
 def excess(case: Case, device: str = "cpu") -> str | None:
-    for size in case.kind.sizes(case, device):
+    for size in kinds()[case.check].sizes(case, device):
         if size.amount > size.limit:
             return f"it has {size.amount:,} {size.what}, and the limit is {size.limit:,}"
     return _scale_out_of_range(case) if isinstance(case, ServingCase) else None

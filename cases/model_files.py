@@ -6,7 +6,7 @@ from ..models.registry import family_of, sites
 from ..models.sites import Site
 from . import noise
 from .noise import Floats
-from .types import Model, ServingCase
+from .types import EngineCase, Model, ServingCase
 from .weights import base_weight, bias
 
 
@@ -19,7 +19,7 @@ def _site_tensors(case: ServingCase, site: Site) -> dict[str, Floats]:
     return tensors
 
 
-def _norms_and_routers(model: Model) -> dict[str, tuple[int, ...]]:
+def _shapes_of_norms_and_routers(model: Model) -> dict[str, tuple[int, ...]]:
     family, shapes = family_of(model), dict[str, tuple[int, ...]]()
     for index, layer in enumerate(model.layers):
         prefix = f"{family.layer_prefix}.{index}"
@@ -32,15 +32,19 @@ def _norms_and_routers(model: Model) -> dict[str, tuple[int, ...]]:
     return shapes | {"model.norm.weight": (model.hidden,)}
 
 
+def norms_and_routers(case: ServingCase) -> dict[str, Floats]:
+    tensors = {}
+    for name, shape in _shapes_of_norms_and_routers(case.model).items():
+        values = noise.dense(case.base_seed, name, shape, "real", case.server.dtype)
+        tensors[name] = np.abs(values) if "norm" in name else values / 4
+        # An engine loads from a file, and would leave a tensor that the file lacks uninitialized.
+        is_biased = name.endswith(".gate.weight") and family_of(case.model).router == "sigmoid"
+        if is_biased and isinstance(case, EngineCase):
+            tensors[name.replace(".weight", ".e_score_correction_bias")] = np.zeros(shape[:1])
+    return tensors
+
+
 def checkpoint(case: ServingCase) -> dict[str, Floats]:
     """Every site's weights, and for a whole forward pass the norms and routers too. All else is zero."""
     tensors = {name: value for site in sites(case.model) for name, value in _site_tensors(case, site).items()}
-    if case.kind.whole_model:
-        for name, shape in _norms_and_routers(case.model).items():
-            values = noise.dense(case.base_seed, name, shape, "real", case.server.dtype)
-            tensors[name] = np.abs(values) if "norm" in name else values / 4
-            # An engine loads from a file, and would leave a tensor that the file lacks uninitialized.
-            is_biased = name.endswith(".gate.weight") and family_of(case.model).router == "sigmoid"
-            if is_biased and case.kind.starts_engine:
-                tensors[name.replace(".weight", ".e_score_correction_bias")] = np.zeros(shape[:1])
-    return tensors
+    return tensors | case.kind.further_weights(case)

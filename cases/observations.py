@@ -1,9 +1,11 @@
 """What a worker saw while it ran a case."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
+
+from .totals import Totals
 
 
 class Spot(NamedTuple):
@@ -24,7 +26,7 @@ class Locus:
 
     # A site's name, or "experts" for a whole MoE layer.
     site: str = ""
-    # What is wrong there, such as a side of the adapter, an entry in the manager's books, or a process's end.
+    # What is wrong there, such as a side of the adapter, an entry in the manager's tables, or a process's end.
     aspect: str = ""
     # An exception's type.
     exception: str = ""
@@ -56,8 +58,7 @@ class Stop:
 
     kind: StopKind
     message: str
-    # The locus as it prints. Given alone, it is taken for the locus's aspect.
-    signature: str = ""
+    _: KW_ONLY
     rank: int = 0
     step: int | None = None
     trace: str = ""
@@ -74,15 +75,14 @@ class Stop:
     symbol: str = ""
     bridge: str = ""
 
-    def __post_init__(self) -> None:
-        if self.locus == Locus():
-            object.__setattr__(self, "locus", Locus(aspect=self.signature))
-        object.__setattr__(self, "signature", str(self.locus))
+    @property
+    def signature(self) -> str:
+        return str(self.locus)
 
 
 @dataclass(frozen=True)
 class PoolState:
-    """The manager's books after a step, with adapters given by their index in the case."""
+    """The manager's tables after a step, with adapters given by their index in the case."""
 
     # Adapters that any of the manager's tables still mention, and those that all of them do.
     mentioned: frozenset[int]
@@ -164,7 +164,7 @@ class Wrapper:
 
 
 @dataclass
-class Observation:
+class Observation(Totals):
     tensors: dict[Spot, NDArray[Any]] = field(default_factory=dict)
     shapes: dict[Spot, tuple[int, ...]] = field(default_factory=dict)
     # By rank and step.
@@ -176,7 +176,6 @@ class Observation:
     stop: Stop | None = None
     # The worker must not be used again, as after an illegal access on a GPU.
     spoiled: bool = False
-    stand_ins: set[str] = field(default_factory=set)
     launches: int = 0
     # The distinct specialisations of those launches, as JSON.
     specialisations: set[str] = field(default_factory=set)
@@ -184,7 +183,6 @@ class Observation:
     buffers: dict[str, dict[str, str]] = field(default_factory=dict)
     # Of an engine, by step.
     calls: dict[int, Call] = field(default_factory=dict)
-    graph_replays: int = 0
     # What share of its worst-case bound the same model's rounding takes without LoRA. 0 if that is not known.
     base_share_of_bound: float = 0.0
     wrappers: list[Wrapper] = field(default_factory=list)
@@ -196,22 +194,3 @@ class Observation:
     resolved: dict[str, Any] = field(default_factory=dict)
     # What SGLang has logged.
     warnings: list[str] = field(default_factory=list)
-
-    def absorb(self, other: "Observation") -> None:
-        self.tensors |= other.tensors
-        self.shapes |= other.shapes
-        self.states |= other.states
-        self.overwritten += other.overwritten
-        self.strays |= other.strays
-        self.stop = self.stop or other.stop
-        self.stand_ins |= other.stand_ins
-        self.launches += other.launches
-        self.specialisations |= other.specialisations
-        self.buffers |= other.buffers
-        self.calls |= other.calls
-        self.graph_replays += other.graph_replays
-        self.wrappers += other.wrappers
-        self.unfilled |= other.unfilled
-        self.markers |= other.markers
-        self.resolved |= other.resolved
-        self.warnings = list(dict.fromkeys(self.warnings + other.warnings))

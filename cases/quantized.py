@@ -25,13 +25,7 @@ _OF_A_LAYER = re.compile(r".*\.layers\..*_proj\.weight")
 
 def rules(case: ServingCase) -> Rules:
     model, family = case.model, family_of(case.model)
-    if case.kind.packs_weights:
-        yield model.packing in ("wna16", "marlin"), "the packing check needs 4-bit experts"
-        return
-    yield (
-        case.kind.chains_experts and case.tier == "exact",
-        "quantized values are for layers, in the exact tier",
-    )
+    yield case.tier == "exact", "quantized values are for the exact tier"
     yield family.whole_forward and case.layout.dp == 1, "that model or layout is not quantized here"
     yield model.packing != "fp8" or family.loads_fp8_blocks, f"{model.family} has no FP8 form here"
     yield not any(isinstance(step, Update) for step in case.steps), "quantized weights are not updated here"

@@ -43,14 +43,14 @@ def oddities(case: Case) -> set[str]:
         and not on_experts,
         "torch_native in a graph": server.backend == "torch_native" and "graph" in holding,
         "torch_native with pruned logits": server.backend == "torch_native" and "pruned-logits" in holding,
-        # Such a router scores a group of experts by its best two.
-        "one expert in a group": case.kind.whole_model
-        and family.router == "sigmoid"
-        and case.model.experts == 1,
         "virtual experts in float32": {"virtual-experts", "dtype=float32"} <= holding,
     }
     odd_facts = holding & (OF_ADAPTERS.keys() - _ORDINARY | _ODD_SERVERS)
-    return {*odd_facts, *(name for name, applies in further.items() if applies)}
+    return {
+        *odd_facts,
+        *(name for name, applies in further.items() if applies),
+        *case.kind.reasons_to_refuse(case),
+    }
 
 
 def may_be_refused(case: Case) -> bool:

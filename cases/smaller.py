@@ -29,7 +29,6 @@ from .types import (
     Layout,
     Load,
     Model,
-    Request,
     Server,
     ServingCase,
     Unload,
@@ -173,7 +172,7 @@ def _leaps(case: ServingCase) -> Iterator[ServingCase]:
             yield replace(early, steps=case.steps[:index] + case.steps[index + 1 :])
         if isinstance(step, Batch):
             for adapter in dict.fromkeys(request.adapter for request in step.requests):
-                if step != (single := Batch((Request(adapter),), scores_prompt=case.kind.whole_model)):
+                if step != (single := case.kind.simplest_batch(adapter)):
                     yield _with(case, ("steps", index), single)
     yield replace(case, server=Server(max_rank=server.max_rank, slots=server.slots), seed=0, tier="exact")
     counts = {name: getattr(model, name) for name in ("family", "layers", "experts", "top_k")}

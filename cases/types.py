@@ -3,11 +3,14 @@
 Saved cases must mean the same thing for ever. Add fields only with a default that keeps the old meaning.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
 from .checks import CheckKind, kinds
+
+if TYPE_CHECKING:
+    from .checks.serving import ServingKind
 
 Count = Annotated[int, Meta(ge=1, le=1 << 20)]
 Index = Annotated[int, Meta(ge=0, le=1 << 20)]
@@ -276,6 +279,10 @@ class ServingCase(AnyCase, frozen=True, tag="serving", tag_field="type"):
     compilation: Compilation | None = None
 
     @property
+    def kind(self) -> "ServingKind":
+        return kinds()[self.check]  # type: ignore[return-value]
+
+    @property
     def batches(self) -> tuple[Batch, ...]:
         return tuple(step for step in self.steps if isinstance(step, Batch))
 
@@ -528,6 +535,10 @@ class AlignmentCase(AnyCase, frozen=True, tag="alignment", tag_field="type"):
     remote_routes: bool = False
     routes_past_end: bool = False
     seed: Seed = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(segment.tokens for segment in self.segments)
 
 
 Case = ServingCase | EngineCase | ArchitectureCase | MappingCase | AlignmentCase

@@ -1,19 +1,32 @@
 """Says why a case is one that no release could be expected to run. A failure counts only on a valid case."""
 
 import json
+from collections.abc import Callable
 
 from ..models.family import Rules
 from ..models.published import MOST_LAYERS
 from ..models.registry import FAMILIES, family_of, sites
 from ..models.sites import padded_vocab
-from . import quantized
 from .checks import kinds
 from .sites import adapts, targeted_sites
-from .types import Adapter, Batch, Case, Layout, Model, ServingCase
+from .types import Adapter, Batch, Case, Layout, Model, ServingCase, Update
 from .weights import rank_of, scale_of, shares_one_a
 
 MOST_LIVE_RANKS = 16
 MOST_ELEMENTS = 1 << 28
+# What only some kinds of check can run, and whether a case has it.
+SPECIAL_OPTIONS: dict[str, Callable[[ServingCase], object]] = {
+    "slots_before": lambda case: case.server.slots_before,
+    "tokens_before": lambda case: case.server.tokens_before,
+    "bare": lambda case: case.server.bare,
+    "whole_dense_mlps": lambda case: case.server.whole_dense_mlps,
+    "fused_shared_expert": lambda case: case.model.fused_shared_expert,
+    "routed_scale": lambda case: case.model.routed_scale != 1,
+    "packing": lambda case: case.model.packing != "none",
+    "remote_routes": lambda case: any(batch.remote_routes for batch in case.batches),
+    "a weight update": lambda case: any(isinstance(step, Update) for step in case.steps),
+    "a family with no forward pass": lambda case: family_of(case.model).pool_only,
+}
 
 
 def _model_rules(model: Model) -> Rules:
@@ -200,15 +213,11 @@ def _batch_rules(case: ServingCase, batch: Batch) -> Rules:
         not busy or (model.top_k <= len(set(busy)) == len(busy) and max(busy) < model.experts),
         "bad busy experts",
     )
-    yield (
-        not batch.remote_routes or case.kind.calls_hooks,
-        "remote routes are for the moe-kernels check",
-    )
 
 
 def _bare_rules(case: ServingCase) -> Rules:
     server, adapters = case.server, case.adapters
-    yield case.kind.calls_hooks and len(case.model.layers) == 1, "bare hooks are those of one MoE layer"
+    yield len(case.model.layers) == 1, "bare hooks are those of one MoE layer"
     yield not family_of(case.model).interleaved, "bare buffers do not interleave gate and up"
     yield case.steps == case.batches and not server.slots_before, "bare hooks have no manager to load with"
     yield not (server.graph_batch or server.graph_tokens), "bare hooks have no graphs"
@@ -223,12 +232,18 @@ def _bare_rules(case: ServingCase) -> Rules:
     )
 
 
+def no_forward_pass(model: Model) -> str:
+    return f"the suite cannot run {model.family}'s whole forward pass"
+
+
 def serving_rules(case: ServingCase) -> Rules:
-    """Those of every serving case. Its kind of check adds more."""
+    """The rules of every serving case. Its kind of check adds more."""
     model, layout, server, kind = case.model, case.layout, case.server, case.kind
     yield from _model_rules(model)
     family = family_of(model)
     yield from _layout_rules(model, layout)
+    for option, is_used in SPECIAL_OPTIONS.items():
+        yield option in kind.options or not is_used(case), f"the {kind.name} check does not take {option}"
     yield (
         0 < len(case.adapters) <= 64 and len(case.steps) <= 1024,
         "a case has 1 to 64 adapters and up to 1,024 steps",
@@ -237,7 +252,7 @@ def serving_rules(case: ServingCase) -> Rules:
         yield from _adapter_rules(case, adapter)
     yield server.slots <= 1024 and server.max_rank <= 1024, "slots and the maximum rank are at most 1,024"
     late = not any(adapter.at_startup for adapter in case.adapters)
-    roomy = server.slots > len(case.adapters) and server.slots_before <= 1 << 13 and kind.feeds_sites
+    roomy = server.slots > len(case.adapters) and server.slots_before <= 1 << 13
     yield (
         not server.slots_before or (late and roomy),
         "slots_before needs late loads, and a slot for every adapter",
@@ -259,10 +274,7 @@ def serving_rules(case: ServingCase) -> Rules:
         not case.live or (layout.tp <= MOST_LIVE_RANKS and not layout.sampled_ranks),
         "live ranks: up to 16, all run",
     )
-    yield (
-        not ((case.live and layout.dp > 1) or kind.whole_model) or family.whole_forward,
-        f"the suite cannot run {model.family}'s whole forward pass",
-    )
+    yield not (case.live and layout.dp > 1) or family.whole_forward, no_forward_pass(model)
     yield (
         not (case.live and layout.ep > 1) or family.loads_under_ep,
         f"SGLang cannot load {model.family}'s unquantized weights under EP",
@@ -273,35 +285,21 @@ def serving_rules(case: ServingCase) -> Rules:
         not (graphs and model.fused_shared_expert),
         "graph buffers are not sized for a fused shared expert here",
     )
-    if model.packing != "none" or kind.packs_weights:
-        yield from quantized.rules(case)
     if server.tokens_before:
-        yield kind.chains_experts and layout.tp == 1 and not graphs, "tokens_before is for layers on one rank"
+        yield layout.tp == 1 and not graphs, "tokens_before is for one rank, without graphs"
         yield all(batch.mode == "prefill" for batch in case.batches), "tokens_before is for prefills"
         yield server.slots > len(case.adapters), "tokens_before needs a slot for the base model"
         yield all(site.name != "lm_head" for site in targeted_sites(case)), "the LM head sees no such tokens"
     yield (
-        not model.fused_shared_expert or kind.calls_hooks,
-        "a fused shared expert is for the moe-kernels check",
-    )
-    yield (
-        model.routed_scale == 1 or (family.routed_scale and model.experts and kind.chains_experts),
-        "routed_scale is for the layers check, on the experts of a family that has it",
+        model.routed_scale == 1 or (family.routed_scale and model.experts),
+        "routed_scale is for the experts of a family that has it",
     )
     if family.pool_only:
         in_decoder = all(site.layer is not None for site in targeted_sites(case))
-        yield (
-            kind.pool_only and in_decoder,
-            f"of {model.family}, only the decoder layers are sized and sliced",
-        )
-    yield (
-        not server.whole_dense_mlps or (family.whole_dense_mlps and kind.pool_only),
-        "whole dense MLPs need a family that has them, and are only sized and sliced",
-    )
+        yield in_decoder, f"of {model.family}, only the decoder layers are sized and sliced"
+    yield not server.whole_dense_mlps or family.whole_dense_mlps, f"{model.family} has no whole dense MLPs"
     if server.bare:
         yield from _bare_rules(case)
-    if kind.pool_only:
-        yield not case.steps, f"the {case.check} check has no steps"
     for batch in case.batches:
         yield from _batch_rules(case, batch)
     if not kind.allocates_only:
@@ -330,4 +328,4 @@ def _first_broken(rules: Rules) -> str | None:
 def problem(case: Case) -> str | None:
     if case.check not in kinds():
         return f"there is no check {case.check[:40]!r}; there are {', '.join(kinds())}"
-    return _first_broken(case.kind.rules(case))
+    return _first_broken(kinds()[case.check].rules(case))

@@ -66,14 +66,14 @@ def _matrix(case: ServingCase, site: Site, role: str, name: str, shape: tuple[in
     if site.name == "embed_tokens" and role != "B":
         return noise.dense(seed, label, shape, case.tier, case.server.dtype)
     # Two products in a row leave less room below the dtype's largest exact integer.
-    chained = site.experts and case.kind.chains_experts
+    chained = site.experts and case.kind.weights == "chained"
     per_row = {"W": 3, "A": 3, "B": 1} if chained else {"W": 7, "A": 15, "B": 3}
     return noise.sparse(seed, label, shape, per_row[role], case.tier, case.server.dtype)
 
 
 def _stretch(case: ServingCase, site: Site, part: Part) -> float:
     exact_silu = (
-        case.kind.chains_experts and case.tier == "exact" and family_of(case.model).activation == "silu"
+        case.kind.weights == "chained" and case.tier == "exact" and family_of(case.model).activation == "silu"
     )
     if not (exact_silu and site.experts):
         return 1.0

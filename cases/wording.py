@@ -10,6 +10,7 @@ from msgspec.structs import fields
 from ..models.keys import module_name
 from . import launches
 from .adapter_files import adapter_name
+from .checks import kinds
 from .types import (
     Abort,
     ArchitectureCase,
@@ -129,7 +130,7 @@ def describe_engine(case: EngineCase) -> Iterator[str]:
 
 
 def describe(case: Case) -> list[str]:
-    return list(case.kind.describe(case))
+    return list(kinds()[case.check].describe(case))
 
 
 def describe_launch(case: ArchitectureCase) -> Iterator[str]:

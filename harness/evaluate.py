@@ -3,20 +3,17 @@
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-from msgspec.structs import replace
 
 from ..cases import limits
 from ..cases.observations import Observation, ParsedFlags, Stop
 from ..cases.types import ArchitectureCase, Case, Compilation
 from ..models.family import Config
-from .checks.base import Check
-from .errors import CannotTest, one_line
-from .failures import Failure, Outcome, not_recurring
+from .checks import CHECKS
+from .errors import CannotTest
+from .failures import Outcome, not_recurring
 from .targets import Target
 from .workers import compilation
 from .workers.gpus import GpuPool, locks_of_this_machine, visible
@@ -25,55 +22,11 @@ from .workers.messages import UNWATCHED, Hello, ParseFlags, Read, RunScript, Wat
 from .workers.pool import WorkerPool
 
 _CONTROLS_KEPT = 64
-# transformers patches its own classes while it loads a model, and `matrix` judges in several threads.
-_USING_TRANSFORMERS = threading.Lock()
 
 
 def judge(case: Case, seen: Observation) -> Outcome:
     """Whatever was seen before a stop still counts."""
-    outcome = Outcome(stand_ins=seen.stand_ins, launches=seen.launches, specialisations=seen.specialisations)
-    outcome.graph_replays = seen.graph_replays
-    assert isinstance(case.kind, Check)
-    with _USING_TRANSFORMERS if case.kind.whole_model else contextlib.nullcontext():
-        case.kind.judge(case, seen, outcome)
-    if stop := seen.stop:
-        when = "" if stop.step is None else f", step {stop.step}"
-        details = (f"rank {stop.rank}{when}: {one_line(stop.message)}", stop.adapter, stop.rank, stop.step)
-        if stop.kind in ("refused", "absent", "error"):
-            outcome.verdict, outcome.reason, outcome.trace = stop.kind, stop.message, stop.trace
-            outcome.environment_mismatch = stop.environment_mismatch
-            outcome.symbol, outcome.bridge = stop.symbol, stop.bridge
-        else:
-            outcome.failures.append(Failure(stop.kind, stop.locus, *details, trace=stop.trace))
-        if stop.kind == "refused":
-            outcome.refusal = Failure("refusal", stop.locus, *details, trace=stop.trace)
-    # The same fault shows on every rank and in every layer. Its first sighting says it all.
-    distinct = {(found.key, found.adapter): found for found in reversed(outcome.failures)}
-    outcome.failures = [
-        replace(found, warnings=tuple(seen.warnings))
-        for found in outcome.failures
-        if distinct[found.key, found.adapter] is found
-    ]
-    if outcome.failures:
-        outcome.verdict = "finding"
-    return outcome
-
-
-def _unless_lora_plays_no_part(case: Case, outcome: Outcome, control: Outcome) -> Outcome:
-    if control.verdict == "pass":
-        return outcome
-    if not control.failures:
-        return control
-    found = control.failures[0]
-    # Wrong values from the base model put the reference in doubt. A stop or an abort is not the reference's.
-    gives_no_answer = found.is_stop or found.locus.aspect == "generate fails"
-    return Outcome(
-        "absent" if gives_no_answer or case.kind.may_lack_a_base_model else "error",
-        reason=f"the engine fails without LoRA too: {found.kind} at {found.signature}: {one_line(found.message)}",
-        trace=found.trace,
-        stand_ins=outcome.stand_ins,
-        resolved=outcome.resolved,
-    )
+    return CHECKS[case.check].judge(case, seen)
 
 
 class Evaluator:
@@ -175,15 +128,6 @@ class Evaluator:
             seen.stop = compilation.unless_triton_is_too_old(seen.stop, self.environment()["triton"])
         return seen
 
-    def _judged(self, case: Case, seen: Observation) -> Outcome:
-        assert isinstance(case.kind, Check)
-        if seen.calls and (yardstick := case.kind.yardstick(case)):
-            control = self._controls(yardstick)
-            if control.verdict != "pass":
-                return _unless_lora_plays_no_part(case, Outcome(), control)
-            seen.base_share_of_bound = control.share_of_bound
-        return judge(case, seen)
-
     def evaluate(
         self,
         case: Case,
@@ -193,25 +137,7 @@ class Evaluator:
     ) -> Outcome:
         """A case that goes wrong runs again without LoRA, unless the caller knows the answer."""
         seen = self.observe(case, fresh, sped_up)
-        outcome = self._judged(case, seen)
-        assert isinstance(case.kind, Check)
-        is_any_model = case.kind.may_lack_a_base_model
-        in_doubt = outcome.failures or (is_any_model and outcome.verdict in ("error", "refused"))
-        if in_doubt and (plain := case.kind.without_lora(case)) and not is_due_to_lora(case, outcome):
-            control = self._controls(plain)
-            # At a start-up, a refusal without LoRA is the answer for the launch.
-            unusable = ("error",) if case.kind.allocates_only else ("error", "refused")
-            if is_any_model and control.verdict in unusable:
-                reason = f"the model cannot run here without LoRA either: {control.reason}"
-                return dataclasses.replace(
-                    control, verdict="absent", reason=reason, refusal=None, resolved=outcome.resolved
-                )
-            if is_any_model and control.verdict == "pass" and outcome.wrong_values:
-                # The base model may be wrong by little, and have passed by luck.
-                seen.base_share_of_bound = control.share_of_bound
-                return judge(case, seen)
-            return _unless_lora_plays_no_part(case, outcome, control)
-        return outcome
+        return CHECKS[case.check].judge_with_controls(case, seen, self._controls, is_due_to_lora)
 
     def once(self, case: Case) -> Outcome:
         """In a fresh worker, and with no control."""

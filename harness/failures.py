@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ..cases.observations import Locus, Wrapper
+from ..cases.totals import Totals
 
 Kind = Literal[
     "wrong-value",
@@ -88,7 +89,7 @@ class WrongValues:
 
 
 @dataclass
-class Outcome:
+class Outcome(Totals):
     verdict: Literal["pass", "finding", "refused", "absent", "error"] = "pass"
     failures: list[Failure] = field(default_factory=list)
     # Why the case was refused, absent or an error.
@@ -96,7 +97,6 @@ class Outcome:
     trace: str = ""
     # Whether the case could have failed: somewhere an adapter's effect is above the bound.
     effective: bool = False
-    stand_ins: set[str] = field(default_factory=set)
     launches: int = 0
     specialisations: set[str] = field(default_factory=set)
     drift: Drift | None = None
@@ -111,9 +111,8 @@ class Outcome:
     resolved: dict[str, Any] = field(default_factory=dict)
     # Of a start-up.
     wrappers: list[Wrapper] = field(default_factory=list)
-    # Of an engine: how near to the bound it came, and how often it replayed a CUDA graph.
+    # Of an engine: how near to the bound it came.
     share_of_bound: float = 0.0
-    graph_replays: int = 0
     # A refusal, as the failure that it is where the base serves the case.
     refusal: Failure | None = None
     # By a failure's locus and adapter, and then by where the tensor was seen.
@@ -127,8 +126,3 @@ class Outcome:
     def faults(self) -> list[Failure]:
         """The failures, and the refusal if there is one."""
         return [*self.failures, self.refusal] if self.refusal else self.failures
-
-    @property
-    def discrepancies(self) -> list[Failure]:
-        """Another name for `failures`."""
-        return self.failures

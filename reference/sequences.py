@@ -10,7 +10,7 @@ from ..cases.activations import BASE
 from ..cases.facts import facts
 from ..cases.noise import SIGNIFICAND_BITS, Floats
 from ..cases.types import EngineCase, Request
-from .trainer import Prompt, Trainer
+from .trainer import ScoredPrompt, Trainer
 
 # An error this many roundings large is far inside any logprob's bound, which takes a backward pass to find.
 _FEW_ROUNDINGS = {"float32": 512, "float16": 4, "bfloat16": 4}
@@ -37,4 +37,4 @@ class Sequences:
 
     def _bounds(self, adapter: int, ids: tuple[int, ...]) -> Floats:
         request = Request(None if adapter == BASE else adapter, len(ids) - 1)
-        return Prompt(self._trainer, request, np.array(ids[:-1]), np.array(ids[1:]), slice(None)).bounds
+        return ScoredPrompt(self._trainer, request, np.array(ids[:-1]), np.array(ids[1:]), slice(None)).bounds

@@ -57,7 +57,7 @@ def load(model: Any, case: ServingCase, adapter: int) -> None:
     _assign(model, merged_weights(case, adapter))
 
 
-class Prompt:
+class ScoredPrompt:
     """One request's forward pass."""
 
     def __init__(
@@ -168,7 +168,7 @@ class Trainer:
         scores: torch.Tensor = logits.log_softmax(-1)[torch.arange(len(ids)), torch.from_numpy(next_ids)]
         return scores
 
-    def prompts(self, step: int) -> Iterator[Prompt]:
+    def prompts(self, step: int) -> Iterator[ScoredPrompt]:
         """Use each before taking the next, which changes the model's weights."""
         batch = activations.batch_at(self.case, step)
         ids, next_ids = activations.token_ids(self.case, step), activations.scored_ids(self.case, step)
@@ -177,5 +177,5 @@ class Trainer:
             requests = batch.on_rank(dp_rank)
             for request, end in zip(requests, itertools.accumulate(r.tokens for r in requests), strict=True):
                 rows = slice(start, start + request.tokens)
-                yield Prompt(self, request, ids[rows], next_ids[rows], slice(end - request.tokens, end))
+                yield ScoredPrompt(self, request, ids[rows], next_ids[rows], slice(end - request.tokens, end))
                 start = rows.stop

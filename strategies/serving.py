@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from ..cases.checks import kinds
 from ..cases.history import History
 from ..cases.types import (
     Adapter,
@@ -18,7 +17,6 @@ from ..cases.types import (
     Server,
     ServingCase,
     Step,
-    Tier,
 )
 from ..models.registry import family_of
 from ..models.sites import Site
@@ -92,12 +90,10 @@ def with_adapters(
     groups = list(
         some(draw, groups, (most_sites + 1) // 2, most_sites) if len(groups) > most_sites else groups
     )
-    kind, adapts_experts = kinds()[check], any(group[0].startswith("experts.") for group in groups)
-    rounds_anyway = kind.whole_model or (
-        kind.chains_experts and adapts_experts and not family_of(model).exact_activation
-    )
-    tier: Tier = "real" if rounds_anyway or (kind.feeds_sites and one_in(draw, 3)) else "exact"
-    if kind.chains_experts and model.experts and (usual := family_of(model).routed_scale):
+    kind = ServingCase(check).kind
+    tiers = kind.tiers(model, adapts_experts=any(group[0].startswith("experts.") for group in groups))
+    tier = tiers[1] if len(tiers) > 1 and one_in(draw, 3) else tiers[0]
+    if "routed_scale" in kind.options and model.experts and (usual := family_of(model).routed_scale):
         # A power of two rounds nothing.
         model = replace(model, routed_scale=2.0 if tier == "exact" else usual)
     outer = bool(model.experts) and one_in(draw, 3)

@@ -17,7 +17,7 @@ from lora_conformance.cases.types import (
     TimedUnload,
     TimedUpdate,
 )
-from lora_conformance.harness.checks.shared.calls import Ledger
+from lora_conformance.harness.checks.history.calls import Obligations
 
 ASK, UNLOAD, UPDATE, FLUSH = Generate((Prompt(0),)), TimedUnload(0), TimedUpdate(), Control("flush")
 
@@ -29,7 +29,7 @@ def call(started, ended, before=(0,), after=None, error=None):
     return Call(started, *names, ended, error)
 
 
-def ledger(*made, **settings):
+def obligations(*made, **settings):
     """Adapter 0 is there at start-up, and adapter 1 is not."""
     events, calls = zip(*made, strict=True)
     case = EngineCase(
@@ -38,7 +38,7 @@ def ledger(*made, **settings):
         steps=events,
         engine=Engine(**settings),
     )
-    return Ledger(case, dict(enumerate(calls)))
+    return Obligations(case, dict(enumerate(calls)))
 
 
 def complaints(books):
@@ -79,25 +79,25 @@ HISTORIES = {
 @pytest.mark.parametrize("name", HISTORIES)
 def test_a_history_is_judged(name):
     made, expected = HISTORIES[name]
-    assert complaints(ledger(*made)) == expected
+    assert complaints(obligations(*made)) == expected
 
 
 def test_an_adapter_that_the_host_evicted_must_come_back():
     eviction = (TimedLoad(1), call(0, 1, after=(1,)))
-    assert complaints(ledger(eviction, (ASK, call(2, 3, (1,), (0,))), host_slots=1)) == []
-    assert complaints(ledger(eviction, (ASK, call(2, 3, (1,), error="no")), host_slots=1)) == [
+    assert complaints(obligations(eviction, (ASK, call(2, 3, (1,), (0,))), host_slots=1)) == []
+    assert complaints(obligations(eviction, (ASK, call(2, 3, (1,), error="no")), host_slots=1)) == [
         "generate fails"
     ]
 
 
 def test_a_request_may_fail_while_its_adapter_is_still_loading():
     made = (TimedLoad(1), call(0, 3, after=(0, 1))), (Generate((Prompt(1),)), call(1, 2, error="no"))
-    assert complaints(ledger(*made, host_slots=2)) == []
+    assert complaints(obligations(*made, host_slots=2)) == []
 
 
 @pytest.mark.parametrize(("start", "adapters"), [(3, [0, 1]), (5, [1])])
 def test_only_a_request_beside_a_reload_may_get_the_old_weights(start, adapters):
-    books = ledger((UNLOAD, call(0, 1)), (TimedLoad(1, name_of=0), call(2, 4)), (ASK, call(start, 6)))
+    books = obligations((UNLOAD, call(0, 1)), (TimedLoad(1, name_of=0), call(2, 4)), (ASK, call(start, 6)))
     assert books.adapters_for(2, Prompt(0)) == adapters
 
 
@@ -106,10 +106,10 @@ def test_only_a_request_beside_a_reload_may_get_the_old_weights(start, adapters)
     [((), 0), ((UPDATE,), 1), ((ASK, UPDATE), None), ((ASK, UPDATE, FLUSH), 1), ((ASK, FLUSH, UPDATE), None)],
 )
 def test_values_are_judged_unless_the_cache_may_be_stale(before, updates):
-    books = ledger(*((event, call(2 * step, 2 * step + 1)) for step, event in enumerate((*before, ASK))))
+    books = obligations(*((event, call(2 * step, 2 * step + 1)) for step, event in enumerate((*before, ASK))))
     assert books.weight_updates(len(before)) == updates
 
 
 def test_a_flush_leaves_the_file_cache_stale():
     made = ((event, call(2 * step, 2 * step + 1)) for step, event in enumerate((ASK, UPDATE, FLUSH, ASK)))
-    assert ledger(*made, prefix_cache="file").weight_updates(3) is None
+    assert obligations(*made, prefix_cache="file").weight_updates(3) is None

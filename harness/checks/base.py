@@ -1,78 +1,74 @@
-"""What every kind of check does on this side of the worker, and what those of serving cases share."""
+"""What every check does with what a worker saw."""
 
-from abc import abstractmethod
-from collections.abc import Iterator
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic
 
-from ...cases import facts, limits, validity, wording
-from ...cases.checks import C, CheckKind, Size
-from ...cases.history import History
-from ...cases.observations import Locus, Observation
-from ...cases.sites import targeted_sites
-from ...cases.types import Load, ServingCase
-from ...models.family import Rules
+from msgspec.structs import replace
+
+from ...cases.checks import C
+from ...cases.observations import Observation
+from ..errors import one_line
 from ..failures import Failure, Outcome
-from .shared import books, tensors
+
+# transformers patches its own classes while it loads a model, and `matrix` judges in several threads.
+USING_TRANSFORMERS = threading.Lock()
 
 
-class Check(CheckKind[C]):
+class Check(ABC, Generic[C]):
     @abstractmethod
-    def judge(self, case: C, seen: Observation, outcome: Outcome) -> None:
+    def compare(self, case: C, seen: Observation, outcome: Outcome) -> None:
         """Adds the failures in what was seen, even before a stop, and says whether the case could have failed."""
 
-    def without_lora(self, case: C) -> C | None:
-        """A case that must pass before this one's failure says anything about LoRA."""
-        return None
-
-    def yardstick(self, case: C) -> C | None:
-        """A case without LoRA that says what share of the worst-case bound real rounding takes."""
-        return None
-
-
-class ServingCheck(Check[ServingCase]):
-    """Whatever else it looks at, the manager's books must be right, and inputs must stay as they were."""
-
-    def own_rules(self, case: ServingCase) -> Rules:
-        yield from ()
-
-    @abstractmethod
-    def compare(self, case: ServingCase, seen: Observation, outcome: Outcome) -> None:
-        """Like `judge`, for what is particular to this check."""
-
-    def rules(self, case: ServingCase) -> Rules:
-        yield type(case) is ServingCase, f"the {self.name} check takes a case of the type serving"
-        yield from validity.serving_rules(case)
-        yield from History(case.server.slots, case.adapters).rules(case)
-        yield from self.own_rules(case)
-
-    def sizes(self, case: ServingCase, device: str) -> Iterator[Size]:
-        return limits.serving_sizes(case, device)
-
-    def facts(self, case: ServingCase, adapter: int | None) -> set[str]:
-        return facts.serving_facts(case, adapter)
-
-    def possible_facts(self) -> set[str]:
-        return facts.possible_serving_facts()
-
-    def describe(self, case: ServingCase) -> Iterator[str]:
-        return wording.describe_serving(case)
-
-    def judge(self, case: ServingCase, seen: Observation, outcome: Outcome) -> None:
-        outcome.failures += [*books.compare(case, seen), *books.compare_strays(case, seen)]
-        # A flawed load that was turned down has had its effect.
-        outcome.effective = any(state.refusal for state in seen.states.values())
-        for spot in seen.overwritten:
-            message = f"{tensors.place(spot)}: {spot.site} wrote to its input"
-            outcome.failures.append(
-                Failure("wrong-state", Locus(spot.site, "input"), message, rank=spot.rank, step=spot.step)
-            )
+    def judge(self, case: C, seen: Observation) -> Outcome:
+        outcome = Outcome(launches=seen.launches, specialisations=seen.specialisations, **seen.totals())
         self.compare(case, seen, outcome)
+        if stop := seen.stop:
+            when = "" if stop.step is None else f", step {stop.step}"
+            message = f"rank {stop.rank}{when}: {one_line(stop.message)}"
+            details = (stop.locus, message, stop.adapter, stop.rank, stop.step)
+            if stop.kind in ("refused", "absent", "error"):
+                outcome.verdict, outcome.reason, outcome.trace = stop.kind, stop.message, stop.trace
+                outcome.environment_mismatch = stop.environment_mismatch
+                outcome.symbol, outcome.bridge = stop.symbol, stop.bridge
+            else:
+                outcome.failures.append(Failure(stop.kind, *details, trace=stop.trace))
+            if stop.kind == "refused":
+                outcome.refusal = Failure("refusal", *details, trace=stop.trace)
+        # The same fault shows on every rank and in every layer. The first says it all.
+        distinct = {(found.key, found.adapter): found for found in reversed(outcome.failures)}
+        outcome.failures = [
+            replace(found, warnings=tuple(dict.fromkeys(seen.warnings)))
+            for found in outcome.failures
+            if distinct[found.key, found.adapter] is found
+        ]
+        if outcome.failures:
+            outcome.verdict = "finding"
+        return outcome
+
+    def judge_with_controls(
+        self,
+        case: C,
+        seen: Observation,
+        run: Callable[[C], Outcome],
+        is_due_to_lora: Callable[[C, Outcome], bool],
+    ) -> Outcome:
+        """Like `judge`. But where more than LoRA's code runs, a check may `run` the case without LoRA too."""
+        return self.judge(case, seen)
 
 
-def something_runs(case: ServingCase) -> Rules:
-    yield case.batches or any(isinstance(step, Load) and step.flaw for step in case.steps), "nothing is run"
-
-
-def has_moe_hooks(case: ServingCase) -> Rules:
-    on_experts = any(site.experts for site in targeted_sites(case))
-    yield case.layout.tp == 1 and on_experts, f"{case.check} needs experts, at tp 1"
-    yield case.server.backend != "triton_v2", "triton_v2 has no MoE hooks"
+def failing_without_lora(outcome: Outcome, control: Outcome, doubts_the_reference: bool) -> Outcome:
+    """What becomes of a case whose control, the same engine without LoRA, does not pass."""
+    if not control.failures:
+        return control
+    found = control.failures[0]
+    # A stop or an abort is not the reference's doing.
+    gives_an_answer = not (found.is_stop or found.locus.aspect == "generate fails")
+    return Outcome(
+        "error" if gives_an_answer and doubts_the_reference else "absent",
+        reason=f"the engine fails without LoRA too: {found.kind} at {found.signature}: {one_line(found.message)}",
+        trace=found.trace,
+        stand_ins=outcome.stand_ins,
+        resolved=outcome.resolved,
+    )

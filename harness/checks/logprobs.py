@@ -8,16 +8,15 @@ from ...cases.activations import BASE
 from ...cases.observations import Observation, Spot
 from ...cases.types import Batch, ServingCase
 from ...cases.wording import whose
-from ...models.family import Rules
 from ..failures import LOGPROBS, Drift, Failure, Outcome, WrongValues
-from .base import ServingCheck, something_runs
-from .shared.tensors import picture
+from .base import USING_TRANSFORMERS
+from .tensors import picture
 
 if TYPE_CHECKING:
-    from ...reference.trainer import Prompt
+    from ...reference.trainer import ScoredPrompt
 
 
-def _first_divergence(case: ServingCase, prompt: "Prompt", seen: Observation, spot: Spot) -> str:
+def _first_divergence(case: ServingCase, prompt: "ScoredPrompt", seen: Observation, spot: Spot) -> str:
     for layer in range(len(case.model.layers)):
         got = seen.tensors.get(Spot(spot.rank, spot.step, layer, "hidden"))
         if got is not None and prompt.diverges(layer, got[prompt.local_rows]):
@@ -26,7 +25,7 @@ def _first_divergence(case: ServingCase, prompt: "Prompt", seen: Observation, sp
 
 
 def _compare_prompt(
-    case: ServingCase, prompt: "Prompt", seen: Observation, spot: Spot, outcome: Outcome
+    case: ServingCase, prompt: "ScoredPrompt", seen: Observation, spot: Spot, outcome: Outcome
 ) -> Drift:
     got, rank, step = seen.tensors[spot][prompt.local_rows], spot.rank, spot.step
     if got.shape != prompt.logprobs.shape:
@@ -55,23 +54,10 @@ def _compare_prompt(
     return drift
 
 
-class Logprobs(ServingCheck):
-    name = "logprobs"
-    live = True
-    whole_model = True
-    weights = "unit-rows"
-
-    def own_rules(self, case: ServingCase) -> Rules:
-        yield from something_runs(case)
-        yield not (case.server.graph_batch or case.server.graph_tokens), "logprobs are taken without graphs"
-        for batch in case.batches:
-            yield all(request.tokens for request in batch.requests), "logprobs need a token in every request"
-            whole = batch.mode == "prefill" and batch.scores_prompt and not batch.decoding_ranks
-            yield whole, "logprobs score whole prompts"
-
-    def compare(self, case: ServingCase, seen: Observation, outcome: Outcome) -> None:
-        if not seen.tensors:
-            return
+def compare(case: ServingCase, seen: Observation, outcome: Outcome) -> None:
+    if not seen.tensors:
+        return
+    with USING_TRANSFORMERS:
         # Imported here because it brings in torch and transformers.
         from ...reference.trainer import Trainer
 
@@ -87,6 +73,3 @@ class Logprobs(ServingCheck):
                         drift = _compare_prompt(case, prompt, seen, spot, outcome)
                         if np.isfinite(drift.largest):
                             outcome.drift += drift
-
-
-CHECK = Logprobs()

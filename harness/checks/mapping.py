@@ -1,20 +1,16 @@
 """Each token maps to its adapter's slot, and a position that no segment covers to none."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...cases import wording
-from ...cases.checks import Size
 from ...cases.observations import Locus, Observation, Spot
 from ...cases.types import MappingCase
-from ...models.family import Rules
 from ...reference import routing
 from ..failures import Failure, Outcome, WrongValues
 from .base import Check
-from .shared.tensors import picture
+from .tensors import picture
 
 # What a message calls one entry, by the aspect of the failure.
 _ENTRY = {
@@ -52,45 +48,8 @@ def _compare(
             outcome.add(found, spot, WrongValues(got, wrong, np.zeros(len(got))))
 
 
-class Mapping(Check[MappingCase]):
-    name = MappingCase.check
-
-    def rules(self, case: MappingCase) -> Rules:
-        yield case.slot_ranks and case.steps, "a mapping case needs a slot and a step"
-        for step in case.steps:
-            yield (
-                all(segment.slot < len(case.slot_ranks) for segment in step.segments),
-                "a segment's slot is not there",
-            )
-            yield not case.buffer or step.tokens <= case.buffer, "a step does not fit the buffer"
-
-    def sizes(self, case: MappingCase, device: str) -> Iterator[Size]:
-        yield Size("slots", len(case.slot_ranks), 1 << 12)
-        yield Size("steps", len(case.steps), 1 << 8)
-        yield Size("segments", sum(len(step.segments) for step in case.steps), 1 << 12)
-        padded = 0
-        for step in case.steps:
-            # The kernel gives every segment the room of the longest.
-            longest = max((segment.tokens for segment in step.segments), default=0)
-            padded += max(len(step.segments) * longest + step.foreign, case.buffer)
-        yield Size("positions, with each step's segments padded to its longest", padded, 1 << 21)
-
-    def facts(self, case: MappingCase, adapter: int | None) -> set[str]:
-        flags = {"foreign-tokens": any(step.foreign for step in case.steps), "reused-buffer": case.buffer}
-        return {f"path={case.path}", *(name for name, holds in flags.items() if holds)}
-
-    def possible_facts(self) -> set[str]:
-        return {"path=fallback", "path=kernel", "foreign-tokens", "reused-buffer"}
-
-    def describe(self, case: MappingCase) -> Iterator[str]:
-        yield f"token mapping: {wording.settings(case, ('path', 'slot_ranks'), ('steps',))}"
-        for index, step in enumerate(case.steps):
-            segments = wording.listed(
-                [f"{segment.tokens} in slot {segment.slot}" for segment in step.segments]
-            )
-            yield f"step {index}: local tokens: {segments or 'none'}; foreign tokens: {step.foreign}"
-
-    def judge(self, case: MappingCase, seen: Observation, outcome: Outcome) -> None:
+class MappingCheck(Check[MappingCase]):
+    def compare(self, case: MappingCase, seen: Observation, outcome: Outcome) -> None:
         outcome.effective = any(step.tokens for step in case.steps) and not seen.stop
         for index, step in enumerate(case.steps):
             # With no segment SGLang takes a path of its own, which a known fault of the others must not excuse.
@@ -107,6 +66,3 @@ class Mapping(Check[MappingCase]):
             for name, (allowed, stretches) in wanted.items():
                 if (spot := Spot(0, index, None, "mapping", name)) in seen.tensors:
                     _compare(seen.tensors[spot], spot, allowed, stretches, outcome)
-
-
-CHECK = Mapping()

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from ...cases import images, launch_facts, launches
 from ...cases.adapter_files import adapter_name
+from ...cases.checks.architectures import MOST_SERVING_RANKS
 from ...cases.facts import holds
 from ...cases.inputs import BadInput
 from ...cases.launches import flag, parsed, with_flags
 from ...cases.types import ArchitectureCase, OtherFile, SavedAdapter
 from ...models.derived import configs
 from ...models.derived.anatomy import Anatomy
-from ..checks.architecture import MOST_RANKS
 from ..errors import CannotTest
 from .deployment import Deployment, GivenAdapter
 from .launch import Launch, NamedAdapter
@@ -189,7 +189,7 @@ class Planner:
         tried = set()
         for layout in (flags, *fewer):
             ranks = math.prod(layout.get(name) or 1 for name in ("tp_size", "pp_size", "dp_size"))
-            for image in (True, False) if ranks <= MOST_RANKS else ():
+            for image in (True, False) if ranks <= MOST_SERVING_RANKS else ():
                 if (trial := self._values(layout, view, image)).case not in tried:
                     tried.add(trial.case)
                     yield trial

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...cases import launches
+from ...cases.checks.architectures import MOST_SERVING_RANKS
 from ...cases.facts import holds
 from ...cases.refusals import may_be_refused
 from ...cases.types import AlignmentCase, ArchitectureCase, Case, MappingCase, ServingCase
@@ -14,7 +15,6 @@ from ...models.derived.adapters import Unfit
 from ...models.derived.matching import Foreign
 from ...models.published import CannotBuild
 from .. import errors
-from ..checks.architecture import MOST_RANKS
 from ..evaluate import Evaluator
 from ..known import KnownFindings
 from ..known.on_target import KnownOnTarget
@@ -104,8 +104,8 @@ def _scripts(subject: Subject, variant: _Variant) -> tuple[str, str | None]:
         return engine_script.text(one, flags, Calls(one, hanging_step, may_be_refused(case)), heading)
 
     failing, found = _scenario(subject, case), subject.failure
-    if failing.flags.get("tp_size", 1) > MOST_RANKS:
-        raise CannotBuild(f"an engine of more than {MOST_RANKS} ranks")
+    if failing.flags.get("tp_size", 1) > MOST_SERVING_RANKS:
+        raise CannotBuild(f"an engine of more than {MOST_SERVING_RANKS} ranks")
     is_of_an_engine = isinstance(controlled, ServingCase | ArchitectureCase)
     control = _scenario(subject, controlled) if is_of_an_engine else scenario.without_lora(failing)  # type: ignore[arg-type]
     hanging = found.step if found and found.kind == "hang" and case == subject.case else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...cases.facts import facts, traits
 from ...cases.refusals import may_be_refused
-from ...cases.types import Case
+from ...cases.types import ArchitectureCase, Case
 from ..failures import Outcome, not_recurring
 from ..known import Entry
 from ..targets import PINNED
@@ -103,7 +103,7 @@ class Search:
         result.outcomes[outcome.verdict] = result.outcomes.get(outcome.verdict, 0) + 1
         result.stand_ins |= outcome.stand_ins
         self._mismatches += outcome.environment_mismatch
-        is_accounted_for = outcome.environment_mismatch or case.kind.may_lack_a_base_model
+        is_accounted_for = outcome.environment_mismatch or isinstance(case, ArchitectureCase)
         self._missing += outcome.verdict == "absent" and not is_accounted_for
         if self._evaluator.device == "cuda":
             result.compiled |= {

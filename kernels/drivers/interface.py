@@ -37,7 +37,7 @@ class Driver(ABC):
     """Of the questions that are not abstract, a driver answers those that its depth allows."""
 
     def __init__(self, case: ServingCase, context: RankContext, folder: Path, seen: Observation) -> None:
-        """`folder` is for files that SGLang must read. `seen` takes the manager's books after each step."""
+        """`folder` is for files that SGLang must read. `seen` takes the pool's state after each step."""
         self.case, self.context, self.folder, self.seen = case, context, folder, seen
 
     @classmethod

@@ -98,10 +98,8 @@ class ManagerDriver(Driver):
             self._forward_batch = server.begin(filled, in_graph=True)
         else:
             rows, scored = server.own_rows(batch), None
-            if self.case.kind.whole_model and rows:
-                scored = torch.from_numpy(activations.scored_ids(self.case, step)[rows]).to(
-                    self.context.device
-                )
+            if rows and (scored_ids := self.case.kind.scored_ids(self.case, step)) is not None:
+                scored = torch.from_numpy(scored_ids[rows]).to(self.context.device)
             ids = torch.from_numpy(activations.token_ids(self.case, step)[rows])
             if before := self.case.server.tokens_before:
                 longer = replace(batch, requests=(Request(None, before), *batch.requests))

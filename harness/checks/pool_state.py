@@ -1,20 +1,20 @@
-"""Checks the manager's books after each step against what the history implies."""
+"""Checks the state of the manager and its pool after each step against what the history implies."""
 
 import itertools
 from collections.abc import Iterator
 
-from ....cases.history import History
-from ....cases.observations import Locus, Observation, PoolState
-from ....cases.types import Batch, Load, ServingCase, Step
-from ....cases.wording import whose
-from ...errors import printable
-from ...failures import OTHER_TENSORS, Failure
+from ...cases.history import History
+from ...cases.observations import Locus, Observation, PoolState
+from ...cases.types import Batch, Load, ServingCase, Step
+from ...cases.wording import whose
+from ..errors import printable
+from ..failures import OTHER_TENSORS, Failure
 
 # An aspect, a message and the adapter at issue.
 Complaints = Iterator[tuple[str, str, int | None]]
 
 
-def _books(history: History, state: PoolState) -> Complaints:
+def _tables(history: History, state: PoolState) -> Complaints:
     loaded = set(history.names)
     for index in sorted(loaded - state.loaded):
         yield "lost adapter", f"{whose(index)} was loaded, and the manager has lost it", index
@@ -97,7 +97,7 @@ def _complaints(
         yield from _residency(history, earlier[-1] if earlier else None, state)
         yield from _eviction_order(case, history, states)
     yield from _update(state)
-    yield from _books(history, state)
+    yield from _tables(history, state)
 
 
 def compare(case: ServingCase, seen: Observation) -> Iterator[Failure]:
@@ -115,7 +115,7 @@ def compare(case: ServingCase, seen: Observation) -> Iterator[Failure]:
                     message = f"rank {rank}, after step {index}: {message}"
                     yield Failure("wrong-state", Locus(aspect=aspect), message, adapter, rank, index)
             if getattr(step, "flaw", None) and states[-1].refusal is None:
-                # The books are no longer what the history says.
+                # The tables are no longer what the history says.
                 break
 
 

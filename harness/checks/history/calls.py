@@ -27,7 +27,7 @@ def _names(event: Event) -> set[int]:
     return {event.adapter} if isinstance(event, Unload) else set()
 
 
-class Ledger:
+class Obligations:
     """A name is given by the index of the adapter that it comes from."""
 
     def __init__(self, case: EngineCase, calls: dict[int, Call]) -> None:
@@ -170,7 +170,7 @@ class Ledger:
             return True if adapter_name(event.adapter) in call.before else None
         return True if isinstance(event, Update) and not self._beside(step) else None
 
-    def _wrong_books(self, step: int) -> Iterator[str]:
+    def _wrong_registry(self, step: int) -> Iterator[str]:
         event, call, slots = self.history[step], self.calls[step], self.case.engine.host_slots
         if call.reported is not None and call.reported != call.after:
             yield f"it lists {sorted(call.reported)} as loaded, and the registry holds {sorted(call.after)}"
@@ -215,5 +215,5 @@ class Ledger:
             yield failure(f"{what} succeeds", "it ought to have been turned down")
         elif error == "":
             yield failure(f"{what} fails without a message", "it fails without a message")
-        for complaint in self._wrong_books(step):
+        for complaint in self._wrong_registry(step):
             yield failure("loaded adapters", complaint)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....cases.activations import BASE
-from ....cases.observations import Locus, Observation, Spot
-from ....cases.wording import whose
-from ....reference.expected import Expected
-from ...failures import Failure, Kind, Outcome, WrongValues
+from ...cases.activations import BASE
+from ...cases.observations import Locus, Observation, Spot
+from ...cases.wording import whose
+from ...reference.expected import Expected
+from ..failures import Failure, Kind, Outcome, WrongValues
 
 _SHOWN = 6
 _PICTURE = (32, 96)

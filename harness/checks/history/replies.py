@@ -12,8 +12,8 @@ from ....cases.types import Generate
 from ....cases.wording import whose
 from ....reference.sequences import Sequences
 from ...failures import LOGPROBS, Drift, Failure, Outcome, WrongValues
-from .calls import Ledger
-from .tensors import picture
+from ..tensors import picture
+from .calls import Obligations
 
 # An adapter's effect counts if it is this many times what is let pass unseen.
 _CLEAR_EFFECT = 4
@@ -55,11 +55,11 @@ class _Served:
 
 
 class Replies:
-    def __init__(self, ledger: Ledger, outcome: Outcome, base_share: float) -> None:
+    def __init__(self, obligations: Obligations, outcome: Outcome, base_share: float) -> None:
         """In half precision the worst case is as large as an adapter's effect. `base_share` narrows it."""
         self._share = min(1.0, _MARGIN_OVER_THE_BASE * base_share) or 1.0
-        self._ledger, self._case, self._outcome = ledger, ledger.case, outcome
-        self._sequences = functools.cache(functools.partial(Sequences, ledger.case))
+        self._obligations, self._case, self._outcome = obligations, obligations.case, outcome
+        self._sequences = functools.cache(functools.partial(Sequences, obligations.case))
 
     def _wrong_shape(self, step: int, message: str) -> None:
         self._outcome.failures.append(Failure("wrong-shape", LOGPROBS, f"step {step}: {message}", step=step))
@@ -93,23 +93,23 @@ class Replies:
         outcome.add(found, (step, position), WrongValues(served.got, wrong, 2 * np.nan_to_num(bounds)))
 
     def judge(self, step: int, event: Generate) -> None:
-        ledger, call = self._ledger, self._ledger.calls[step]
-        is_whole = call.ended is not None and call.error is None and not ledger.is_interrupted(step)
+        obligations, call = self._obligations, self._obligations.calls[step]
+        is_whole = call.ended is not None and call.error is None and not obligations.is_interrupted(step)
         if is_whole and len(call.replies) != (due := len(event.prompts) * event.samples):
             self._wrong_shape(step, f"there are {len(call.replies)} answers, not {due}")
             return
-        updates = ledger.weight_updates(step)
+        updates = obligations.weight_updates(step)
         for position, reply in enumerate(call.replies):
             if reply.aborted or not reply.output_ids:
                 continue
             prompt = event.prompts[reply.prompt]
             counts = len(reply.prompt_logprobs), len(reply.output_logprobs)
             wanted = (prompt.tokens - 1 if event.scores_prompt else 0), event.new_tokens
-            if counts[0] != wanted[0] or (is_whole and ledger.fits(event) and counts != wanted):
+            if counts[0] != wanted[0] or (is_whole and obligations.fits(event) and counts != wanted):
                 self._wrong_shape(
                     step, f"it has {counts} logprobs for its prompt and its output, not {wanted}"
                 )
-            elif not (allowed := ledger.adapters_for(step, prompt)):
+            elif not (allowed := obligations.adapters_for(step, prompt)):
                 message = f"step {step}: the {whose(prompt.adapter)} is served, and was never loaded"
                 self._outcome.failures.append(
                     Failure("wrong-state", Locus(aspect="generate succeeds"), message, step=step)
