@@ -35,7 +35,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/lint/lora_conformance
-	cd build/lint/lora_conformance && ln -sf $(addprefix ../../../,cases cli fixtures harness kernels models moved.py reference strategies) .
+	cd build/lint/lora_conformance && ln -sf $(addprefix ../../../,cases cli fixtures harness kernels models reference strategies) .
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p lora_conformance
 
 bench: .venv/ready

@@ -41,8 +41,8 @@ def answer(verdicts: Verdicts, architecture: str, names: list[str]) -> str:
     assessed = verdicts.assess(case)
     if assessed.outcome.verdict in ("absent", "error"):
         raise CannotBuild(assessed.outcome.reason)
-    found = {f"`{name}`" for seen in assessed.sightings for name in seen.ids}
-    found |= {f"**{seen.failure.kind}**" for seen in assessed.sightings if not seen.ids}
+    found = {f"`{name}`" for seen in assessed.diagnoses for name in seen.ids}
+    found |= {f"**{seen.failure.kind}**" for seen in assessed.diagnoses if not seen.ids}
     return ", ".join(sorted(found)) or {"pass": "works", "refused": "refused"}[assessed.outcome.verdict]
 
 

@@ -15,10 +15,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import ci_cases
 import msgspec
 
 from lora_conformance.cases.types import Case, MappingCase, ServingCase
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import targets
 from lora_conformance.harness.evaluate import Evaluator, evaluator, judge
 from lora_conformance.reference import expected

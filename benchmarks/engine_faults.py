@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import ci_cases
+
 from lora_conformance.cases.types import Case
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import targets
 from lora_conformance.harness.evaluate import Evaluator
 from lora_conformance.harness.search.sameness import is_inherited

@@ -38,7 +38,7 @@ def time_launches(log: Path) -> None:
 
 def main() -> None:
     # Imported here, since each worker runs this file too, and needs no Hypothesis.
-    from lora_conformance.fixtures import ci_cases
+    import ci_cases
 
     target = targets.resolve(str(targets.PINNED))
     with fork_server(target.root, "cpu") as home, tempfile.TemporaryDirectory() as folder:

@@ -24,9 +24,8 @@ DEFAULT_RUNS = (
 
 def shared_out_bytes(process: psutil.Process) -> int:
     """A page that forked workers share counts once."""
-    with contextlib.suppress(OSError, StopIteration):
-        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) << 10
+    with contextlib.suppress(psutil.Error):
+        return process.memory_full_info().pss
     return 0
 
 

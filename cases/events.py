@@ -51,12 +51,16 @@ def updates_before(case: EngineCase, step: int) -> int:
     return sum(isinstance(event, Update) for event in case.steps[:step])
 
 
-def aborted_steps(case: EngineCase, step: int) -> list[int]:
+def aborted_among(calls: tuple[Event, ...], step: int) -> list[int]:
     """The requests that the abort at this step is meant for."""
-    abort = case.steps[step]
+    abort = calls[step]
     assert isinstance(abort, Abort)
-    latest_first = [earlier for earlier in reversed(range(step)) if isinstance(case.steps[earlier], Generate)]
+    latest_first = [earlier for earlier in reversed(range(step)) if isinstance(calls[earlier], Generate)]
     return latest_first if abort.back is None else latest_first[abort.back : abort.back + 1]
+
+
+def aborted_steps(case: EngineCase, step: int) -> list[int]:
+    return aborted_among(case.steps, step)
 
 
 def is_paused_after(events: tuple[Event, ...]) -> bool:

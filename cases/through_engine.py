@@ -45,22 +45,27 @@ def engine_for(case: ServingCase) -> Engine:
     return Engine(context=min(longest + 64, 1024), kv_tokens=4096, drafts=min(drafts, 8))
 
 
-def through_engine(case: Case) -> EngineCase:
-    if isinstance(case, EngineCase):
-        return case
-    if not isinstance(case, ServingCase):
-        raise BadInput("the engine cannot run this case: it calls one function, and has no model")
-    dtype = case.server.dtype if case.server.backend == "triton_v2" else "float32"
-    history = EngineCase(
+def as_history(case: ServingCase) -> EngineCase:
+    """It may not be a valid case."""
+    return EngineCase(
         model=case.model,
         layout=replace(case.layout, sampled_ranks=()),
-        server=replace(case.server, dtype=dtype, bare=False, absorb_prefill=False),
+        server=replace(case.server, bare=False, absorb_prefill=False),
         adapters=case.adapters,
         steps=tuple(call for step in case.steps for call in calls_for(step)),
         tier="real",
         seed=case.seed,
         engine=engine_for(case),
     )
+
+
+def through_engine(case: Case) -> EngineCase:
+    if isinstance(case, EngineCase):
+        return case
+    if not isinstance(case, ServingCase):
+        raise BadInput("the engine cannot run this case: it calls one function, and has no model")
+    dtype = case.server.dtype if case.server.backend == "triton_v2" else "float32"
+    history = as_history(replace(case, server=replace(case.server, dtype=dtype)))
     if reason := problem(history) or excess(history):
         raise BadInput(f"the engine cannot run this case: {reason}")
     return history

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..cases import launches
 from ..cases.inputs import BadInput
 from ..harness import errors, known, targets
-from ..harness.deployments import adapter_folder, launch, model_config, pasted
+from ..harness.deployments import adapter_folder, command, model_config, pasted
 from ..harness.evaluate import evaluator
 from ..harness.reports.folder import ReportFolder, Run
 from . import flags
@@ -43,26 +43,26 @@ def _check(arguments: argparse.Namespace, run: Run, folder: ReportFolder) -> str
     """Fills in `run`, and returns the verdict."""
     if not 0 <= arguments.seed < 1 << 32:
         raise BadInput("--seed must be from 0 to 4294967295")
-    command, run.known = pasted.read(arguments.passed_on), known.load(arguments.known)
+    given, run.known = pasted.read(arguments.passed_on), known.load(arguments.known)
     # Local files are read first, so that a bad one is told before SGLang is imported.
     is_local = arguments.model and not model_config.is_on_the_hub(arguments.model)
     config = model_config.published(arguments.model) if is_local else None
     folders = [adapter_folder.read(path) for path in dict.fromkeys(arguments.adapter)]
-    if not (arguments.model or command.flags or command.served_model):
+    if not (arguments.model or given.flags or given.served_model):
         raise BadInput("name a model: with --model, or with a launch command after --")
     run.target = target = targets.resolve(arguments.sglang)
     with evaluator(target) as judge:
         # torch, transformers and PEFT are imported here while the workers import SGLang.
-        from ..harness.deployments.checking import Check
+        from ..harness.deployments.checking import CheckRun
 
-        asked = launch.read(command, judge.parse_flags(command.local_flags), target.name)
-        if not (model := arguments.model or (asked.model and command.local(asked.model))):
+        asked = command.read(given, judge.parse_flags(given.local_flags), target.name)
+        if not (model := arguments.model or (asked.model and given.local(asked.model))):
             raise BadInput("name a model: with --model, or with --model-path in the launch command")
         overridden = {name for name, own in (("model_path", arguments.model), ("lora_paths", folders)) if own}
-        config = config or model_config.published(model, revision=asked.values.get("revision"), **command.hub)
-        paths = dict.fromkeys(command.local(one.path) for one in asked.adapters)
-        folders = folders or [adapter_folder.as_named(path, **command.hub) for path in paths]
-        check = Check(judge, run, folder, arguments.gpu, arguments.strict)
+        config = config or model_config.published(model, revision=asked.values.get("revision"), **given.hub)
+        paths = dict.fromkeys(given.local(one.path) for one in asked.adapters)
+        folders = folders or [adapter_folder.as_named(path, **given.hub) for path in paths]
+        check = CheckRun(judge, run, folder, arguments.gpu, arguments.strict)
         return check.carry_out(config, folders, asked, overridden)
 
 

@@ -33,9 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", dest="last", metavar="RELEASE", type=_release, default=targets.PINNED)
     about = "saved cases, or folders of them (default: the pinned cases of the known findings)"
     parser.add_argument("cases", metavar="CASE", nargs="*", type=Path, help=about)
-    parser.add_argument(
-        "--case", metavar="CASE", type=Path, nargs="+", action="extend", default=[], help="the same"
-    )
     on_a_cpu = [name for name in profiles.PROFILES if name != "gpu"]
     parser.add_argument(
         "--profile", choices=on_a_cpu, help="run this profile on each release, in place of cases"
@@ -64,9 +61,8 @@ def _saved_cases(paths: list[Path]) -> dict[str, columns.Row]:
 def _column_maker(
     arguments: argparse.Namespace, entries: known.KnownFindings, folder: ReportFolder, stop: threading.Event
 ) -> columns.Maker:
-    paths = arguments.cases + arguments.case
     if arguments.profile or arguments.properties:
-        if paths:
+        if arguments.cases:
             raise BadInput("give saved cases or a profile, not both")
         given = {
             "--profile": arguments.profile or "smoke",
@@ -75,7 +71,7 @@ def _column_maker(
         }
         options = [f"{flag}={value}" for flag, value in given.items() if value is not None]
         return columns.of_a_profile([*options, f"--known={arguments.known}"], folder, stop)
-    rows = _saved_cases(paths) or {
+    rows = _saved_cases(arguments.cases) or {
         entry.id: columns.Row(entries.pinned[entry.id], entry) for entry in entries.entries
     }
     return columns.of_cases(rows, entries, folder, stop)

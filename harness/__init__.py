@@ -1,3 +1,1 @@
 """Takes a case to its verdict, and verdicts to a report."""
-
-from .. import moved as moved

@@ -1,22 +1,21 @@
 """Runs one case in this process, as one rank or as each sampled rank in turn."""
 
 import contextlib
-import importlib
 from typing import Any
 
 import torch
 import triton
 
-from ..cases.checks import kinds
 from ..cases.observations import Observation
 from ..cases.types import Adapter, Case, Model, ServingCase
 from ..models.registry import FAMILIES
-from . import compiler, gpu, logs, watchdog
 from .bridge import failures, runtime
 from .bridge.features import modules_named
+from .checks import RUNS
+from .cuda import compiler, gpu
 from .interpreter import launches, releases
-from .interpreter.releases import ACCELERATED_TRITON as ACCELERATED_TRITON
-from .place import Place as Place
+from .monitors import logs, watchdog
+from .place import Place
 from .stand_ins import aligners, usage
 
 _BUSIEST_KERNELS = (
@@ -31,11 +30,6 @@ _BUSIEST_KERNELS = (
     "chunked_sgmv_shrink",
     "chunked_sgmv_expand",
 )
-
-# Each kind of check has a module of its name there, with `run(case, place, seen)`.
-_CHECKS = {
-    name: importlib.import_module(f".checks.{name.replace('-', '_')}", __package__) for name in kinds()
-}
 
 
 def install_speed_up(device: str) -> bool:
@@ -87,7 +81,7 @@ def observe(case: Case, place: Place) -> Observation:
         with watch:
             if uses_gpu and place.gpus:
                 torch.cuda.set_device(place.gpus[place.rank])
-            _CHECKS[case.check].run(case, place, seen)
+            RUNS[case.check](case, place, seen)
         if aligners.overruns:
             raise aligners.overruns[0]
     except (Exception, watchdog.Spinning) as error:

@@ -1,3 +1,1 @@
 """The Hypothesis strategies."""
-
-from .. import moved as moved

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-import sys
+import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -11,7 +11,6 @@ from unittest import mock
 import hypothesis
 from hypothesis.database import ExampleDatabase
 from hypothesis.errors import StopTest, UnsatisfiedAssumption
-from hypothesis.internal.conjecture.engine import ConjectureRunner
 
 from ..cases.inputs import BadInput
 from ..cases.recipes import Recipe
@@ -21,7 +20,9 @@ from ..cases.types import Case
 _ROUND = 400
 # Hypothesis opens a run with its simplest examples. A short profile would see nothing else.
 _OPENING = 50
+_FIRST_TO_READ_LOCAL_FILES = (6, 131, 9)
 _SETTINGS, _SEED = "_hypothesis_internal_use_settings", "_hypothesis_internal_use_seed"
+_HAS_SETTINGS = "_hypothesis_internal_settings_applied"
 _REFUSED_SETTINGS = {
     "deadline": "its cases run after they are drawn. Use --minutes to limit a run",
     "database": "findings are saved in the report folder, and the next run tries them first",
@@ -48,7 +49,7 @@ def settings() -> hypothesis.settings:
 
 def _own_settings(test: Any) -> dict[str, Any]:
     """What the test's `@settings` sets."""
-    if not getattr(test, "_hypothesis_internal_settings_applied", False):
+    if not getattr(test, _HAS_SETTINGS, False):
         return {}
     own, usual = getattr(test, _SETTINGS), hypothesis.settings.default
     names = (name for name in ("max_examples", "phases", "deadline", "backend") if hasattr(own, name))
@@ -59,12 +60,12 @@ def _own_settings(test: Any) -> dict[str, Any]:
 
 
 def examples_asked(test: Any) -> int:
-    """By `@settings`, or else Hypothesis's usual number."""
+    """The `max_examples` of the test's `@settings`, or else Hypothesis's usual number."""
     return int(_own_settings(test).get("max_examples", 100))
 
 
 def own_seed(test: Any, default: int) -> int:
-    """By `@seed`."""
+    """The test's `@seed`, if it has one."""
     own = getattr(test, _SEED, None)
     return default if own is None else int(own)
 
@@ -75,6 +76,9 @@ def configured(test: Any, drawer: "Drawer") -> Iterator[None]:
     if not hasattr(test, "hypothesis"):
         yield
         return
+    _require(test, _SETTINGS)
+    _require(test, _SEED)
+    _require(hypothesis.settings()(lambda: None), _HAS_SETTINGS)
     own, inner = _own_settings(test), test.hypothesis.inner_test
     for name, instead in _REFUSED_SETTINGS.items():
         if own.get(name):
@@ -107,23 +111,37 @@ def _is_explicit() -> bool:
     return not hypothesis.currently_in_test_context() or hypothesis.control.current_build_context().is_final
 
 
-def _without_variations() -> AbstractContextManager[object]:
-    """Hypothesis follows each example with near copies of it, and has no setting against that.
+def _require(owner: object, name: str) -> None:
+    """Without one of Hypothesis's private names, a seed would quietly give other cases."""
+    if not hasattr(owner, name):
+        version = hypothesis.__version__
+        raise BadInput(
+            f"Hypothesis {version} has no {name}, which the suite needs; install an older Hypothesis"
+        )
 
-    Should the method get another name, the cases would only be less varied.
-    """
-    return mock.patch.object(ConjectureRunner, "generate_mutations_from", lambda *_: None, create=True)
+
+def _patched(module: str, name: str, value: object) -> AbstractContextManager[object]:
+    try:
+        owner = pkgutil.resolve_name(f"hypothesis.internal.conjecture.{module}")
+    except (ImportError, AttributeError):
+        owner = None
+    _require(owner, name)
+    return mock.patch.object(owner, name, value)
+
+
+def _without_variations() -> AbstractContextManager[object]:
+    """Hypothesis follows each example with near copies of it, and has no setting against that."""
+    return _patched("engine:ConjectureRunner", "generate_mutations_from", lambda *_: None)
 
 
 def _without_local_constants() -> AbstractContextManager[object]:
     """Hypothesis also draws the numbers that it finds in loaded source files, unless they are in site-packages.
 
-    A seed would then give other cases in a checkout than from a wheel. Older releases do no such thing.
+    A seed would then give other cases in a checkout than from a wheel.
     """
-    providers = sys.modules.get("hypothesis.internal.conjecture.providers")
-    if providers is None:
+    if hypothesis.__version_info__ < _FIRST_TO_READ_LOCAL_FILES:
         return nullcontext()
-    return mock.patch.object(providers, "is_local_module_file", lambda _: False, create=True)
+    return _patched("providers", "is_local_module_file", lambda _: False)
 
 
 class Drawer:

@@ -41,8 +41,8 @@ def obligations(*made, **settings):
     return Obligations(case, dict(enumerate(calls)))
 
 
-def complaints(books):
-    return [found.signature for step in books.calls for found in books.failures(step)]
+def complaints(owed):
+    return [found.signature for step in owed.calls for found in owed.failures(step)]
 
 
 HISTORIES = {
@@ -97,8 +97,8 @@ def test_a_request_may_fail_while_its_adapter_is_still_loading():
 
 @pytest.mark.parametrize(("start", "adapters"), [(3, [0, 1]), (5, [1])])
 def test_only_a_request_beside_a_reload_may_get_the_old_weights(start, adapters):
-    books = obligations((UNLOAD, call(0, 1)), (TimedLoad(1, name_of=0), call(2, 4)), (ASK, call(start, 6)))
-    assert books.adapters_for(2, Prompt(0)) == adapters
+    owed = obligations((UNLOAD, call(0, 1)), (TimedLoad(1, name_of=0), call(2, 4)), (ASK, call(start, 6)))
+    assert owed.adapters_for(2, Prompt(0)) == adapters
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ def test_only_a_request_beside_a_reload_may_get_the_old_weights(start, adapters)
     [((), 0), ((UPDATE,), 1), ((ASK, UPDATE), None), ((ASK, UPDATE, FLUSH), 1), ((ASK, FLUSH, UPDATE), None)],
 )
 def test_values_are_judged_unless_the_cache_may_be_stale(before, updates):
-    books = obligations(*((event, call(2 * step, 2 * step + 1)) for step, event in enumerate((*before, ASK))))
-    assert books.weight_updates(len(before)) == updates
+    owed = obligations(*((event, call(2 * step, 2 * step + 1)) for step, event in enumerate((*before, ASK))))
+    assert owed.weight_updates(len(before)) == updates
 
 
 def test_a_flush_leaves_the_file_cache_stale():

@@ -5,6 +5,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import ci_cases
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
@@ -18,7 +19,6 @@ from lora_conformance.cases.types import (
     EngineCase,
     Generate,
 )
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness.search import architectures
 from lora_conformance.models.registry import sites
 from lora_conformance.strategies import hardware, kernels

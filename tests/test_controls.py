@@ -4,6 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
+import ci_cases
 import pytest
 from msgspec.structs import replace
 
@@ -11,7 +12,6 @@ from lora_conformance.cases import launch_facts
 from lora_conformance.cases.recipes import AdapterRecipe, Recipe
 from lora_conformance.cases.types import AlignmentCase, Segment
 from lora_conformance.cases.validity import problem
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.known.on_target import KnownOnTarget, controlled
 from lora_conformance.harness.search import architectures

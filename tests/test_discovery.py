@@ -3,6 +3,7 @@
 import functools
 from typing import get_args
 
+import ci_cases
 import pytest
 
 from lora_conformance.cases.adapter_files import adapter_tensors
@@ -10,7 +11,6 @@ from lora_conformance.cases.engine_facts import OF_HISTORIES
 from lora_conformance.cases.facts import facts
 from lora_conformance.cases.limits import excess
 from lora_conformance.cases.types import Abort, Backend, Control, Load, Timing, Unload
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness.search.profiles import space_for
 from lora_conformance.models.registry import FAMILIES, hf_config
 from lora_conformance.strategies import models, space

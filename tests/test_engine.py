@@ -5,6 +5,7 @@ import threading
 import time
 from pathlib import Path
 
+import ci_cases
 import psutil
 import pytest
 from msgspec.structs import replace
@@ -26,7 +27,6 @@ from lora_conformance.cases.types import (
     Timing,
 )
 from lora_conformance.cases.validity import problem
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness import known
 from lora_conformance.harness.evaluate import Evaluator
 from lora_conformance.harness.workers.launcher import fork_server
@@ -42,7 +42,7 @@ PLAIN = EngineCase(
 # Runs in the worker. A case's seed says which fault its engine has.
 FAULTS = """
 import os
-from lora_conformance.kernels.drivers.engine import history
+from lora_conformance.kernels.drivers.engine import histories
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARegistry
@@ -87,7 +87,7 @@ FAULTS = {
     10: (LoRAManager, "unload_lora_adapter", dies_late),
 }
 
-def play(case, *rest, stock=history.play):
+def play(case, *rest, stock=histories.play):
     if case.seed == 9:
         __import__("sys").modules["uvicorn"] = None
     if case.seed in FAULTS:
@@ -95,7 +95,7 @@ def play(case, *rest, stock=history.play):
         setattr(owner, name, wrap(getattr(owner, name)))
     stock(case, *rest)
 
-history.play = play
+histories.play = play
 """
 
 

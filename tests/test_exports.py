@@ -2,13 +2,20 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
+from typing import get_args
 
+import ci_cases
 import pytest
+from msgspec.structs import fields, replace
 
-from lora_conformance.cases.types import Generate, Prompt
+from lora_conformance.cases import deployment, launches
+from lora_conformance.cases.types import Aligner, AlignmentCase, Engine, MappingCase
 from lora_conformance.harness import known
-from lora_conformance.harness.exports import exporting, scenario, source
+from lora_conformance.harness.exports import exporting, source
+from lora_conformance.harness.exports.subject import Subject
 
 KNOWN = known.load()
 
@@ -26,8 +33,69 @@ def rslora(judge, pinned_case, tmp_path_factory):
 
 def test_a_script_is_short_and_needs_nothing_of_the_suite(rslora):
     script = (rslora / "repro.py").read_text()
-    assert len(script.splitlines()) < 100
+    assert len(script.splitlines()) < 160
     assert "lora_conformance" not in script
+
+
+def script_of(judge, case, is_control=False):
+    subject = Subject(case, None, None, [], judge, frozenset(judge.parse_flags([]).values))
+    return exporting.script(subject, exporting.Variant(case), is_control)
+
+
+def constant(script, name):
+    nodes = (node for node in ast.parse(script).body if isinstance(node, ast.Assign))
+    return next(ast.literal_eval(node.value) for node in nodes if node.targets[0].id == name)
+
+
+def test_every_kind_of_script_passes_ruff(judge, pinned_case, tmp_path):
+    names = "batch-races-unload cache-key-collision update-skips-experts alora-ignored other-files-loaded"
+    cases = [*map(pinned_case, names.split()), MappingCase(), *map(AlignmentCase, get_args(Aligner))]
+    for number, case in enumerate(cases):
+        (tmp_path / f"repro_{number}.py").write_text(script_of(judge, case))
+    (tmp_path / "control.py").write_text(script_of(judge, cases[0], is_control=True))
+    rules = ["--isolated", "--preview", "--select=E,F,W,B", "--ignore=E501"]
+    done = subprocess.run(
+        [sys.executable, "-m", "ruff", "check", *rules, tmp_path], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_script_has_the_flags_and_variables_that_its_case_runs_with(judge):
+    drawn = (next(cases) for name, cases in ci_cases.by_property(seed=0) if name.startswith("engine/"))
+    for case in drawn:
+        script, deployed = script_of(judge, case), deployment.of(case)
+        flags = constant(script, "FLAGS")
+        assert flags["disable_overlap_schedule"] is not case.engine.overlap_scheduler
+        assert {name for name, value in deployed.flags.items() if flags.get(name) != value} <= {
+            "tokenizer_worker_num"
+        }
+        assert constant(script, "ENVIRONMENT") == {
+            name: value for name, value in deployed.variables.items() if value
+        }
+
+
+@pytest.mark.parametrize("field", [field.name for field in fields(Engine)])
+def test_every_setting_of_an_engine_changes_its_script(judge, pinned_case, field):
+    case = replace(pinned_case("batch-races-unload"), engine=Engine())
+    usual = getattr(case.engine, field)
+    other = "host" if field == "prefix_cache" else True if usual is False else usual + 2
+    assert script_of(judge, replace(case, engine=replace(case.engine, **{field: other}))) != script_of(
+        judge, case
+    )
+
+
+def test_a_script_has_its_cases_graphs(judge, pinned_case):
+    case = pinned_case("batch-races-unload")
+    flags = constant(script_of(judge, replace(case, server=replace(case.server, graph_tokens=32))), "FLAGS")
+    graphs = {name: value for name, value in flags.items() if "graph" in name}
+    assert graphs == {"disable_decode_cuda_graph": True, "cuda_graph_max_bs_prefill": 32}
+
+
+def test_a_flag_that_a_script_does_without_is_named(judge, pinned_case):
+    case = launches.with_flags(pinned_case("auto-runner"), speculative_algorithm="EAGLE\nimport os")
+    script = script_of(judge, case)
+    assert "speculative_algorithm" not in constant(script, "FLAGS")
+    assert re.search(r"^# .*speculative_algorithm", script, re.MULTILINE)
 
 
 def test_the_issue_has_every_section_and_the_controls_difference(rslora):
@@ -62,11 +130,10 @@ def test_a_fixed_fault_is_not_said_to_reproduce(judge, pinned_case, tmp_path, na
     assert "does not reproduce" in (tmp_path / "issue.md").read_text()
 
 
-def test_a_control_without_lora_keeps_two_adapters_prefixes_apart():
-    call = Generate((Prompt(0), Prompt(1), Prompt(0)))
-    (plain,) = scenario.without_lora(scenario.Scenario({}, {}, (), (call,), {})).calls
-    first, other, same = plain.prompts
-    assert first == same != other
+def test_a_control_without_lora_has_no_adapter_and_no_flag_for_one(judge, pinned_case):
+    script = script_of(judge, pinned_case("batch-races-unload"), is_control=True)
+    assert constant(script, "ADAPTERS") == {}
+    assert [name for name in constant(script, "FLAGS") if "lora" in name] == []
 
 
 def test_earlier_files_are_not_replaced_unasked(one_line_error, rslora):

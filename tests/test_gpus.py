@@ -33,18 +33,18 @@ def test_two_workers_on_eight_gpus_can_run_four_ranks_each():
 
 
 def test_no_gpu_of_a_multi_gpu_world_is_used_by_another_and_nobody_deadlocks(tmp_path):
-    holders, books, clashes = collections.defaultdict(list), threading.Lock(), []
+    holders, guard, clashes = collections.defaultdict(list), threading.Lock(), []
 
     def work(worker):
         pool = gpus.GpuPool(tmp_path, worker, "abcdef")
         for turn in range(60):
             with pool.lease((1, 2, 4, 8)[(turn + worker) % 4]) as placed:
-                with books:
+                with guard:
                     for gpu in set(placed):
                         holders[gpu].append(len(set(placed)))
                         clashes.extend([gpu] * (len(holders[gpu]) > 1 and max(holders[gpu]) > 1))
                 threading.Event().wait(0.001)
-                with books:
+                with guard:
                     for gpu in set(placed):
                         holders[gpu].remove(len(set(placed)))
         return worker

@@ -15,7 +15,7 @@ from lora_conformance.cases import adapter_files, launch_facts, launches, shapes
 from lora_conformance.cases.inputs import BadInput
 from lora_conformance.cases.observations import ParsedFlags
 from lora_conformance.cases.types import Adapter, Model, Override, Server, ServingCase
-from lora_conformance.harness.deployments import adapter_folder, deployment, launch, model_config
+from lora_conformance.harness.deployments import adapter_folder, command, given_files, model_config
 from lora_conformance.harness.deployments.pasted import Pasted
 from lora_conformance.models.derived import configs
 from lora_conformance.models.derived.adapters import Carried
@@ -194,7 +194,7 @@ def test_an_adapter_that_does_not_fit_the_model_is_bad_input(tmp_path, judge, sa
     (tmp_path / "config.json").write_text(json.dumps(hf_config(DEEP, "bfloat16")))
     folder = adapter_folder.read(save(tmp_path / "adapter"))
     with pytest.raises(BadInput, match=cause):
-        deployment.read(model_config.published(str(tmp_path)), [folder], launch.Launch(), judge)
+        given_files.read(model_config.published(str(tmp_path)), [folder], command.Command(), judge)
 
 
 @pytest.mark.parametrize(
@@ -222,5 +222,5 @@ def test_older_spellings_of_dp_attention_and_slots_are_understood():
     }
     values |= {"ep_size": 1, "max_lora_rank": None}
     given = {name: name for name in ("dp_size", "enable_dp_attention", "max_loras_per_batch")}
-    asked = launch.read(Pasted(), ParsedFlags(values, given), "")
+    asked = command.read(Pasted(), ParsedFlags(values, given), "")
     assert asked.flags == {"attn_dp_size": 4, "max_device_loras": 3}

@@ -45,11 +45,11 @@ def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, en
 @pytest.mark.parametrize("entry", FIXED, ids=lambda entry: entry.id)
 def test_a_fixed_finding_is_gone_from_the_pinned_release(judge, entry):
     on_target = KnownOnTarget(BUILT_IN, judge)
-    showings = {on_target.showing(entry, case) for case in BUILT_IN.pinned[entry.id]}
+    statuses = {on_target.status_of(entry, case) for case in BUILT_IN.pinned[entry.id]}
     # The first needs real graphs. The other two have become other faults on record.
     expected = {"piecewise-capture": {"untested"}}
     expected |= {name: {"fails-otherwise"} for name in ("unplaced-tensors-kill", "wrapper-postprocess")}
-    assert showings <= expected.get(entry.id, {"passes", "refused"})
+    assert statuses <= expected.get(entry.id, {"passes", "refused"})
 
 
 def test_a_fixed_fault_that_comes_back_is_new(pinned_case):

@@ -3,12 +3,16 @@
 import ast
 import importlib.util
 import re
+import subprocess
+import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from lora_conformance.cases.checks import kinds
+from lora_conformance.harness.checks import CHECKS
 from lora_conformance.models.registry import FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -17,10 +21,11 @@ MAY_IMPORT = {
     "conformance": ("strategies", "fixtures"),
     "fixtures": ("harness", "strategies", *DATA),
     "cli": ("harness", *DATA),
-    "harness": ("kernels", "reference", "strategies", "moved", *DATA),
+    # `harness.suite` starts the command in a process of its own.
+    "harness": ("cli.main", "kernels", "reference", "strategies", *DATA),
     "kernels": DATA,
     "reference": DATA,
-    "strategies": ("moved", *DATA),
+    "strategies": DATA,
     "cases": ("models",),
     "models": ("cases.types", "cases.inputs", "cases.noise", "cases.images"),
 }
@@ -29,11 +34,18 @@ MUST_NOT_IMPORT = {folder: {"sglang", "triton"} for folder in MAY_IMPORT} | {
     "strategies": {"sglang", "triton", "torch"},
     **{folder: {"sglang", "triton", "torch", "hypothesis"} for folder in DATA},
 }
-SOURCES = [ROOT / "moved.py", *(path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py"))]
+
+
+def sources(folder):
+    """The templates of exported scripts are never imported."""
+    return [path for path in (ROOT / folder).rglob("*.py") if path.parent.name != "templates"]
+
+
+SOURCES = [path for folder in MAY_IMPORT for path in sources(folder)]
 
 
 def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+    for path in sources(folder):
         package = ".".join(("lora_conformance", *path.parent.relative_to(ROOT).parts))
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
@@ -41,6 +53,10 @@ def imports(folder):
             elif isinstance(node, ast.ImportFrom):
                 module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 yield from ((path, f"{module}.{alias.name}") for alias in node.names)
+            elif isinstance(node, ast.Constant) and re.fullmatch(
+                r"lora_conformance(\.\w+)+", str(node.value)
+            ):
+                yield path, node.value
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
@@ -60,12 +76,41 @@ def test_a_folder_imports_only_what_it_may(folder):
     ] == []
 
 
+def test_reading_a_case_loads_no_other_folder():
+    script = """
+import pathlib, sys
+from lora_conformance.cases import facts, limits, wording
+for name in ("kv-replication", "batch-races-unload", "auto-runner", "foreign-token-sentinel"):
+    case = limits.load_runnable(pathlib.Path("fixtures/pinned", name + ".json"))
+    facts.facts(case), wording.describe(case)
+print(*{name.split(".")[1] for name in sys.modules if name.startswith("lora_conformance.")})
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert set(done.stdout.split()) == set(DATA), done.stderr
+
+
+def test_no_two_classes_have_one_name():
+    names = Counter(
+        name for path in SOURCES for name in re.findall(r"^class (\w+)", path.read_text(), re.MULTILINE)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_public_name_is_there():
+    table = (ROOT / "docs/api.md").read_text()
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", table, re.MULTILINE)
+    assert rows
+    for module, names in rows:
+        found = vars(importlib.import_module(f"lora_conformance.{module}"))
+        assert set(re.findall(r"`(\w+)`", names)) <= found.keys(), module
+
+
 def test_the_wheel_lists_every_folder_of_source():
     listed = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"])
     files = [
         path
         for folder in MAY_IMPORT
-        for kind in ("py", "json")
+        for kind in ("py", "json", "html")
         for path in (ROOT / folder).rglob(f"*.{kind}")
     ]
     assert {".".join(("lora_conformance", *path.parent.relative_to(ROOT).parts)) for path in files} <= listed
@@ -87,10 +132,9 @@ def test_checks_in_a_worker_know_no_driver():
     assert {name.split(".")[3] for name in drivers} == {"interface", "registry", "tensors"}
 
 
-def test_each_check_has_one_file_on_each_side_of_the_worker():
-    names = {f"{name.replace('-', '_')}.py" for name in kinds()}
-    assert {path.name for path in (ROOT / "kernels/checks").glob("*.py")} == names
-    assert {path.name for path in (ROOT / "harness/checks").glob("*.py")} == names | {"base.py"}
+def test_each_kind_of_check_is_run_and_judged():
+    runs = re.findall(r'^    "([\w-]+)":', (ROOT / "kernels/checks/__init__.py").read_text(), re.MULTILINE)
+    assert set(runs) == CHECKS.keys() == kinds().keys()
 
 
 def test_no_code_branches_on_a_checks_name():

@@ -4,8 +4,10 @@ import functools
 import json
 import xml.etree.ElementTree as ElementTree
 
+import pytest
 from hypothesis import given
 
+from lora_conformance.cases.inputs import BadInput
 from lora_conformance.fixtures import openings
 from lora_conformance.fixtures.conforms import Conforms
 from lora_conformance.harness.search.results import PropertyResult
@@ -39,6 +41,19 @@ def drawn(total, skipped=0):
 
 def test_the_first_cases_and_the_rest_are_the_whole():
     assert drawn(3) + drawn(20, skipped=3) == drawn(20)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "hypothesis.internal.conjecture.engine.ConjectureRunner.generate_mutations_from",
+        "hypothesis.internal.conjecture.providers.is_local_module_file",
+    ],
+)
+def test_a_private_name_of_hypothesis_that_has_gone_is_named(monkeypatch, path):
+    monkeypatch.delattr(path)
+    with pytest.raises(BadInput, match=path.rpartition(".")[2]):
+        drawn(3)
 
 
 def test_a_finding_among_the_first_cases_stands():

@@ -76,18 +76,26 @@ def test_a_flag_of_hypothesis_that_cannot_apply_is_refused(command, flag):
 NO_ARCHITECTURE_SUITS = """
 from hypothesis import given, strategies
 from lora_conformance.cases.recipes import Recipe
+from lora_conformance.cases.types import MappingCase
 
 @given(recipe=strategies.just(Recipe("start-up", backend="no such backend")))
 def test_unsuited(conforms, recipe):
     conforms.on_an_architecture(recipe)
+
+@given(case=strategies.just(MappingCase()))
+def test_without_a_token(conforms, case):
+    conforms(case)
 """
 
 
 def test_a_sample_of_architectures_that_cannot_run_gets_one_that_can(command, tmp_path):
     (tmp_path / "test_own.py").write_text(NO_ARCHITECTURE_SUITS)
     done = command("run", "test_own.py", "-n0", "--seed=0", *FLAGS)
-    ran = properties(tmp_path)[0]["unsuited"]
-    assert (done.returncode, ran["cases"], ran["counts"].get("passed")) == (0, 2, 1), done.stdout
+    ran = properties(tmp_path)[0]
+    assert ran["unsuited"]["verdict"] == "pass", done.stdout
+    assert ran["unsuited"]["counts"] == {"absent": 1, "passed": 1}
+    # The property after it gets no such case, which would hide that it has tested nothing.
+    assert ran["without_a_token"]["error"].startswith("vacuous")
 
 
 FEW_THAT_CANNOT_RUN = """

@@ -7,7 +7,7 @@ import pytest
 
 from lora_conformance.cases import launches
 from lora_conformance.cases.inputs import BadInput
-from lora_conformance.harness.deployments import launch, pasted, secrets
+from lora_conformance.harness.deployments import pasted, secrets
 
 FLAGS = "--model-path org/name --lora-paths a=x SQL=adapters/trained/on/sql monkey=y"
 SERVER = f"python3 -m sglang.launch_server {FLAGS}"
@@ -82,7 +82,7 @@ def test_no_secret_gets_past_the_reading_of_a_command(judge, tmp_path, command):
     (tmp_path / "damaged.yaml").write_text(f'api-key: "{SECRET}\n')
     found = pasted.read(shlex.split(command.replace("--config ", f"--config {tmp_path}/")))
     try:
-        asked = launch.read(found, judge.parse_flags(found.local_flags), "")
+        asked = command.read(found, judge.parse_flags(found.local_flags), "")
         kept = repr((asked.command, asked.values, asked.variables, asked.untested_variables))
         assert secrets.HIDDEN in kept
     except BadInput as error:

@@ -6,6 +6,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from lora_conformance.cases import events
 from lora_conformance.cases.types import (
     Adapter,
     Batch,
@@ -69,7 +70,7 @@ def test_the_base_models_own_rounding_narrows_the_bound(judge):
     )
     seen.calls[0].replies = [drifted]
     assert evaluate.judge(case, seen).verdict == "pass"
-    seen.base_share_of_bound = judge.evaluate(case.kind.yardstick(case)).share_of_bound
+    seen.base_share_of_bound = judge.evaluate(events.base_alone(case)).share_of_bound
     assert evaluate.judge(case, seen).verdict == "finding"
 
 

@@ -1,5 +1,6 @@
 """A property's verdict, from outcomes that are hard to get on demand."""
 
+import dataclasses
 import time
 from types import SimpleNamespace
 
@@ -11,7 +12,8 @@ from lora_conformance.cases.observations import Locus
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.failures import Failure, Outcome
 from lora_conformance.harness.known.on_target import KnownOnTarget
-from lora_conformance.harness.search.budget import Clock, Ground
+from lora_conformance.harness.search.budget import Allowance, Budget, Saturation
+from lora_conformance.harness.search.profiles import PROFILES
 from lora_conformance.harness.search.property import Effort, Search
 from lora_conformance.harness.search.results import PropertyResult
 from lora_conformance.harness.search.verdicts import Verdicts
@@ -88,15 +90,48 @@ def test_only_an_excused_finding_is_confirmed_with_the_speed_up(pinned_case, on_
 
 
 def test_a_property_stops_when_its_cases_reach_nothing_new(pinned_case):
-    ground, case = Ground(patience=5), pinned_case("rslora-ignored")
+    saturation, case = Saturation(patience=5), pinned_case("rslora-ignored")
     used_up = []
     for kernel in "aaaabaaaaa":
-        ground.add(case, Outcome(specialisations={kernel}))
-        used_up.append(ground.is_used_up)
+        saturation.add(case, Outcome(specialisations={kernel}))
+        used_up.append(saturation.is_reached)
     assert used_up == [False] * 9 + [True]
 
 
 def test_time_that_one_property_leaves_goes_to_the_later_ones(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 0.0)
-    clock = Clock(seconds_left=600, workers=2)
-    assert [clock.deadline(20, False), clock.deadline(6, False), clock.deadline(2, True)] == [60, 200, 600]
+    budget = Budget(PROFILES["nightly"], 1, seconds_left=600, workers=2)
+    turns = [(20, False), (6, False), (2, True)]
+    assert [budget.allowance(1, "whole", *turn).deadline for turn in turns] == [60, 200, 600]
+
+
+def numbers(total, skipped):
+    return iter(range(skipped, total))
+
+
+def test_an_opening_and_the_rest_are_the_whole():
+    budget = Budget(PROFILES["ci"], 1, seconds_left=None, workers=1)
+    opening, rest = (list(budget.allowance(90, part, 1, True).take(numbers)) for part in ("opening", "rest"))
+    assert opening == [0, 1, 2]
+    assert opening + rest == list(range(90))
+
+
+@pytest.mark.parametrize("change", [4, -4])
+def test_a_property_that_is_running_can_be_given_more_or_less(change):
+    allowance = Allowance("whole", limit=10)
+    cases = allowance.take(numbers)
+    first = next(cases)
+    allowance.give(cases=change)
+    assert [first, *cases] == list(range(10 + change))
+
+
+def test_a_new_field_of_a_result_adds_up_by_itself():
+    @dataclasses.dataclass
+    class WithLines(PropertyResult):
+        lines: set[int] = dataclasses.field(default_factory=set)
+        hits: dict[str, int] = dataclasses.field(default_factory=dict)
+        probes: int = 0
+
+    first = WithLines("a", "pass", lines={1}, hits={"f": 1}, probes=1)
+    first.absorb(WithLines("a", "known", lines={2}, hits={"f": 2, "g": 1}, probes=2))
+    assert first == WithLines("a", "known", lines={1, 2}, hits={"f": 3, "g": 1}, probes=3)

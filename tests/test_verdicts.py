@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import changed_trees
+import ci_cases
 import pytest
 from changed_trees import git
 from msgspec.structs import replace
@@ -15,7 +16,6 @@ from lora_conformance.cases import files
 from lora_conformance.cases.recipes import AdapterRecipe, Recipe
 from lora_conformance.cases.through_engine import through_engine
 from lora_conformance.cases.types import Adapter, Batch, Override, ServingCase
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.fixtures.controller import exit_code
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.bisection.tester import telling_fault

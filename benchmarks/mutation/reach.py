@@ -10,11 +10,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import ci_cases
 import coverage
 
 from lora_conformance.cases.files import case_id
 from lora_conformance.cases.types import Case
-from lora_conformance.fixtures import ci_cases
 from lora_conformance.harness.evaluate import Evaluator
 from lora_conformance.harness.targets import Target
 from lora_conformance.harness.workers.messages import Hello

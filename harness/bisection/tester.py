@@ -31,7 +31,7 @@ class Answer(msgspec.Struct, frozen=True):
     reason: str = ""
 
 
-class Progress(msgspec.Struct):
+class Checkpoint(msgspec.Struct):
     """What is being bisected, and every answer so far by revision."""
 
     case: Case | None = None
@@ -96,9 +96,9 @@ class Tester:
         """The same `question` picks up where an unfinished search left off."""
         name = hashlib.sha256(json.dumps(question).encode()).hexdigest()[:16]
         self._path, self._show = cache.folder("bisect") / f"{name}.json", show
-        self.progress = Progress()
+        self.progress = Checkpoint()
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            self.progress = msgspec.json.decode(self._path.read_bytes(), type=Progress)
+            self.progress = msgspec.json.decode(self._path.read_bytes(), type=Checkpoint)
             show(f"resuming: {len(self.progress.answers)} revisions are already tested")
 
     def note(self, revision: Revision, answer: Answer, suffix: str = "") -> None:

@@ -18,11 +18,11 @@ from ..reports import text
 from ..reports.folder import ReportFolder, Run
 from ..search.results import Finding, PropertyResult
 from ..search.verdicts import Verdicts
-from . import coverage, deployment, secrets, wording
+from . import coverage, given_files, secrets, wording
 from .adapter_folder import AdapterFolder
-from .answer import Answer, Examiner
+from .answer import Conclusion, Examiner
+from .command import Command
 from .examination import Examination, Fault
-from .launch import Launch
 from .substitutes import Substitute
 
 
@@ -31,7 +31,7 @@ def _say(*lines: str) -> None:
 
 
 @dataclass
-class Check:
+class CheckRun:
     judge: Evaluator
     run: Run
     folder: ReportFolder
@@ -58,13 +58,13 @@ class Check:
 
     def _begin(self, examination: Examination) -> None:
         self.run.results, planner = examination.results, examination.planner
-        model = planner.deployment.model
+        model = planner.files.model
         layers = len(model.whole.layer_kinds)
         if planner.pins:
             _say("SGLang declines the adapters unpinned, so they are pinned")
             return
         _say(f"{self.judge.target.name}: {configs.architecture_of(model.config)}, {layers} layers")
-        if planner.completes_the_launch:
+        if planner.completes_the_command:
             _say("  the flags leave LoRA off, so the adapters are loaded as by --lora-paths")
 
     def _replay(self, case: Case, device: str = "cpu") -> str:
@@ -72,11 +72,11 @@ class Check:
         return f"replay: {text.replay_command(path, self.judge.target.spec, device)}"
 
     def _lines_of(self, fault: Fault) -> list[str]:
-        entries = [entry for entry in self.run.known.entries if entry.id in fault.seen.ids]
+        entries = [entry for entry in self.run.known.entries if entry.id in fault.diagnosis.ids]
         return [*wording.fault(fault, entries, self.judge.target), self._replay(fault.finding.case)]
 
     def _account_for_tensors(self, examination: Examination) -> dict[str, Any]:
-        for given in examination.planner.deployment.adapters:
+        for given in examination.planner.files.adapters:
             notes = [f"note: {note}" for note in (given.folder.notes if given.folder else ())]
             if given.others:
                 notes.append(f"note: SGLang takes {given.others.file} for a part of the adapter")
@@ -84,9 +84,11 @@ class Check:
             _say(
                 f"adapter: {given.name}",
                 *notes,
-                *map(wording.tensors, examination.ledgers[given.name].lines()),
+                *map(wording.tensors, examination.statuses[given.name].lines()),
             )
-        return {name: list(map(dataclasses.asdict, own.lines())) for name, own in examination.ledgers.items()}
+        return {
+            name: list(map(dataclasses.asdict, own.lines())) for name, own in examination.statuses.items()
+        }
 
     def _show_substitute(self, one: Substitute, case: Case) -> None:
         about = wording.about(one.entry, self.judge.target) if one.entry else ["this is not a known finding"]
@@ -104,7 +106,7 @@ class Check:
         else:
             _say(f"ON RECORD  {one.trait}; only a GPU can run its case", *about, self._replay(case, "cuda"))
 
-    def _show_faults(self, answer: Answer) -> None:
+    def _show_faults(self, answer: Conclusion) -> None:
         for fault in answer.examination.faults.values():
             _say()
             _say(*self._lines_of(fault))
@@ -130,7 +132,7 @@ class Check:
             _say(f"warning: {path} would go wrong", *lines)
         return [{"path": path, "known": name, "text": lines} for path, name, lines in warnings]
 
-    def _advise(self, examiner: Examiner, answer: Answer) -> bool:
+    def _advise(self, examiner: Examiner, answer: Conclusion) -> bool:
         def announce(changes: str) -> None:
             _say()
             _say(f"trying a workaround: {changes}")
@@ -138,19 +140,17 @@ class Check:
         if passing := examiner.way_out(answer, announce):
             _say()
             hides = (
-                f", with your secrets in place of {secrets.HIDDEN}"
-                if secrets.HIDDEN in passing.command
-                else ""
+                f", with your secrets in place of {secrets.HIDDEN}" if secrets.HIDDEN in passing.text else ""
             )
-            _say(f"this has passed{hides}:", passing.command)
+            _say(f"this has passed{hides}:", passing.text)
         return bool(passing)
 
     def carry_out(
-        self, config: PublishedConfig, folders: list[AdapterFolder], asked: Launch, overridden: set[str]
+        self, config: PublishedConfig, folders: list[AdapterFolder], asked: Command, overridden: set[str]
     ) -> str:
         """Returns the last line."""
         target = KnownOnTarget(self.run.known, self.judge)
-        given = deployment.read(config, folders, asked, self.judge)
+        given = given_files.read(config, folders, asked, self.judge)
         examiner = Examiner(given, Verdicts(target), self.gpu, self.run.seed, self._progress, self._begin)
         try:
             answer = examiner.answer(asked)

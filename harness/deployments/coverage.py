@@ -11,7 +11,7 @@ from .trials import layout_text
 
 
 def _is_run_as_given(name: str, examination: Examination) -> bool:
-    main, value = examination.main, examination.planner.launch.values[name]
+    main, value = examination.main, examination.planner.command.values[name]
     if "cuda_graph" in name:
         # A twin runs eagerly, as these flags ask.
         switches_off = value == "disabled" or (name.startswith("disable") and name.endswith("cuda_graph"))
@@ -22,15 +22,15 @@ def _is_run_as_given(name: str, examination: Examination) -> bool:
 
 
 def flags_run(examination: Examination) -> set[str]:
-    return {name for name in examination.planner.launch.values if _is_run_as_given(name, examination)}
+    return {name for name in examination.planner.command.values if _is_run_as_given(name, examination)}
 
 
 def differences(examination: Examination) -> Iterator[str]:
     """What was started otherwise than the command says."""
     planner = examination.planner
-    if planner.completes_the_launch:
+    if planner.completes_the_command:
         yield "LoRA switched on"
-    if not planner.deployment.adapters[0].folder:
+    if not planner.files.adapters[0].folder:
         yield "generated adapters"
     if planner.pins:
         yield "each adapter loaded with pinned=True, without which SGLang declines it"
@@ -40,14 +40,14 @@ def differences(examination: Examination) -> Iterator[str]:
 
 def doubts(examination: Examination) -> Iterator[str]:
     """These flags give the experts other numbers or other tokens, and the twin that serves does without them."""
-    launch = examination.planner.launch
+    command = examination.planner.command
     if any(wrapper.top_k for wrapper in examination.wrappers):
         for name in (*launches.OF_EXPERTS, "enable_eplb"):
-            if launch.values.get(name) not in (None, False, "none") and (name, launch.values[name]) != (
+            if command.values.get(name) not in (None, False, "none") and (name, command.values[name]) != (
                 "moe_dp_size",
                 1,
             ):
-                yield f"no twin can serve LoRA on the experts under {launch.typed[name]}"
+                yield f"no twin can serve LoRA on the experts under {command.typed[name]}"
 
 
 def gaps(examination: Examination) -> Iterator[str]:
@@ -66,12 +66,12 @@ def gaps(examination: Examination) -> Iterator[str]:
             flag(main.case, "moe_runner_backend"),
         ):
             yield f"the MoE runner {runner}"
-        if (planner.launch.values.keys() - flags_run(examination)) & {*LAYOUT}:
+        if (planner.command.values.keys() - flags_run(examination)) & {*LAYOUT}:
             yield f"values at more than {layout_text(main.case)}"
         if "vision_config" in parsed(main.case.config) and not main.case.image:
             yield "images"
-    yield from planner.deployment.untested
-    yield from planner.launch.untested_variables
+    yield from planner.files.untested
+    yield from planner.command.untested_variables
 
 
 def needing(further: set[str], examination: Examination, entries: list[Entry]) -> list[Entry]:
@@ -85,13 +85,13 @@ def needing(further: set[str], examination: Examination, entries: list[Entry]) -
     ]
 
 
-def on_record_for_the_launch(examination: Examination, entries: list[Entry]) -> list[Entry]:
+def on_record_for_the_command(examination: Examination, entries: list[Entry]) -> list[Entry]:
     """No twin runs graphs or several tokenizer workers, but an entry's pinned case does."""
     planner = examination.planner
     has = {
         "graph": "decode" in examination.resolved.get("graphs", ()),
-        "verify": planner.launch.values.get("speculative_algorithm"),
-        "tokenizer-workers": planner.is_late and planner.launch.values.get("tokenizer_worker_num", 1) > 1,
+        "verify": planner.command.values.get("speculative_algorithm"),
+        "tokenizer-workers": planner.is_late and planner.command.values.get("tokenizer_worker_num", 1) > 1,
     }
     return needing({fact for fact, value in has.items() if value}, examination, entries)
 
@@ -99,9 +99,9 @@ def on_record_for_the_launch(examination: Examination, entries: list[Entry]) -> 
 def on_record_for_other_paths(examination: Examination, entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
     planner = examination.planner
     paths = {"weight-update": "a weight update"}
-    if planner.launch.values.get("tokenizer_worker_num", 1) > 1 and not planner.is_late:
+    if planner.command.values.get("tokenizer_worker_num", 1) > 1 and not planner.is_late:
         paths["tokenizer-workers"] = "a late load"
-    if planner.launch.values.get("pp_size", 1) > 1:
+    if planner.command.values.get("pp_size", 1) > 1:
         paths["pp"] = "a late load that is refused"
     for fact, path in paths.items():
         yield from ((path, entry) for entry in needing({fact}, examination, entries))

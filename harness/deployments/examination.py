@@ -12,14 +12,14 @@ from ..failures import Outcome, not_recurring
 from ..known.on_target import controlled
 from ..search.reducer import Reducer
 from ..search.results import Finding, PropertyResult, of_one_case
-from ..search.verdicts import Sighting, Verdicts
-from . import ledger, trials
-from .ledger import Ledger
+from ..search.verdicts import Diagnosis, Verdicts
+from . import tensor_statuses, trials
+from .tensor_statuses import TensorStatuses
 from .trials import Planner, Trial
 
 _REDUCTIONS = 6
 # Takes a trial's name as it starts, and yields what to tell its result.
-Progress = Callable[[str], AbstractContextManager[Callable[[PropertyResult], None]]]
+OnTrial = Callable[[str], AbstractContextManager[Callable[[PropertyResult], None]]]
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Fault:
     """A finding, with what it looked like before it was made small."""
 
     trial: Trial
-    seen: Sighting
+    diagnosis: Diagnosis
     finding: Finding
 
     @property
     def subject(self) -> str:
-        index, subjects = self.seen.failure.adapter, self.trial.subjects
-        is_its_own = len(self.seen.case.adapters) == len(subjects) and index is not None and index >= 0  # type: ignore[union-attr]
+        index, subjects = self.diagnosis.failure.adapter, self.trial.subjects
+        is_its_own = len(self.diagnosis.case.adapters) == len(subjects) and index is not None and index >= 0  # type: ignore[union-attr]
         chosen = subjects[index : index + 1] if is_its_own and index is not None else subjects
         return ", ".join(dict.fromkeys(given.name for alike in chosen for given in alike))
 
@@ -43,13 +43,13 @@ def _is_cut_short(outcome: Outcome) -> bool:
 
 
 class Examination:
-    def __init__(self, planner: Planner, verdicts: Verdicts, progress: Progress) -> None:
+    def __init__(self, planner: Planner, verdicts: Verdicts, progress: OnTrial) -> None:
         self.planner, self._verdicts, self._progress = planner, verdicts, progress
         self.results: list[PropertyResult] = []
         self.faults: dict[object, Fault] = {}
         # The trials that did not pass.
         self.setbacks: list[tuple[Trial, Outcome]] = []
-        self.ledgers = {given.name: Ledger(given) for given in planner.deployment.adapters}
+        self.statuses = {given.name: TensorStatuses(given) for given in planner.files.adapters}
         # What SGLang has made of the flags, and the trial that the values were first compared in.
         self.resolved: dict[str, Any] = {}
         self.main: Trial | None = None
@@ -59,29 +59,35 @@ class Examination:
         # Differences from the launch on which the verdict may hang.
         self.doubts: list[str] = []
 
-    def _settled(self, seen: Sighting) -> Finding | None:
+    def _settled(self, diagnosis: Diagnosis) -> Finding | None:
         """A known fault has been confirmed by its control."""
-        finding = Finding(seen.case, seen.failure, next(iter(seen.ids), None), standing=seen.standing)
+        finding = Finding(
+            diagnosis.case, diagnosis.failure, next(iter(diagnosis.ids), None), standing=diagnosis.standing
+        )
         if finding.known:
             return finding
         reducer = Reducer(self._verdicts, self._verdicts.target.known, _REDUCTIONS)
         reducer.reduce(finding)
-        return finding if reducer.confirm(finding, seen.case) else None
+        return finding if reducer.confirm(finding, diagnosis.case) else None
 
     def _note(
-        self, trial: Trial, seen: Sighting, faults: dict[object, Fault], result: PropertyResult
+        self, trial: Trial, diagnosis: Diagnosis, faults: dict[object, Fault], result: PropertyResult
     ) -> None:
         identity = (
-            seen.ids or seen.failure.key,
-            Fault(trial, seen, Finding(seen.case, seen.failure)).subject,
+            diagnosis.ids or diagnosis.failure.key,
+            Fault(trial, diagnosis, Finding(diagnosis.case, diagnosis.failure)).subject,
         )
         if identity in faults:
             return
-        if finding := self._settled(seen):
-            faults[identity] = Fault(trial, seen, finding)
+        if finding := self._settled(diagnosis):
+            faults[identity] = Fault(trial, diagnosis, finding)
             result.findings.append(finding)
         else:
-            result.verdict, result.error, result.error_case = "error", not_recurring(seen.failure), seen.case
+            result.verdict, result.error, result.error_case = (
+                "error",
+                not_recurring(diagnosis.failure),
+                diagnosis.case,
+            )
 
     def _run(self, trial: Trial, faults: dict[object, Fault]) -> tuple[Outcome, PropertyResult]:
         with self._progress(trial.name) as tell:
@@ -90,8 +96,8 @@ class Examination:
             result = of_one_case(trial.name, trial.case, outcome, lambda _: None)
             result.findings, result.environment = [], self._verdicts.target.evaluator.environment()
             # The case's own come last, and say more than those of its controls.
-            for seen in reversed(assessment.sightings):
-                self._note(trial, seen, faults, result)
+            for diagnosis in reversed(assessment.diagnoses):
+                self._note(trial, diagnosis, faults, result)
             tell(result)
         return outcome, result
 
@@ -112,8 +118,8 @@ class Examination:
         if len(case.adapters) > 1:
             outcome = self._outcome(f"{trial.subjects[index][0].name}, one module at a time", case)
             for position, part in enumerate(case.adapters):
-                found |= ledger.statuses(part, position, outcome)
-        return found if {ledger.WRONG, "dropped"} & {*found.values()} else {}
+                found |= tensor_statuses.statuses(part, position, outcome)
+        return found if {tensor_statuses.WRONG, "dropped"} & {*found.values()} else {}
 
     def _enter(self, trial: Trial, outcome: Outcome) -> None:
         is_cut_short = _is_cut_short(outcome)
@@ -122,20 +128,23 @@ class Examination:
                 self._enter(alone, self._outcome(alone.name, alone.case))
             return
         for index, alike in enumerate(trial.subjects):
-            statuses = ledger.statuses(trial.case.adapters[index], index, outcome)
-            if ledger.WRONG in statuses.values() and alike[0].folder:
+            statuses = tensor_statuses.statuses(trial.case.adapters[index], index, outcome)
+            if tensor_statuses.WRONG in statuses.values() and alike[0].folder:
                 statuses |= self._module_by_module(trial, index)
             for given in alike:
                 if is_cut_short:
-                    self.ledgers[given.name].enter_for_all(next(iter(statuses.values())))
-                elif not trial.case.kind.allocates_only:
-                    self.ledgers[given.name].enter(trial.view, statuses)
+                    self.statuses[given.name].enter_for_all(next(iter(statuses.values())))
+                elif not trial.is_start_up:
+                    self.statuses[given.name].enter(trial.view, statuses)
 
     def _hides_a_module(self, trial: Trial, outcome: Outcome) -> bool:
         every = (
-            ledger.statuses(adapter, index, outcome) for index, adapter in enumerate(trial.case.adapters)
+            tensor_statuses.statuses(adapter, index, outcome)
+            for index, adapter in enumerate(trial.case.adapters)
         )
-        return outcome.verdict == "pass" and any(ledger.UNSEEN in statuses.values() for statuses in every)
+        return outcome.verdict == "pass" and any(
+            tensor_statuses.UNSEEN in statuses.values() for statuses in every
+        )
 
     def _compare_values(self, candidates: Iterator[Trial]) -> None:
         for trial in candidates:
@@ -181,7 +190,7 @@ class Examination:
         if _is_cut_short(outcome):
             self._enter(trial, outcome)
         elif self.resolved:
-            for view in range(max(len(given.carried.views) for given in self.planner.deployment.adapters)):
+            for view in range(max(len(given.carried.views) for given in self.planner.files.adapters)):
                 self._compare_values(self.planner.values(self.resolved, view))
 
     def on_other_paths(self) -> tuple[list[Fault], Outcome | None]:
@@ -194,5 +203,5 @@ class Examination:
 
     @property
     def unchecked(self) -> int:
-        lines = (line for own in self.ledgers.values() for line in own.lines())
-        return sum(line.tensors for line in lines if line.status.startswith(ledger.NOT_CHECKED))
+        lines = (line for own in self.statuses.values() for line in own.lines())
+        return sum(line.tensors for line in lines if line.status.startswith(tensor_statuses.NOT_CHECKED))

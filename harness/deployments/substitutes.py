@@ -43,7 +43,7 @@ class Substitute:
 
 def _pinned(entry: Entry, target: KnownOnTarget, trait: str, **way_out: Any) -> Iterator[Substitute]:
     for case in target.known.pinned[entry.id]:
-        if target.showing(entry, case) == "present":
+        if target.status_of(entry, case) == "present":
             found = next(found for found in target.outcome(case).faults if entry.resembles(case, found))
             yield Substitute(trait, case, entry, found, way_out=way_out)
             return
@@ -135,8 +135,8 @@ def _far_tokens(examination: Examination, target: KnownOnTarget) -> Iterator[Sub
             )
 
 
-def for_the_launch(examination: Examination, target: KnownOnTarget) -> Iterator[Substitute]:
-    for entry in coverage.on_record_for_the_launch(examination, target.entries):
+def for_the_command(examination: Examination, target: KnownOnTarget) -> Iterator[Substitute]:
+    for entry in coverage.on_record_for_the_command(examination, target.entries):
         yield from _pinned(entry, target, "the launch meets this finding's condition")
     for search in (_far_slots, _far_experts, _far_tokens):
         yield from search(examination, target)

@@ -1,4 +1,4 @@
-"""The cases that `check` runs for a deployment and its launch command."""
+"""The cases that `check` runs for a user's files and launch command."""
 
 import dataclasses
 import itertools
@@ -20,8 +20,8 @@ from ...cases.types import ArchitectureCase, OtherFile, SavedAdapter
 from ...models.derived import configs
 from ...models.derived.anatomy import Anatomy
 from ..errors import CannotTest
-from .deployment import Deployment, GivenAdapter
-from .launch import Launch, NamedAdapter
+from .command import Command, NamedAdapter
+from .given_files import GivenAdapter, GivenFiles
 
 _RUNNERS_ON_A_CPU = ("triton", "lora_triton")
 _NEARBY_RANKS = (8, 2, 1)
@@ -39,6 +39,10 @@ class Trial:
     difference: str = ""
     is_decisive: bool = True
 
+    @property
+    def is_start_up(self) -> bool:
+        return self.case.kind.allocates_only
+
     def of_one(self, index: int) -> "Trial":
         case = replace(self.case, adapters=self.case.adapters[index : index + 1])
         name = f"{self.name}, {self.subjects[index][0].name} alone"
@@ -51,26 +55,24 @@ def layout_text(case: ArchitectureCase) -> str:
 
 
 class Planner:
-    def __init__(
-        self, deployment: Deployment, launch: Launch, gpu: str, seed: int, pins: bool = False
-    ) -> None:
+    def __init__(self, files: GivenFiles, command: Command, gpu: str, seed: int, pins: bool = False) -> None:
         """`pins` is for the adapters that the launch does not name."""
         self.pins = pins
-        if pins and not deployment.adapters[0].folder:
+        if pins and not files.adapters[0].folder:
             # One slot must stay free of pinned adapters.
-            room = max(launch.values.get("max_device_loras", 3) - 1, 1)
-            deployment = dataclasses.replace(deployment, adapters=deployment.adapters[:room])
-        self.deployment, self.launch, self._gpu, self._seed = deployment, launch, gpu, seed
+            room = max(command.values.get("max_device_loras", 3) - 1, 1)
+            files = dataclasses.replace(files, adapters=files.adapters[:room])
+        self.files, self.command, self._gpu, self._seed = files, command, gpu, seed
         # Flags that leave LoRA off are taken to be about the model alone, and the adapters are added to them.
-        self.completes_the_launch = not launch.adapters and not launch.values.get("enable_lora")
-        self.is_late = not launch.adapters and not self.completes_the_launch
-        heads = configs.text_of(deployment.model.config).get("num_attention_heads")
-        ranks = launch.values.get("tp_size", 1) // launch.values.get("attn_dp_size", 1)
+        self.completes_the_command = not command.adapters and not command.values.get("enable_lora")
+        self.is_late = not command.adapters and not self.completes_the_command
+        heads = configs.text_of(files.model.config).get("num_attention_heads")
+        ranks = command.values.get("tp_size", 1) // command.values.get("attn_dp_size", 1)
         if type(heads) is int and ranks and heads % ranks:
             raise BadInput(
                 f"SGLang cannot run this model: {heads} query heads do not divide among {ranks} ranks"
             )
-        kv_heads = configs.text_of(deployment.model.config).get("num_key_value_heads")
+        kv_heads = configs.text_of(files.model.config).get("num_key_value_heads")
         if type(heads) is type(kv_heads) is int and kv_heads and heads % kv_heads:
             raise CannotTest(
                 f"the KV heads must divide the query heads, and {kv_heads} does not divide {heads}"
@@ -78,7 +80,7 @@ class Planner:
 
     def _entries(self) -> list[tuple[GivenAdapter, NamedAdapter]]:
         """Each adapter that the server is given, with how the launch names it."""
-        adapters, named, local = self.deployment.adapters, self.launch.adapters, self.launch.pasted.local
+        adapters, named, local = self.files.adapters, self.command.adapters, self.command.pasted.local
         found = [
             next((given for given in adapters if given.folder and given.folder.is_at(local(one.path))), None)
             for one in named
@@ -99,7 +101,7 @@ class Planner:
         return replace(saved, loaded="late" if self.is_late else "at-start-up", pinned=named.pinned)
 
     def _case(self, check: str, twin: Anatomy, adapters: Iterable[SavedAdapter]) -> ArchitectureCase:
-        variables = tuple(self.launch.variables.items())
+        variables = tuple(self.command.variables.items())
         return ArchitectureCase(
             check,
             json.dumps(twin.config),
@@ -112,7 +114,7 @@ class Planner:
 
     def start_up(self) -> Trial:
         """The launch as it was given."""
-        twin, entries = self.deployment.model.shallow, self._entries()
+        twin, entries = self.files.model.shallow, self._entries()
         names = [named.name for _, named in entries]
         # One that goes by its path gets a name that no other has.
         spare = (name for name in map(adapter_name, itertools.count()) if name not in names)
@@ -122,9 +124,9 @@ class Planner:
             )
             for given, named in entries
         )
-        case = replace(self._case("start-up", twin, saved), model_files=self.deployment.model_files)
+        case = replace(self._case("start-up", twin, saved), model_files=self.files.model_files)
         case = with_flags(
-            case, **self.launch.flags | ({"enable_lora": True} if self.completes_the_launch else {})
+            case, **self.command.flags | ({"enable_lora": True} if self.completes_the_command else {})
         )
         name = f"start-up on {self._gpu}, with true buffer sizes on every rank, {layout_text(case)}"
         return Trial(name, case, tuple((given,) for given, _ in entries))
@@ -147,7 +149,7 @@ class Planner:
 
     def _runnable_flags(self, resolved: dict[str, Any], adapters: int) -> dict[str, Any]:
         flags = {
-            name: value for name, value in self.launch.flags.items() if launches.RUNNABLE.fullmatch(name)
+            name: value for name, value in self.command.flags.items() if launches.RUNNABLE.fullmatch(name)
         }
         flags |= {name: resolved[name] or None for name in launches.DECIDED} | {"enable_lora": True}
         if flags["moe_runner_backend"] not in _RUNNERS_ON_A_CPU:
@@ -160,7 +162,7 @@ class Planner:
 
     def _values(self, flags: dict[str, Any], view: int, image: bool) -> Trial:
         twin, alike = (
-            self.deployment.model.narrow(flags.get("tp_size", 1)),
+            self.files.model.narrow(flags.get("tp_size", 1)),
             dict[SavedAdapter, list[GivenAdapter]](),
         )
         for given, named in self._entries():

@@ -7,14 +7,14 @@ from ..known import Entry
 from ..reports import text
 from ..targets import Target
 from .examination import Fault
-from .ledger import Line
+from .tensor_statuses import Line
 
 _MOST_NAMES = 12
 _CONSEQUENCES = {
     "wrong-value": "the server will give wrong outputs, and say nothing",
     "dropped-weights": "the load will succeed, and these weights will do nothing",
     "wrong-shape": "a buffer has the wrong size, so the load will crash or lose rows",
-    "wrong-state": "the server's books will go wrong",
+    "wrong-state": "the server will lose track of its adapters or its layers",
     "out-of-bounds": "a kernel will reach outside its buffer, for wrong outputs or a crash",
     "crash": "the load or the first batch will crash",
     "hang": "the server will hang",
@@ -39,9 +39,9 @@ def about(entry: Entry, target: Target) -> list[str]:
 
 
 def fault(found: Fault, entries: list[Entry], target: Target) -> Iterator[str]:
-    seen = found.seen.failure
+    seen = found.diagnosis.failure
     yield f"{text.title(seen)}  {found.subject}, {found.trial.name}"
-    if found.seen.case != found.trial.case:
+    if found.diagnosis.case != found.trial.case:
         yield "this shows once the cause of another finding is taken away"
     yield _CONSEQUENCES[seen.kind]
     yield from seen.message.split("\n")

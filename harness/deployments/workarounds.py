@@ -57,8 +57,8 @@ def needs_pinning(examination: Examination, target: KnownOnTarget) -> bool:
 def _named_at_start_up(examination: Examination, pinned: bool) -> list[str]:
     """The values of --lora-paths. Each adapter keeps its name and its path, if the command gave them."""
     planner = examination.planner
-    folders = [given.folder.path for given in planner.deployment.adapters if given.folder]
-    named = [(one.name or one.path, one.path) for one in planner.launch.adapters] or [
+    folders = [given.folder.path for given in planner.files.adapters if given.folder]
+    named = [(one.name or one.path, one.path) for one in planner.command.adapters] or [
         (f"adapter{number}", str(folder)) for number, folder in enumerate(folders, 1)
     ]
     return [

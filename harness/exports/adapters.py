@@ -1,21 +1,33 @@
 """The part of a reproduction that makes its adapters, and says what they mean."""
 
 import itertools
+import json
 from collections.abc import Iterator
 
 from ...cases import launches
+from ...cases.folders import ADAPTER_CONFIG, Folder, Tensors
 from ...cases.types import SavedAdapter, SavedTensor
 from ...models.derived import anatomy, settings
 from ...models.derived.anatomy import Anatomy, Matrix
 from ...models.derived.matching import Matcher, Placement
 from ...models.derived.settings import PREFIX
 from ...models.family import Config
-from ...models.keys import as_lora, expert_of, for_any_expert, is_base_copy, keys_of, pairs_among
+from ...models.keys import as_lora, expert_of, for_any_expert, is_base_copy, keys_of, pairs_among, with_copies
 from . import source
 from .source import literal
 
 # They do nothing to a trained adapter.
 _IDLE_SETTINGS = ("inference_mode", "use_bdlora", "megatron_core", "qalora_group_size")
+
+
+def _without_values(tensors: Tensors) -> tuple[SavedTensor, ...]:
+    return tuple(with_copies(SavedTensor(key, stored.values.shape) for key, stored in tensors.items()))
+
+
+def outline_of(folder: Folder) -> SavedAdapter:
+    """The adapter's config, and its tensors' keys and shapes."""
+    config = json.dumps(json.loads(folder.texts[ADAPTER_CONFIG]))
+    return SavedAdapter(config, _without_values(folder.own_weights))
 
 
 def config_of(adapter: SavedAdapter) -> Config:
@@ -68,10 +80,19 @@ def _key(key: str, is_for_each_expert: bool) -> str:
 def _weight(model: Anatomy, matrix: Matrix, rows: range, expert: str | None) -> str:
     """With a row for each output."""
     name = matrix.path if matrix.path in model.shapes else f"{matrix.path}.weight"
-    cut = f"[..., {rows.start}:{rows.stop}{f':{rows.step}' * (rows.step > 1)}, :]" * (
-        len(rows) < matrix.outputs
-    )
-    return f"weights[{literal(name)}]{'.mT' * model.is_turned(matrix)}{f'[{expert}]' if expert else ''}{cut}"
+    text = f"weights[{literal(name)}]"
+    if model.is_turned(matrix):
+        text += ".mT"
+    if expert:
+        text += f"[{expert}]"
+    if len(rows) < matrix.outputs:
+        step = f":{rows.step}" if rows.step > 1 else ""
+        text += f"[..., {rows.start}:{rows.stop}{step}, :]"
+    return text
+
+
+def _usual_key_of_b(key_of_a: str) -> str:
+    return "_B".join(key_of_a.rsplit("_A", 1))
 
 
 def _merges(model: Anatomy, adapter: SavedAdapter) -> Iterator[str]:
@@ -86,16 +107,16 @@ def _merges(model: Anatomy, adapter: SavedAdapter) -> Iterator[str]:
             continue
         if count and count != looping:
             yield f"    for e in range({count}):"
-        looping, indent = count, "    " * (1 + bool(count))
+        looping, indent = count, "        " if count else "    "
         scale = settings.scale(config_of(adapter), settings.path_for_patterns(module, placement))
         has_an_experts_axis = 3 in (len(shapes[a]), len(shapes[b]))
-        keys = [a] if b == a[::-1].replace("A_", "B_", 1)[::-1] else [a, b]
+        keys = [a] if b == _usual_key_of_b(a) else [a, b]
         update = f"{scale:.9g} * product(lora, {', '.join(_key(key, bool(count)) for key in keys)})"
         if (count or expert is not None) and has_an_experts_axis:
             update += "[0]"
         ends = itertools.accumulate((len(rows) for _, rows in placement.pieces), initial=0)
         for (matrix, rows), (start, stop) in zip(placement.pieces, itertools.pairwise(ends), strict=True):
-            own = update + f"[..., {start}:{stop}, :]" * (len(placement.pieces) > 1)
+            own = f"{update}[..., {start}:{stop}, :]" if len(placement.pieces) > 1 else update
             weight = _weight(model, matrix, rows, "e" if count else None if expert is None else str(expert))
             yield from source.filled(f"{weight}.add_(", [own], ")", indent)
 
@@ -118,15 +139,30 @@ def _values(tensor: SavedTensor, adapter: SavedAdapter) -> str:
     gain = anatomy.magnitude(settings.scale(config, "") ** 2) if lora and lora.side == "B" else 1
     if lora and lora.side == "A" and "lora_embedding" in tensor.key:
         gain = round(tensor.shape[-1] ** 0.5)
-    return f"{f'{gain:g} * ' * (gain != 1)}noise({', '.join(map(str, tensor.shape))})"
+    noise = f"noise({', '.join(map(str, tensor.shape))})"
+    return noise if gain == 1 else f"{gain:g} * {noise}"
 
 
-def function(model: Anatomy, name: str, adapter: SavedAdapter, merges: bool) -> Iterator[str]:
-    yield f"def adapter_{name}(weights):" if merges else f"def adapter_{name}():"
+def _files(folder: Folder) -> Iterator[str]:
+    *others, own = folder.weights
+    files = {ADAPTER_CONFIG: "config", own: "with_peft_prefix(lora)"}
+    files |= {name: literal(json.loads(text)) for name, text in folder.texts.items() if name not in files}
+    for name in others:
+        shapes = {key: stored.values.shape for key, stored in folder.weights[name].items()}
+        yield from source.assignment("shapes", shapes, "    ")
+        files[name] = "{key: torch.randn(shape) for key, shape in shapes.items()}"
+    yield from source.filled(
+        "return {", (f"{literal(name)}: {text}" for name, text in files.items()), "}", "    "
+    )
+
+
+def function(model: Anatomy, name: str, folder: Folder, merges: bool) -> Iterator[str]:
+    adapter = outline_of(folder)
+    yield f"def adapter_{name}(weights):"
     if merges:
-        yield '    """Returns its config and its tensors, and merges it into the weights."""'
+        yield '    """Returns the adapter\'s files, and merges it into the weights."""'
     yield f"    torch.manual_seed({1000 + sum(name.encode())})"
-    yield from source.mapping("config = ", config_of(adapter), indent="    ")
+    yield from source.assignment("config", config_of(adapter), "    ")
     yield "    lora = {"
     for tensor in _tensors(adapter):
         entry = f"{_key(keys_of(tensor)[0], bool(tensor.copies))}: {_values(tensor, adapter)}"
@@ -139,4 +175,4 @@ def function(model: Anatomy, name: str, adapter: SavedAdapter, merges: bool) -> 
     if merges:
         yield from _merges(model, adapter)
         yield from _replacements(model, adapter)
-    yield "    return config, lora"
+    yield from _files(folder)

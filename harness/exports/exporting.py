@@ -4,10 +4,11 @@ import dataclasses
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...cases import launches
+from ...cases import launches, server_flags
 from ...cases.checks.architectures import MOST_SERVING_RANKS
+from ...cases.deployment import Deployment
 from ...cases.facts import holds
 from ...cases.refusals import may_be_refused
 from ...cases.types import AlignmentCase, ArchitectureCase, Case, MappingCase, ServingCase
@@ -19,9 +20,8 @@ from ..evaluate import Evaluator
 from ..known import KnownFindings
 from ..known.on_target import KnownOnTarget
 from ..reports.disk import write_together
-from . import engine_script, function_scripts, issue, scenario, source
+from . import engine_script, function_scripts, issue, source, widening
 from .calls import Calls
-from .scenario import Scenario
 from .subject import Attempt, ScriptRun, Subject
 
 _MOST_SECONDS = 600
@@ -40,7 +40,7 @@ _OBSTACLES = {
 }
 
 
-class _Variant(NamedTuple):
+class Variant(NamedTuple):
     """One way to write a case as a script."""
 
     case: Case
@@ -62,61 +62,39 @@ def examine(case: Case, known: KnownFindings, judge: Evaluator) -> Subject:
     return Subject(case, found, entry, relatives, judge, flag_names)
 
 
-def _spelled(flags: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
-    older = launches.OLDER_NAMES | {"cuda_graph_bs_decode": "cuda_graph_bs"}
-    flags = {name if name in names else older.get(name, name): value for name, value in flags.items()}
-    if "attn_dp_size" in flags and "enable_dp_attention" in names:
-        flags |= {"dp_size": flags.pop("attn_dp_size"), "enable_dp_attention": True}
-    return flags
-
-
-def _scenario(subject: Subject, case: ServingCase | ArchitectureCase) -> Scenario:
+def _deployment(subject: Subject, case: ServingCase | ArchitectureCase, without_lora: bool) -> Deployment:
     if isinstance(case, ArchitectureCase):
-        return scenario.of_architecture(case)
+        return widening.of_architecture(case, without_lora)
     step = subject.failure.step if subject.failure else None
     own = len(getattr(subject.case, "steps", ()))
-    return scenario.of_serving(
-        case, closing=4 * len(case.adapters) if step is None else max(step + 1 - own, 0)
-    )
+    closing = 4 * len(case.adapters) if step is None else max(step + 1 - own, 0)
+    return widening.of_serving(case, closing, without_lora)
 
 
-def _of_a_function(case: Case, heading: list[str]) -> str:
-    assert isinstance(case, MappingCase | AlignmentCase)
-    lines = (
-        function_scripts.mapping(case) if isinstance(case, MappingCase) else function_scripts.alignment(case)
-    )
-    return "\n".join([*heading, *lines]) + "\n"
-
-
-def _scripts(subject: Subject, variant: _Variant) -> tuple[str, str | None]:
-    """The reproduction, and its control if it has one."""
-    case, dtype = variant.case, variant.dtype
-    controlled = subject.entry and subject.entry.without_its_cause(case)
-    headings = [source.heading(subject.title, is_control) for is_control in (False, True)]
-
+def script(subject: Subject, variant: Variant, is_control: bool = False) -> str | None:
+    """The reproduction, or its control. A function's case has none unless its known finding does."""
+    case, heading = variant.case, source.heading(subject.title, is_control)
+    controlled = subject.entry.without_its_cause(case) if is_control and subject.entry else None
+    case, without_lora = controlled or case, is_control and not controlled
     if isinstance(case, MappingCase | AlignmentCase):
-        control_of_a_function = _of_a_function(controlled, headings[1]) if controlled else None
-        return _of_a_function(case, headings[0]), control_of_a_function
-
-    def of_an_engine(one: Scenario, heading: list[str], hanging_step: int | None = None) -> str:
-        flags = _spelled(one.flags | ({"dtype": dtype} if dtype else {}), subject.flag_names)
-        one = dataclasses.replace(one, compares_values=variant.compares_values)
-        return engine_script.text(one, flags, Calls(one, hanging_step, may_be_refused(case)), heading)
-
-    failing, found = _scenario(subject, case), subject.failure
-    if failing.flags.get("tp_size", 1) > MOST_SERVING_RANKS:
+        return None if without_lora else function_scripts.text(case, heading)
+    deployment, found = _deployment(subject, case, without_lora), subject.failure
+    if deployment.flags.get("tp_size", 1) > MOST_SERVING_RANKS:
         raise CannotBuild(f"an engine of more than {MOST_SERVING_RANKS} ranks")
-    is_of_an_engine = isinstance(controlled, ServingCase | ArchitectureCase)
-    control = _scenario(subject, controlled) if is_of_an_engine else scenario.without_lora(failing)  # type: ignore[arg-type]
-    hanging = found.step if found and found.kind == "hang" and case == subject.case else None
-    return of_an_engine(failing, headings[0], hanging), of_an_engine(control, headings[1])
+    if variant.dtype:
+        deployment = dataclasses.replace(deployment, flags=deployment.flags | {"dtype": variant.dtype})
+    hangs = found and found.kind == "hang" and case == subject.case and not is_control
+    hanging_step = found.step if found and hangs else None
+    calls = Calls(deployment, hanging_step, may_be_refused(variant.case), variant.compares_values)
+    saved = server_flags.as_saved(case) if isinstance(case, ArchitectureCase) and not without_lora else {}
+    return engine_script.text(deployment, calls, saved, subject.flag_names, heading)
 
 
-def _run(subject: Subject, name: str, script: str) -> ScriptRun:
+def _run(subject: Subject, name: str, text: str) -> ScriptRun:
     print(f"running {name} ...", end="", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         path, output = Path(folder, name), Path(folder, "output")
-        path.write_text(script, encoding="utf-8")
+        path.write_text(text, encoding="utf-8")
         code = subject.judge.run_script(path, output, _MOST_SECONDS)
         told = (
             output.read_text(errors="replace")
@@ -124,7 +102,7 @@ def _run(subject: Subject, name: str, script: str) -> ScriptRun:
             .replace(f"{subject.target.root}/", "")
         )
     print(" passes" if code == 0 else " fails", flush=True)
-    return ScriptRun(script, code, told)
+    return ScriptRun(text, code, told)
 
 
 def _shows_the_fault(subject: Subject, run: ScriptRun) -> bool:
@@ -147,12 +125,13 @@ def _shows_the_fault(subject: Subject, run: ScriptRun) -> bool:
     )
 
 
-def _attempt(subject: Subject, variant: _Variant) -> Attempt:
+def _attempt(subject: Subject, variant: Variant) -> Attempt:
     case = variant.case
     if case != subject.case:
         subject = dataclasses.replace(subject, failure=next(iter(subject.judge.evaluate(case).faults), None))
-    script, control_script = _scripts(subject, variant)
-    repro, doubt = _run(subject, "repro.py", script), None
+    repro_script, control_script = script(subject, variant), script(subject, variant, is_control=True)
+    assert repro_script
+    repro, doubt = _run(subject, "repro.py", repro_script), None
     if repro.exit_code == 0:
         doubt = "repro.py passes" if subject.failure else f"the case does not fail on {subject.target.name}"
     elif not _shows_the_fault(subject, repro):
@@ -165,20 +144,20 @@ def _attempt(subject: Subject, variant: _Variant) -> Attempt:
     )
 
 
-def _variants(subject: Subject) -> Iterator[_Variant]:
+def _variants(subject: Subject) -> Iterator[Variant]:
     """Not every kernel of an ordinary installation takes float32, so float16 comes first."""
     for case in (subject.case, *subject.relatives):
         if isinstance(case, ArchitectureCase) and launches.flag(case, "lora_backend") == "torch_native":
             # That backend is drawn for its speed on a CPU, and has faults of its own.
-            yield _Variant(launches.with_flags(case, lora_backend="triton"), "float16")
+            yield Variant(launches.with_flags(case, lora_backend="triton"), "float16")
         if holds("dtype=float32", case) and not (subject.entry and "dtype=float32" in subject.entry.when):
-            yield _Variant(case, "float16")
-        yield _Variant(case)
+            yield Variant(case, "float16")
+        yield Variant(case)
     if isinstance(subject.case, ArchitectureCase) and not holds("dtype=float32", subject.case):
         # In half precision, a router with many experts may pick other ones than transformers' does.
-        yield _Variant(subject.case, "float32")
+        yield Variant(subject.case, "float32")
     if subject.failure and subject.failure.kind not in ("wrong-value", "dropped-weights"):
-        yield _Variant(subject.case, compares_values=False)
+        yield Variant(subject.case, compares_values=False)
 
 
 def export(subject: Subject, folder: Path) -> tuple[bool, str]:

@@ -54,7 +54,7 @@ def _cause(subject: Subject, attempt: Attempt) -> Iterator[str]:
         changes = difflib.unified_diff(before, after, lineterm="", n=0)
         lines = [line for line in changes if line[:2] not in ("@@", "--", "++")]
         yield "`control.py` passes. It differs in this:"
-        yield _fenced(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES), "diff")
+        yield _fenced([*lines[:_MOST_LINES], "..."] if len(lines) > _MOST_LINES else lines, "diff")
 
 
 def _releases(subject: Subject) -> str:

@@ -35,9 +35,17 @@ def filled(opening: str, items: Iterable[str], closing: str, indent: str = "") -
     return [f"{indent}{opening}", *lines, f"{indent}{closing}"]
 
 
-def mapping(opening: str, values: dict[str, Any], closing: str = "", indent: str = "") -> list[str]:
-    items = (f"{literal(key)}: {literal(value)}" for key, value in values.items())
-    return filled(opening + "{", items, "}" + closing, indent)
+def assignment(name: str, value: Any, indent: str = "") -> list[str]:
+    if isinstance(value, dict):
+        items = (f"{literal(key)}: {literal(item)}" for key, item in value.items())
+        return filled(f"{name} = {{", items, "}", indent)
+    if isinstance(value, list | tuple):
+        return filled(f"{name} = [", map(literal, value), "]", indent)
+    return [f"{indent}{name} = {literal(value)}"]
+
+
+def constants(**values: Any) -> dict[str, list[str]]:
+    return {name: assignment(name, value) for name, value in values.items()}
 
 
 def comment(text: str) -> list[str]:
@@ -49,4 +57,4 @@ def heading(title: str, is_control: bool) -> list[str]:
     usage = (
         "The same with the cause taken away: it passes." if is_control else "It fails if the fault is there."
     )
-    return [f'"""Run this with python or pytest. {usage}"""', "", *comment(title), ""]
+    return [f'"""Run this with python or pytest. {usage}"""', "", *comment(title)]

@@ -10,7 +10,7 @@ from ..failures import Failure, Outcome
 from . import Entry, KnownFindings
 
 # Of one pinned case. "untested": it cannot run here.
-Showing = Literal["present", "fails-otherwise", "passes", "refused", "untested"]
+PinnedStatus = Literal["present", "fails-otherwise", "passes", "refused", "untested"]
 # Enough for a case, its controls and the cases that isolate its causes.
 _OUTCOMES_KEPT = 16
 
@@ -35,7 +35,7 @@ class KnownOnTarget:
         # A pinned case is asked for again and again: as a test, as a witness, and to see if its fault is there.
         self._pinned = {case for cases in known.pinned.values() for case in cases}
         self._of_pinned = functools.cache(self.run)
-        self._showings: dict[tuple[str, Case], Showing] = {}
+        self._statuses: dict[tuple[str, Case], PinnedStatus] = {}
 
     def run(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
         self.before_run(case)
@@ -50,27 +50,27 @@ class KnownOnTarget:
         racing = {entry.id for entry in self.known.entries if entry.race}
         return self.evaluator.device == "cuda" and name in racing
 
-    def showing(self, entry: Entry, case: Case) -> Showing:
-        if (entry.id, case) not in self._showings:
-            outcome, showing = self.outcome(case), "passes"
+    def status_of(self, entry: Entry, case: Case) -> PinnedStatus:
+        if (entry.id, case) not in self._statuses:
+            outcome, status = self.outcome(case), "passes"
             if self.is_race(entry.id) or any(entry.resembles(case, found) for found in outcome.faults):
-                showing = "present"
+                status = "present"
             elif outcome.failures:
-                showing = "fails-otherwise"
+                status = "fails-otherwise"
             elif outcome.verdict in ("absent", "error"):
-                showing = "untested"
+                status = "untested"
             elif outcome.refusal:
-                showing = "refused"
-            self._showings[entry.id, case] = showing  # type: ignore[assignment]
-        return self._showings[entry.id, case]
+                status = "refused"
+            self._statuses[entry.id, case] = status  # type: ignore[assignment]
+        return self._statuses[entry.id, case]
 
     def state(self, entry: Entry) -> Literal["present", "fixed", "untested"]:
-        showings = set()
+        statuses = set()
         for case in self.known.pinned[entry.id]:
-            if (showing := self.showing(entry, case)) == "present":
+            if (status := self.status_of(entry, case)) == "present":
                 return "present"
-            showings.add(showing)
-        return "fixed" if showings & {"passes", "refused"} else "untested"
+            statuses.add(status)
+        return "fixed" if statuses & {"passes", "refused"} else "untested"
 
     def causes(self, case: Case, entries: Iterable[Entry] | None = None) -> list[Entry]:
         """The entries that this target has, and whose condition the case meets."""

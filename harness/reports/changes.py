@@ -17,7 +17,7 @@ def distinct_findings(results: Sequence[PropertyResult]) -> list[Finding]:
     """A fault once, however many properties met it."""
     distinct: dict[object, Finding] = {}
     for finding in (finding for result in results for finding in result.findings):
-        distinct.setdefault(finding.known or (finding.case, finding.failure.key, finding.standing), finding)
+        distinct.setdefault(finding.known or (finding.identity, finding.standing), finding)
     return list(distinct.values())
 
 

@@ -33,20 +33,16 @@ _ENDINGS = {
     errors.CANNOT_TEST: "Could not test everything, so this is no pass.",
     errors.INTERRUPTED: "Interrupted. This is what the run had so far.",
 }
-_PROPERTY_FIELDS = (
-    "name",
-    "verdict",
-    "cases",
-    "kernel_cases",
-    "graph_replays",
-    "effective",
-    "outcomes",
-    "counts",
-    "reasons",
-    "error",
-    "assertion",
-    "drift",
-    "seconds",
+# The report gives these for the run as a whole, and a result's other fields for each property.
+_OF_THE_RUN = (
+    "findings",
+    "lost",
+    "known_faults",
+    "fixes",
+    "base_obstacle",
+    "stand_ins",
+    "compiled",
+    "environment",
 )
 
 
@@ -190,7 +186,8 @@ class ReportFolder:
         }
 
     def _property(self, result: PropertyResult) -> dict[str, Any]:
-        entry = {name: msgspec.to_builtins(getattr(result, name)) for name in _PROPERTY_FIELDS}
+        own = {name: value for name, value in vars(result).items() if name not in _OF_THE_RUN}
+        entry: dict[str, Any] = msgspec.to_builtins(own)
         return entry | {"error_case": result.error_case and self.save(result.error_case)}
 
     def publish(self, run: Run) -> None:

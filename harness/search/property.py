@@ -13,8 +13,8 @@ from ..failures import Outcome, not_recurring
 from ..known import Entry
 from ..targets import PINNED
 from .reducer import Reducer
-from .results import COUNTED_AS, Finding, PropertyResult
-from .verdicts import Assessment, Sighting, Verdicts
+from .results import COUNTED_AS, Finding, PropertyResult, counting
+from .verdicts import Assessment, Diagnosis, Verdicts
 
 # A property is vacuous if less than this share of the cases that ran could have failed.
 _LEAST_EFFECTIVE = 0.25
@@ -49,7 +49,7 @@ class Search:
         on_change: Callable[[PropertyResult], None] = lambda _: None,
     ) -> None:
         self.result = result
-        self._verdicts, self._effort, self._on_change = verdicts, effort, on_change
+        self.verdicts, self._effort, self._on_change = verdicts, effort, on_change
         self._evaluator = verdicts.target.evaluator
         self._reducer = reducer or Reducer(verdicts, verdicts.target.known, effort.reductions)
         self._started = self._last_told = time.monotonic()
@@ -82,7 +82,7 @@ class Search:
     @property
     def _is_unaided(self) -> bool:
         """The target should run what the pinned release does, and no other tree is there to be asked."""
-        verdicts, version = self._verdicts, self._evaluator.target.version
+        verdicts, version = self.verdicts, self._evaluator.target.version
         return not (verdicts.base or verdicts.floor) and (version is None or version >= PINNED)
 
     @property
@@ -95,46 +95,34 @@ class Search:
             self.result.error, self.result.error_case = reason, case
 
     def _count(self, case: Case, outcome: Outcome) -> None:
-        result = self.result
-        result.cases += 1
-        result.kernel_cases += bool(outcome.launches)
-        result.graph_replays += outcome.graph_replays
-        result.effective += outcome.effective or outcome.verdict == "finding"
-        result.outcomes[outcome.verdict] = result.outcomes.get(outcome.verdict, 0) + 1
-        result.stand_ins |= outcome.stand_ins
+        one = counting(self.result.name, outcome)
+        one.reasons = {_without_particulars(reason): 1 for reason in one.reasons}
+        one.drift = outcome.drift if outcome.verdict == "pass" else None
+        if self._evaluator.device == "cuda":
+            one.compiled = {
+                hashlib.sha256(text.encode()).hexdigest()[:10] for text in outcome.specialisations
+            }
+        self.result.absorb(one)
         self._mismatches += outcome.environment_mismatch
         is_accounted_for = outcome.environment_mismatch or isinstance(case, ArchitectureCase)
         self._missing += outcome.verdict == "absent" and not is_accounted_for
-        if self._evaluator.device == "cuda":
-            result.compiled |= {
-                hashlib.sha256(text.encode()).hexdigest()[:10] for text in outcome.specialisations
-            }
-        if outcome.drift and outcome.verdict == "pass":
-            result.drift = outcome.drift + result.drift if result.drift else outcome.drift
-        if outcome.reason:
-            reason = _without_particulars(outcome.reason)
-            result.reasons[reason] = result.reasons.get(reason, 0) + 1
-            if not (self._obstacle or outcome.environment_mismatch):
-                self._obstacle = reason
+        if not (self._obstacle or outcome.environment_mismatch):
+            self._obstacle = next(iter(one.reasons), None)
 
     def skip(self, reason: str) -> None:
         """Counts a case that could not even be made."""
-        self.result.cases += 1
-        for counts, name in (
-            (self.result.outcomes, "absent"),
-            (self.result.counts, "absent"),
-            (self.result.reasons, reason[:200]),
-        ):
-            counts[name] = counts.get(name, 0) + 1
+        one = counting(self.result.name, Outcome("absent", reason=reason[:200]))
+        one.counts = {"absent": 1}
+        self.result.absorb(one)
 
-    def _excuses(self, seen: Sighting) -> bool:
-        return seen.is_excusable and self._effort.excuse_known
+    def _excuses(self, diagnosis: Diagnosis) -> bool:
+        return diagnosis.is_excusable and self._effort.excuse_known
 
     def _note_obstacles(self, case: Case, assessed: Assessment) -> None:
         outcome, lost = assessed.outcome, self.result.lost
         for reason, untested in assessed.lost:
             lost[reason] = lost.get(reason, 0) + 1
-            other = "the base" if self._verdicts.base else f"SGLang {PINNED}"
+            other = "the base" if self.verdicts.base else f"SGLang {PINNED}"
             self._fail(f"{other} runs a case that cannot be tested here: {reason}", untested)
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
@@ -143,83 +131,85 @@ class Search:
 
     def _count_as(self, assessed: Assessment) -> None:
         name = COUNTED_AS[assessed.outcome.verdict]
-        if not all(map(self._excuses, assessed.sightings)):
+        if not all(map(self._excuses, assessed.diagnoses)):
             name = "failed"
         elif assessed.outcome.failures:
-            name = "inherited" if self._verdicts.base else "known"
+            name = "inherited" if self.verdicts.base else "known"
         self.result.counts[name] = self.result.counts.get(name, 0) + 1
 
-    def _is_reported(self, seen: Sighting) -> bool:
-        if seen.ids:
-            return any(finding.known == seen.ids[0] for finding in self.result.findings)
+    def _is_reported(self, diagnosis: Diagnosis) -> bool:
+        if diagnosis.ids:
+            return any(finding.known == diagnosis.ids[0] for finding in self.result.findings)
         # One signature can have several causes. A case that lacks a trait of the smallest one has another.
         return any(
             not finding.known
-            and finding.failure.key == seen.failure.key
-            and finding.is_excused == self._excuses(seen)
-            and traits(finding.case, finding.failure.adapter) <= facts(seen.case, seen.failure.adapter)
+            and finding.failure.key == diagnosis.failure.key
+            and finding.is_excused == self._excuses(diagnosis)
+            and traits(finding.case, finding.failure.adapter)
+            <= facts(diagnosis.case, diagnosis.failure.adapter)
             for finding in self.result.findings
         )
 
-    def _has_room_for(self, seen: Sighting) -> bool:
+    def _has_room_for(self, diagnosis: Diagnosis) -> bool:
         """Inherited faults have a count of their own, so that they cannot crowd a regression out."""
         unnamed = [finding for finding in self.result.findings if not finding.known]
-        alike = sum(finding.is_excused == self._excuses(seen) for finding in unnamed)
+        alike = sum(finding.is_excused == self._excuses(diagnosis) for finding in unnamed)
         return alike < self._effort.findings
 
-    def _pursue(self, seen: Sighting, pinned: bool) -> None:
-        findings, known = self.result.findings, next(iter(seen.ids), None)
+    def _pursue(self, diagnosis: Diagnosis, pinned: bool) -> None:
+        findings, known = self.result.findings, next(iter(diagnosis.ids), None)
         finding = Finding(
-            seen.case,
-            seen.failure,
+            diagnosis.case,
+            diagnosis.failure,
             known,
             pinned,
             confirmed=False,
             seconds=round(time.monotonic() - self._started, 2),
             after_cases=self.result.cases,
-            standing=seen.standing,
-            on_base=seen.on_base,
-            is_excused=self._excuses(seen),
+            standing=diagnosis.standing,
+            on_base=diagnosis.on_base,
+            is_excused=self._excuses(diagnosis),
         )
         findings.append(finding)
         self._on_change(self.result)
         if not pinned:
             self._reducer.reduce(finding)
         if any(
-            (other.case, other.failure.key) == (finding.case, seen.failure.key) for other in findings[:-1]
+            (other.case, other.failure.key) == (finding.case, diagnosis.failure.key)
+            for other in findings[:-1]
         ):
             findings.pop()
-        elif known and self._verdicts.target.known.is_pinned(finding.case, known):
+        elif known and self.verdicts.target.known.is_pinned(finding.case, known):
             # The entry's own case fails as it is on record to.
             finding.confirmed = True
-        elif not self._reducer.confirm(finding, seen.case):
+        elif not self._reducer.confirm(finding, diagnosis.case):
             findings.pop()
-            if not self._verdicts.target.is_race(known):
-                self._fail(not_recurring(seen.failure), seen.case)
+            if not self.verdicts.target.is_race(known):
+                self._fail(not_recurring(diagnosis.failure), diagnosis.case)
         self._on_change(self.result)
 
     def look_for_fix(self, entry: Entry) -> None:
         if entry.id not in self._looked_at:
             self._looked_at.add(entry.id)
-            if fix := self._verdicts.fix_of(entry):
+            if fix := self.verdicts.fix_of(entry):
                 self.result.fixes.append(fix)
 
     def run(self, case: Case, pinned: bool = False) -> Outcome:
-        assessed = self._verdicts.assess(case)
+        assessed = self.verdicts.assess(case)
         self._count(case, assessed.outcome)
         self._count_as(assessed)
         self._note_obstacles(case, assessed)
-        self.result.known_faults |= {name for seen in assessed.sightings for name in seen.ids}
+        self.result.known_faults |= {name for diagnosis in assessed.diagnoses for name in diagnosis.ids}
         pursued_unnamed = False
-        for seen in sorted(assessed.sightings, key=self._excuses):
+        for diagnosis in sorted(assessed.diagnoses, key=self._excuses):
             # A case that two entries explain shows neither alone.
-            if len(seen.ids) > 1 or self._is_reported(seen):
+            if len(diagnosis.ids) > 1 or self._is_reported(diagnosis):
                 continue
-            if seen.ids or (self._has_room_for(seen) and not pursued_unnamed):
-                pursued_unnamed |= not seen.ids
-                self._pursue(seen, pinned and seen.case == case)
-        if self._verdicts.base or assessed.outcome.failures:
-            for entry in self._verdicts.entries:
+            if diagnosis.ids or (self._has_room_for(diagnosis) and not pursued_unnamed):
+                pursued_unnamed |= not diagnosis.ids
+                self._pursue(diagnosis, pinned and diagnosis.case == case)
+        if self.verdicts.base or assessed.outcome.failures:
+            for entry in self.verdicts.entries:
                 if entry.id not in self._looked_at and entry.has_its_cause(case):
                     self.look_for_fix(entry)
         if time.monotonic() - self._last_told > _SECONDS_BETWEEN_COUNTS:

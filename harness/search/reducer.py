@@ -14,7 +14,7 @@ from ..failures import Failure
 from ..known import Entry, KnownFindings
 from ..known.on_target import controlled
 from .results import Finding
-from .verdicts import Sighting, Verdicts
+from .verdicts import Diagnosis, Verdicts
 
 # Each try at a smaller hang waits for the hang, and each try at a far slot builds a huge pool.
 _SLOW_REDUCTIONS = 3
@@ -32,13 +32,16 @@ def _is_at_a_site(case: Case, found: Failure) -> bool:
     return any(site.goes_by(found.locus.site) for site in sites)
 
 
-def _stays_the_same(finding: Finding, seen: Sighting, fresh: bool) -> bool:
+def _stays_the_same(finding: Finding, diagnosis: Diagnosis, fresh: bool) -> bool:
     """A known fault must show alone, and a new one stay new. A changed one may turn out to be a regression."""
-    if seen.standing != finding.standing and (finding.standing, seen.standing) != ("changed", "regression"):
+    if diagnosis.standing != finding.standing and (finding.standing, diagnosis.standing) != (
+        "changed",
+        "regression",
+    ):
         return False
     if finding.known is None:
-        return not seen.ids
-    return finding.known in seen.ids if fresh else seen.ids == (finding.known,)
+        return not diagnosis.ids
+    return finding.known in diagnosis.ids if fresh else diagnosis.ids == (finding.known,)
 
 
 class Reducer:
@@ -65,10 +68,10 @@ class Reducer:
         if not (fresh or keys <= self._keys):
             return False
         for found in (found for found in outcome.faults if found.key == finding.failure.key):
-            seen = self._verdicts.sighting(case, found, outcome)
-            if seen and _stays_the_same(finding, seen, fresh):
+            diagnosis = self._verdicts.diagnose(case, found, outcome)
+            if diagnosis and _stays_the_same(finding, diagnosis, fresh):
                 finding.case, finding.failure, self._keys = case, found, keys
-                finding.standing, finding.on_base = seen.standing, seen.on_base
+                finding.standing, finding.on_base = diagnosis.standing, diagnosis.on_base
                 return True
         return False
 

@@ -1,17 +1,22 @@
 """What came of one property. It travels between pytest's processes as JSON."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
+from ...cases.totals import Totals
 from ...cases.types import Case
 from ..failures import Drift, Failure, Outcome
 
 Verdict = Literal["pass", "finding", "known", "refused", "absent", "error", "interrupted"]
 
 
-# Of a failure. regression: the base passes the case, or refuses it. changed: the base fails it in another way.
+# Of two verdicts, the one that comes first here stands.
+_PRECEDENCE = ("finding", "error", "interrupted", "known", "pass", "refused", "absent")
+# How a failure stands against the base.
+# regression: the base passes the case, or refuses it. changed: the base fails it in another way.
 # inherited: in the same way. Where no base runs the case, a failure is known or new by the entries alone.
 Standing = Literal["regression", "changed", "inherited", "known", "new"]
 
@@ -53,11 +58,16 @@ class Finding(Struct):
         return self.failure.kind == "hang" and not self.case.kind.starts_engine
 
     @property
+    def identity(self) -> object:
+        return self.known or (self.case, self.failure.key)
+
+    @property
     def is_allowed(self) -> bool:
         return self.is_excused or self.known is not None
 
 
-class PropertyResult(Struct):
+@dataclass
+class PropertyResult(Totals):
     name: str
     verdict: Verdict = "interrupted"
     cases: int = 0
@@ -83,14 +93,21 @@ class PropertyResult(Struct):
     fixes: list[Fix] = field(default_factory=list)
     # Why there was no base after all.
     base_obstacle: str | None = None
-    stand_ins: set[str] = field(default_factory=set)
     # A short hash of each distinct kernel specialisation that was compiled.
     compiled: set[str] = field(default_factory=set)
-    # How often SGLang's own graph runners replayed a CUDA graph.
-    graph_replays: int = 0
     drift: Drift | None = None
     environment: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+
+    def absorb(self, other: Totals) -> None:
+        assert isinstance(other, PropertyResult)
+        verdict, met = (
+            min(self.verdict, other.verdict, key=_PRECEDENCE.index),
+            {f.identity for f in self.findings},
+        )
+        findings = self.findings + [finding for finding in other.findings if finding.identity not in met]
+        super().absorb(other)
+        self.verdict, self.findings, self.seconds = verdict, findings, round(self.seconds, 2)
 
     def fail_assertion(self, message: str) -> None:
         self.verdict, self.assertion = "finding", message
@@ -101,25 +118,29 @@ class PropertyResult(Struct):
         self.verdict, self.error = "finding" if has_finding else "error", reason
 
 
+def counting(name: str, outcome: Outcome) -> PropertyResult:
+    """What one case adds to a result, whatever is made of its failures."""
+    return PropertyResult(
+        name,
+        cases=1,
+        kernel_cases=1 if outcome.launches else 0,
+        effective=1 if outcome.effective or outcome.failures else 0,
+        outcomes={outcome.verdict: 1},
+        reasons={outcome.reason: 1} if outcome.reason else {},
+        drift=outcome.drift,
+        **outcome.totals(),
+    )
+
+
 def of_one_case(
     name: str, case: Case, outcome: Outcome, known_as: Callable[[Failure], str | None]
 ) -> PropertyResult:
-    ids = {found: known_as(found) for found in outcome.failures}
-    findings = [
-        Finding(case, found, name, standing="known" if name else "new") for found, name in ids.items()
+    result, ids = counting(name, outcome), {found: known_as(found) for found in outcome.failures}
+    result.findings = [
+        Finding(case, found, one, standing="known" if one else "new") for found, one in ids.items()
     ]
-    all_known = findings and all(finding.known for finding in findings)
-    return PropertyResult(
-        name,
-        "known" if all_known else outcome.verdict,
-        cases=1,
-        kernel_cases=1 if outcome.launches else 0,
-        effective=1 if outcome.effective else 0,
-        outcomes={outcome.verdict: 1},
-        counts={"known" if all_known else COUNTED_AS[outcome.verdict]: 1},
-        findings=findings,
-        reasons={outcome.reason: 1} if outcome.reason else {},
-        error=outcome.reason if outcome.verdict == "error" else None,
-        stand_ins=outcome.stand_ins,
-        drift=outcome.drift,
-    )
+    is_known = bool(ids) and all(ids.values())
+    result.verdict = "known" if is_known else outcome.verdict
+    result.counts = {"known" if is_known else COUNTED_AS[outcome.verdict]: 1}
+    result.error = outcome.reason if outcome.verdict == "error" else None
+    return result

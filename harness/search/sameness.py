@@ -35,7 +35,8 @@ def is_inherited(found: Failure, target: Outcome, base: Outcome) -> bool:
         return all(
             _same_values(ours, theirs.get(where)) for where, ours in target.wrong_values[subject].items()
         )
-    # A shape or a list of routes is in the message. The books' messages also hold slot numbers, which are free.
+    # A shape or a list of routes is in the message. A message about the pool's state also holds slot
+    # numbers, which are free.
     return any(
         (other.kind, other.locus, other.adapter, other.step) == (found.kind, *subject, found.step)
         and (found.kind == "wrong-state" or other.message == found.message)

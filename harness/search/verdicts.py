@@ -12,7 +12,7 @@ from .sameness import fail_alike, is_inherited
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Diagnosis:
     case: Case
     failure: Failure
     standing: Standing
@@ -30,7 +30,7 @@ class Sighting:
 class Assessment:
     outcome: Outcome
     # Some may come from the case's controls.
-    sightings: list[Sighting] = field(default_factory=list)
+    diagnoses: list[Diagnosis] = field(default_factory=list)
     # Why a case, or a control of it, could not be tested although the base or the floor runs it.
     lost: list[tuple[str, Case]] = field(default_factory=list)
 
@@ -66,9 +66,9 @@ class Verdicts:
     def causes(self, case: Case) -> list[Entry]:
         return self._holder.causes(case, self.entries)
 
-    def _by_entries_alone(self, case: Case, found: Failure, on_base: str = "") -> Sighting:
+    def _by_entries_alone(self, case: Case, found: Failure, on_base: str = "") -> Diagnosis:
         ids = tuple(self.target.ids(case, found))
-        return Sighting(case, found, "known" if ids else "new", ids, on_base)
+        return Diagnosis(case, found, "known" if ids else "new", ids, on_base)
 
     def _is_inherited(self, case: Case, found: Failure, outcome: Outcome) -> bool:
         assert self.base
@@ -83,20 +83,20 @@ class Verdicts:
         is_unsteady = bool(alike) and not is_inherited(alike[0], first, second)
         return is_unsteady or is_inherited(found, outcome, second)
 
-    def sighting(self, case: Case, found: Failure, outcome: Outcome) -> Sighting | None:
+    def diagnose(self, case: Case, found: Failure, outcome: Outcome) -> Diagnosis | None:
         """Of this case alone. None for a refusal that says nothing against the target."""
         if found is outcome.refusal:
             base = self.base.outcome(case) if self.base else None
             is_new = base and base.verdict == "pass" and not self.causes(case)
             if is_new:
-                return Sighting(case, found, "regression", on_base="passes")
+                return Diagnosis(case, found, "regression", on_base="passes")
             # A launch that ought to work, and that SGLang turns down, can be on record too.
             ids = tuple(self.target.naming(case, found, self.causes(case)))
-            return Sighting(case, found, "inherited" if self.base else "known", ids) if ids else None
+            return Diagnosis(case, found, "inherited" if self.base else "known", ids) if ids else None
         if self.base is None:
             return self._by_entries_alone(case, found)
         if self._is_inherited(case, found, outcome):
-            return Sighting(
+            return Diagnosis(
                 case, found, "inherited", tuple(self.target.naming(case, found, self.causes(case)))
             )
         base = self.base.outcome(case)
@@ -104,8 +104,8 @@ class Verdicts:
             return self._by_entries_alone(case, found, _told(base))
         races = [entry for entry in self.causes(case) if self.target.is_race(entry.id)]
         if ids := tuple(self.target.naming(case, found, races)):
-            return Sighting(case, found, "inherited", ids)
-        return Sighting(case, found, "changed" if base.failures else "regression", on_base=_told(base))
+            return Diagnosis(case, found, "inherited", ids)
+        return Diagnosis(case, found, "changed" if base.failures else "regression", on_base=_told(base))
 
     def _one_cause_at_a_time(self, case: Case, causes: list[Entry]) -> list[Case] | None:
         """None unless the causes can all be taken away, and there are several."""
@@ -130,16 +130,18 @@ class Verdicts:
             into.lost.append((_why_lost(outcome), case))
         if outcome.verdict in ("absent", "error"):
             return
-        own = [seen for found in outcome.faults if (seen := self.sighting(case, found, outcome))]
-        causes, before = self.causes(case), len(into.sightings)
-        changed = [seen for seen in own if seen.standing == "changed"]
+        own = [diagnosis for found in outcome.faults if (diagnosis := self.diagnose(case, found, outcome))]
+        causes, before = self.causes(case), len(into.diagnoses)
+        changed = [diagnosis for diagnosis in own if diagnosis.standing == "changed"]
         parted = self._one_cause_at_a_time(case, causes) if changed else None
         # The controlled case is a test in its own right, so that nothing hides behind a known fault.
         for further in (controlled(case, causes), *(parted or ())):
             if further not in done:
                 self._assess(further, into, done)
-        explained = parted or any(not seen.is_excusable for seen in into.sightings[before:])
-        into.sightings += [seen for seen in own if not (explained and seen.standing == "changed")]
+        explained = parted or any(not diagnosis.is_excusable for diagnosis in into.diagnoses[before:])
+        into.diagnoses += [
+            diagnosis for diagnosis in own if not (explained and diagnosis.standing == "changed")
+        ]
 
     def assess(self, case: Case) -> Assessment:
         assessment = Assessment(self.target.outcome(case))
@@ -150,14 +152,14 @@ class Verdicts:
         """The entry's pinned cases that fail on the base, or that ought to fail on this target."""
         pinned, version = self.target.known.pinned[entry.id], self.target.evaluator.target.version
         if self.base:
-            return [case for case in pinned if self.base.showing(entry, case) == "present"]
+            return [case for case in pinned if self.base.status_of(entry, case) == "present"]
         return pinned if entry.has_appeared_by(version) else []
 
     def fix_of(self, entry: Entry) -> Fix | None:
         if not self.base and self.target.state(entry) == "present":
             return None
-        showings = {self.target.showing(entry, case) for case in self._had_it(entry)}
-        if not {"passes", "refused"} & showings:
+        statuses = {self.target.status_of(entry, case) for case in self._had_it(entry)}
+        if not {"passes", "refused"} & statuses:
             return None
-        still_fails = bool({"present", "fails-otherwise"} & showings)
-        return Fix(entry.id, in_part=still_fails, by_refusal="refused" in showings)
+        still_fails = bool({"present", "fails-otherwise"} & statuses)
+        return Fix(entry.id, in_part=still_fails, by_refusal="refused" in statuses)

@@ -21,6 +21,7 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from ...kernels.place import Place
 from ..errors import CannotTest, one_line
 from .messages import Compile, Hello, ParseFlags, Read, Ready, RunScript
 
@@ -44,8 +45,8 @@ class ForkServer:
 
     def _import(self) -> None:
         try:
-            from ...kernels import debugger
             from ...kernels.bridge import startup
+            from ...kernels.monitors import debugger
 
             debugger.install(self.home, self.shows_output, self._terminal, self._rank)
             startup.import_sglang(self.root, self.device, self.bytecode)
@@ -53,7 +54,7 @@ class ForkServer:
             if self.device == "cpu" and not self.shows_output:
                 from ...kernels import runner
 
-                runner.warm_up(runner.Place(self.root, self.device, self.home))
+                runner.warm_up(Place(self.root, self.device, self.home))
         except BaseException as error:
             traceback.print_exc()
             self.failure = self._why_no_import(error)
@@ -70,7 +71,7 @@ class ForkServer:
         return f"a seam has moved in {self.root}: {cause} (bridged in {bridging_file(error)})"
 
     def _import_without_starting_cuda(self) -> None:
-        from ...kernels import cuda_fork
+        from ...kernels.cuda import forking
 
         if self.imports_in_each_worker:
             # These leave CUDA alone, and are half of the import.
@@ -78,12 +79,12 @@ class ForkServer:
                 importlib.import_module(name)
             return
         try:
-            with cuda_fork.answering_queries():
+            with forking.answering_queries():
                 self._import()
-        except cuda_fork.NoGpu as error:
+        except forking.NoGpu as error:
             self.failure = str(error)
             return
-        if not cuda_fork.children_can_use_cuda():
+        if not forking.children_can_use_cuda():
             # This release started CUDA after all. Importing anew in each worker is slow, but always works.
             os.execve(sys.executable, sys.orig_argv, os.environ | {_IMPORT_LATE: "1"})
 
@@ -117,8 +118,10 @@ class ForkServer:
         connection.send(ready)
         if ready.failure:
             return
-        from ...kernels import compiler, runner, script
-        from ...kernels.bridge import reading, server_flags
+        from ...kernels import runner
+        from ...kernels.bridge import parser, reading
+        from ...kernels.cuda import compiler
+        from ...kernels.drivers.engine import script
 
         trimmed = time.monotonic()
         while True:
@@ -129,22 +132,20 @@ class ForkServer:
             # The log is only read for the job that a worker dies in.
             os.ftruncate(log, 0)
             if isinstance(job, ParseFlags):
-                connection.send(server_flags.parse(job.words))
+                connection.send(parser.parse(job.words))
             elif isinstance(job, Read):
                 try:
                     connection.send(getattr(reading, job.function)(*job.arguments))
                 except Exception as error:
                     connection.send(CannotTest(f"{type(error).__name__}: {one_line(error)[:300]}"))
             elif isinstance(job, RunScript):
-                place = runner.Place(self.root, self.device, self.home)
+                place = Place(self.root, self.device, self.home)
                 connection.send(script.run_in_a_fork(job.path, job.output, job.seconds, place))
             elif isinstance(job, Compile):
                 connection.send(compiler.compile_one(job.specialisation, job.architecture))
             else:
                 world = job.rank, job.rendezvous, job.gpus, job.collectives
-                connection.send(
-                    runner.observe(job.case, runner.Place(self.root, self.device, self.home, *world))
-                )
+                connection.send(runner.observe(job.case, Place(self.root, self.device, self.home, *world)))
 
     def _fork(self, listener: socket.socket) -> None:
         accepted, _ = listener.accept()

@@ -38,6 +38,12 @@ def live_layout(case: Case) -> Layout | None:
     return case.layout if case.live and case.layout.tp > 1 else None
 
 
+def group_sizes(case: Case) -> tuple[int, ...]:
+    """Cases that agree in these can follow each other on the same process groups."""
+    layout = live_layout(case)
+    return (layout.tp, layout.ep, layout.dp) if layout else ()
+
+
 def _is_nvcc_running() -> bool:
     """A build may take minutes, and a worker may wait for another's."""
     return any(process.info["name"] == "nvcc" for process in psutil.process_iter(["name"]))

@@ -28,7 +28,7 @@ def run(root: Path, device: str, words: Sequence[str]) -> int:
 
 def _host(root: str, device: str, home: str, bytecode: str, *words: str) -> None:
     try:
-        from ...kernels import script
+        from ...kernels.drivers.engine import script
 
         script.prepare(Path(root), device, Path(home), Path(bytecode))
     except Exception as error:

@@ -10,14 +10,14 @@ import triton
 from triton.runtime.errors import InterpreterError
 
 from ...cases.observations import Locus, Stop, StopKind
-from .. import debugger
-from ..compiler import complaint
+from ..cuda.compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
+from ..monitors import debugger
+from ..monitors.watchdog import Spinning
 from ..stand_ins.packages import Placeholder
 from ..stand_ins.stubs import is_missing_from_a_stand_in
 from ..stand_ins.usage import StandInError
-from ..watchdog import Spinning
 from .features import Absent, SetUpError
 
 _SUITE = str(Path(__file__).parents[2])

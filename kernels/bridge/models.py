@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import json
 import os
 import tempfile
@@ -12,33 +13,28 @@ from typing import Any
 from unittest import mock
 
 import torch
-from numpy.typing import NDArray
 
-from ...cases import quantized
-from ...cases.model_files import checkpoint
+from ...cases import folders, quantized
 from ...cases.types import Dtype, Model, ServingCase
-from ...models.family import InSglang
-from ...models.registry import FAMILIES, family_of, hf_config
+from ...models import served
+from ...models.family import Config, InSglang
+from ...models.registry import family_of, hf_config
 from ..stand_ins import model_folder
 from .features import Absent, find_module, need
-
-MODULES = {name: family.sglang.module for name, family in FAMILIES.items()}
-
-
-def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+from .files import in_torch, torch_dtype
 
 
-def as_tensor(values: NDArray[Any], dtype: str, device: Any = "cpu") -> torch.Tensor:
-    return torch.from_numpy(values).to(device, torch_dtype(dtype), memory_format=torch.contiguous_format)
+def module_of(model: Model) -> Any:
+    name = family_of(model).sglang.module
+    if (module := find_module(name)) is None:
+        raise Absent(f"this release has no {model.family} model", name)
+    return module
 
 
 @functools.lru_cache(maxsize=4)
 def load_config(model: Model, dtype: Dtype) -> Any:
     """Reads config.json as the server does, since SGLang has its own class for some families."""
-    if find_module(MODULES[model.family]) is None:
-        raise Absent(f"this release has no {model.family} model", MODULES[model.family])
+    module_of(model)
     get_config = need("get_config", "sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(hf_config(model, dtype)))
@@ -75,7 +71,7 @@ def _fp8_config() -> Any:
 
 def construct(case: ServingCase, config: Any, device: str) -> Any:
     architecture = config.architectures[0]
-    model_class = getattr(find_module(MODULES[case.model.family]), architecture, None)
+    model_class = getattr(module_of(case.model), architecture, None)
     if model_class is None:
         raise Absent(f"this release has no {architecture}", architecture)
     if torch.cuda.is_initialized():
@@ -96,11 +92,25 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
 
 
 def checkpoint_tensors(case: ServingCase) -> list[tuple[str, torch.Tensor]]:
-    saved = (one for name, weight in checkpoint(case).items() for one in quantized.saved(case, name, weight))
-    return [(name, as_tensor(values, dtype)) for name, values, dtype in saved]
+    return list(in_torch(folders.of_model(case).own_weights).items())
 
 
 def load_weights(case: ServingCase, model: Any) -> None:
     for parameter in model.parameters():
         parameter.zero_()
     model.load_weights(checkpoint_tensors(case))
+
+
+def register(config: Config, implementation: str | None, root: Path) -> None:
+    """Importing all of SGLang's models would take longer than the case."""
+    classes = served.entry_classes(root)
+    names = [*config["architectures"], *((config.get("text_config") or {}).get("architectures") or ())]
+    wanted = {classes.get(name, served.FALLBACK) for name in names}
+    if implementation == served.FALLBACK:
+        wanted.add(served.FALLBACK)
+    registry = need("ModelRegistry", "sglang.srt.models.registry")
+    for name in sorted(wanted):
+        entry = importlib.import_module(f"sglang.srt.models.{name}").EntryClass
+        registry.models.update(
+            {kind.__name__: kind for kind in (entry if isinstance(entry, list) else [entry])}
+        )

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
-from ...cases.types import Layout, Server, ServingCase
+from ...cases import server_flags
+from ...cases.server_flags import Flags, Variables
+from ...cases.types import Layout, ServingCase
 from ...models.registry import family_of
-from .. import gpu
+from ..cuda import gpu
 from ..stand_ins.peers import absent_peers, plain_collectives
 from ..stand_ins.usage import note
 from .features import Absent, SetUpError, call, find, need, need_module
-from .models import torch_dtype
+from .files import torch_dtype
 
 _CONTEXT = "sglang.srt.runtime_context"
 _DP_ATTENTION = "sglang.srt.layers.dp_attention"
@@ -54,48 +56,43 @@ def server_fields() -> frozenset[str]:
     return frozenset(getattr(ServerArgs, "__struct_fields__", None) or ServerArgs.__dataclass_fields__)
 
 
+def spelled(flags: Flags) -> Flags:
+    return server_flags.spelled(flags, server_fields())
+
+
+def offered(flags: Flags) -> Flags:
+    """Leaves out the flags that this release lacks."""
+    return {name: value for name, value in flags.items() if name in server_fields()}
+
+
+def required(flags: Flags) -> Flags:
+    if lacking := sorted(flags.keys() - server_fields()):
+        raise Absent(f"this release has no --{lacking[0].replace('_', '-')}", f"ServerArgs.{lacking[0]}")
+    return flags
+
+
+def require_backend(name: str) -> None:
+    if name not in need("LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"):
+        raise Absent(f"this release has no {name} backend", "LORA_SUPPORTED_BACKENDS")
+
+
 def _server_args(case: ServingCase, device: str, **further: Any) -> Any:
     from sglang.srt.server_args import ServerArgs
 
-    server, layout, fields = case.server, case.layout, server_fields()
-    needed: dict[str, Any] = {"tp_size": layout.tp, "ep_size": layout.ep, "lora_backend": server.backend}
-    if layout.dp > 1:
-        legacy = {"dp_size": layout.dp, "enable_dp_attention": True}
-        needed |= legacy if "enable_dp_attention" in fields else {"attn_dp_size": layout.dp}
-    if server.virtual_experts:
-        needed["lora_use_virtual_experts"] = True
-    if server.whole_dense_mlps:
-        needed["moe_dense_tp_size"] = 1
-    if server.strict_loading:
-        needed["lora_strict_loading"] = True
-    if server.declare_shared_outer:
-        needed["experts_shared_outer_loras"] = True
-    if lacking := sorted(needed.keys() - fields):
-        raise Absent(f"this release has no --{lacking[0].replace('_', '-')}", f"ServerArgs.{lacking[0]}")
+    flags = required(spelled(server_flags.of_model(case) | server_flags.of_lora(case)))
     graph_config = find("default_cuda_graph_config", "sglang.srt.model_executor.cuda_graph_config")
-    moe_runner = "marlin" if case.model.packing == "marlin" else "triton"
-    either_spelling = {
-        "enable_lora": True,
-        "max_loras_per_batch": server.all_slots,
-        "max_device_loras": server.all_slots,
-        "lora_eviction_policy": server.eviction,
-        "device_lora_eviction_policy": server.eviction,
-        "max_lora_chunk_size": server.chunk,
+    # The path "dummy" skips the resolution that would need a GPU and a real checkpoint, and would set these.
+    resolved = {
         "enable_lora_overlap_loading": False,
-        "moe_runner_backend": f"lora_{moe_runner}" if server.backend == "triton_v2" else moe_runner,
-        "disable_shared_experts_fusion": True,
         "attention_backend": "torch_native",
         "disable_custom_all_reduce": True,
         "cuda_graph_config": graph_config and graph_config(),
         "chunked_prefill_size": 8192,
         "page_size": 1,
-        "dtype": server.dtype,
         "device": device,
     }
-    either_spelling |= dict(family_of(case.model).sglang.arguments)
-    offered = {name: value for name, value in either_spelling.items() if name in fields}
-    # The path "dummy" skips the resolution that would need a GPU and a real checkpoint.
-    return ServerArgs(model_path="dummy", **offered, **needed, **further)
+    flags |= offered(resolved | dict(family_of(case.model).sglang.arguments))
+    return ServerArgs(model_path="dummy", **flags, **further)
 
 
 @contextlib.contextmanager
@@ -175,27 +172,19 @@ def _verify(context: RankContext) -> None:
         raise SetUpError(f"asked for groups (size, rank) {wanted}, got {found}")
 
 
-def set_environment(server: Server) -> None:
-    """Older releases know the chunks of logits by other names."""
-    chunks = {
-        "SGLANG_LOGPROB_CHUNK_SIZE": server.logit_chunk,
-        "SGLANG_LOGITS_PROCESSER_CHUNK_SIZE": server.logit_chunk,
-    }
-    switches = {
-        "SGLANG_ENABLE_LOGITS_PROCESSER_CHUNK": server.logit_chunk,
-        "SGLANG_ENABLE_LORA_CSGMV_SPLIT_K": server.split_k,
-    }
-    for name, value in (chunks | {name: int(bool(on)) for name, on in switches.items()}).items():
-        os.environ.pop(name, None)
-        if value:
-            os.environ[name] = str(value)
+def set_environment(variables: Variables) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def enter(case: ServingCase, context: RankContext, config: Any) -> Any:
     """Returns the server arguments. Process groups last for as long as the context stays the same."""
     global _taken, _served
     _served = None
-    set_environment(case.server)
+    set_environment(server_flags.variables_of(case.server))
     arguments = _server_args(case, context.device)
     if context != _taken:
         leave()

@@ -17,8 +17,9 @@ import numpy as np
 import torch
 
 from ...models.registry import FAMILIES
-from .. import debugger, gpu
+from ..cuda import gpu
 from ..interpreter import launches
+from ..monitors import debugger
 from ..stand_ins import (
     aligners,
     attention,
@@ -34,7 +35,7 @@ from ..stand_ins import (
     tiles,
     vision,
 )
-from . import adapters, bytecode, gloo, requirements
+from . import bytecode, gloo, load_errors, requirements
 from .features import MovedSeam, find_module
 
 _MANAGER = "sglang.srt.lora.lora_manager"
@@ -160,7 +161,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
             layer_level_only.append(vision.install(family.vision_tower))
     undo_collectives = collectives.install()
     tiles.install(device)
-    adapters.keep_load_errors()
+    load_errors.keep()
     if device == "cpu":
         cpu.adapt_sglang()
         aligners.install_for_cpu()

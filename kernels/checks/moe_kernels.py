@@ -11,17 +11,17 @@ from ...cases.observations import Observation, Spot
 from ...cases.sites import targeted_sites
 from ...cases.types import ServingCase
 from ...models.sites import Site
-from ..bridge import models
+from ..bridge import files
+from ..cuda.guard_bands import guard
 from ..drivers.interface import Driver, HookCall
 from ..drivers.registry import drive
 from ..drivers.tensors import Rows, as_array
-from ..guard_bands import guard
 from ..place import Place
 
 
 def _arguments(case: ServingCase, step: int, sites: list[Site], rows: Rows, device: str) -> HookCall:
     def placed(values: Floats) -> torch.Tensor:
-        tensor = models.as_tensor(rows.spread(values), case.server.dtype, device)
+        tensor = files.as_tensor(rows.spread(values), case.server.dtype, device)
         return guard(tensor, "a hook's input or output")
 
     def input_of(site: Site) -> torch.Tensor:

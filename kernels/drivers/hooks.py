@@ -16,9 +16,9 @@ from ...cases.types import Batch, ServingCase
 from ...cases.weights import low_rank
 from ...models.registry import sites
 from ...models.sites import Site
-from ..bridge import models, runtime
+from ..bridge import files, models, runtime
 from ..bridge.features import call, need
-from ..guard_bands import guard
+from ..cuda.guard_bands import guard
 from ..stand_ins import tiles
 from ..stand_ins.usage import note
 from . import moe_hooks
@@ -49,7 +49,7 @@ def _buffers(case: ServingCase, site: Site, device: str) -> list[torch.Tensor]:
                 a[_slot(case, index), :, position, : adapter.rank] = update.a
                 b[_slot(case, index), :, position, :, : adapter.rank] = update.b * update.scale
     return [
-        guard(models.as_tensor(side, case.server.dtype, device).flatten(2, 3), "an adapter buffer")
+        guard(files.as_tensor(side, case.server.dtype, device).flatten(2, 3), "an adapter buffer")
         for side in (a, b)
     ]
 

@@ -12,25 +12,31 @@ from ...cases.types import ArchitectureCase, EngineCase, ServingCase
 from ..bridge.features import Absent
 from ..bridge.runtime import RankContext
 from ..place import Place
-from .engine import history, host
+from .engine import histories, host, start_up, twins
 from .hooks import HooksDriver
 from .interface import Driver
-from .launch import serving, start_up
 from .manager.driver import ManagerDriver
 
 DRIVERS: tuple[type[Driver], ...] = (HooksDriver, ManagerDriver)
 
 
-def drive_engine(case: EngineCase, place: Place, seen: Observation) -> None:
+def drive_history(case: EngineCase, place: Place, seen: Observation) -> None:
     """The engine starts its own ranks, and has no layers to look into."""
-    seen.absorb(host.observe(functools.partial(history.play, case), place))
+    seen.absorb(host.observe(functools.partial(histories.play, case), place))
 
 
-def drive_launch(case: ArchitectureCase, place: Place, seen: Observation) -> None:
+def _drive_on_a_cpu(play: host.Play, place: Place, seen: Observation) -> None:
     if place.device != "cpu":
         raise Absent("an architecture's case runs on a CPU only", is_environment=True)
-    play = start_up.play if case.kind.allocates_only else serving.play
-    seen.absorb(host.observe(functools.partial(play, case), place))
+    seen.absorb(host.observe(play, place))
+
+
+def drive_twin(case: ArchitectureCase, place: Place, seen: Observation) -> None:
+    _drive_on_a_cpu(functools.partial(twins.play, case), place, seen)
+
+
+def drive_start_up(case: ArchitectureCase, place: Place, seen: Observation) -> None:
+    _drive_on_a_cpu(functools.partial(start_up.play, case), place, seen)
 
 
 def drive(case: ServingCase, place: Place, seen: Observation, observe: Callable[[Driver], None]) -> None:

@@ -9,8 +9,8 @@ from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any
 
-from .. import cuda_fork, gpu
 from ..bridge.features import find, replace_everywhere
+from ..cuda import forking, gpu
 from . import packages
 
 # Marlin's number for its weights' type, which is a row of bit fields: 4 bits, a bias of 8, and IEEE's NaNs.
@@ -67,7 +67,7 @@ def allow_compilation() -> None:
 def start_cuda_in_schedulers_only() -> None:
     """For good. No fork survives CUDA, so an engine's other processes get their answers from a stand-in."""
     stock, answering = BaseProcess.run, contextlib.ExitStack()
-    answering.enter_context(cuda_fork.answering_queries())
+    answering.enter_context(forking.answering_queries())
 
     def run(process: BaseProcess) -> None:
         if "scheduler" in getattr(vars(process)["_target"], "__name__", ""):

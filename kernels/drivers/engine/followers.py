@@ -6,20 +6,20 @@ A barrier could deadlock a pipeline. A rank that sleeps has done all that it can
 
 import contextlib
 import time
-from pathlib import Path
+
+import psutil
 
 _MOST_SECONDS = 5
 _SECONDS_BETWEEN_LOOKS = 0.0005
-# In /proc: running, and waiting for the disk.
-_BUSY = ("R", "D")
+_BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
 def _is_busy(pid: int) -> bool:
-    for thread in Path(f"/proc/{pid}/task").glob("*"):
-        with contextlib.suppress(OSError):
-            # The thread's name comes first, and may hold anything.
-            if (thread / "stat").read_text(errors="replace").rpartition(")")[2].split()[0] in _BUSY:
-                return True
+    with contextlib.suppress(psutil.Error):
+        for thread in psutil.Process(pid).threads():
+            with contextlib.suppress(psutil.Error):
+                if psutil.Process(thread.id).status() in _BUSY:
+                    return True
     return False
 
 

@@ -14,13 +14,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from uvicorn.supervisors import Multiprocess
 
 from ....cases import events
-from ....cases.adapter_files import adapter_name
+from ....cases.deployment import Deployment
 from ....cases.observations import Call, Reply
-from ....cases.types import Abort, EngineCase, Generate, Load, Unload
-from ...bridge import adapters, runtime
+from ....cases.server_flags import Flags
+from ....cases.types import Abort, Generate, Load, Unload
 from ...bridge.features import need
 from ...stand_ins.usage import note
-from . import launch, requests
+from . import start
+from .answers import Answers
 
 _KEY, _MODEL = "admin", "base"
 
@@ -62,24 +63,21 @@ def _error_of(response: httpx.Response, made: Call) -> str | None:
 
 
 class HttpClient:
-    def __init__(self, case: EngineCase, folder: Path) -> None:
+    def __init__(self, deployment: Deployment, defaults: Flags, folder: Path) -> None:
         note("worker-ports")
-        self._case, self._folder = case, folder
-        arguments = launch.server_arguments(case, folder)
-        _write_tokenizer(Path(arguments["model_path"]), case.model.vocab)
+        self._deployment, self._folder = deployment, folder
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
-        arguments |= {
-            "host": "127.0.0.1",
-            "port": port,
+        of_a_server = {
             "served_model_name": _MODEL,
+            "admin_api_key": _KEY,
             "skip_tokenizer_init": False,
             "skip_server_warmup": True,
-            "tokenizer_worker_num": case.engine.http_workers,
         }
-        if "admin_api_key" in runtime.server_fields():
-            arguments["admin_api_key"] = _KEY
-        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(case.engine.http_workers)]
+        arguments = start.arguments(deployment, defaults | of_a_server, folder)
+        arguments |= {"host": "127.0.0.1", "port": port}
+        _write_tokenizer(Path(arguments["model_path"]), deployment.config["vocab_size"])
+        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(arguments["tokenizer_worker_num"])]
         self._urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
         multiprocessing.Process(target=_serve, args=(arguments, listeners)).start()
         options: dict[str, Any] = {"timeout": None, "trust_env": False, "verify": False}
@@ -99,10 +97,10 @@ class HttpClient:
         return f"{self._urls[step % len(self._urls)]}/{route}"
 
     async def _complete(self, step: int, event: Generate, made: Call) -> None:
-        (prompt,) = event.prompts
+        native = self._deployment.requests[step]
         body = {
-            "model": _MODEL if prompt.adapter is None else f"{_MODEL}:{adapter_name(prompt.adapter)}",
-            "prompt": events.token_ids(self._case, prompt),
+            "model": f"{_MODEL}:{native['lora_path']}" if "lora_path" in native else _MODEL,
+            "prompt": native["input_ids"],
             "max_tokens": event.new_tokens,
             "n": event.samples,
             "temperature": 0,
@@ -118,7 +116,7 @@ class HttpClient:
 
     async def generate(self, step: int, event: Generate, made: Call) -> None:
         _, has_begun = self._streams[step] = asyncio.current_task(), asyncio.Event()
-        answers, body = requests.Answers(event), requests.body(self._case, step, event, {})
+        answers, body = Answers(event), self._deployment.requests[step]
         try:
             if event.openai:
                 await self._complete(step, event, made)
@@ -142,7 +140,7 @@ class HttpClient:
 
     async def abort(self, step: int, event: Abort, made: Call) -> None:
         """The client hangs up as soon as it has the first part of its answer."""
-        for aborted in events.aborted_steps(self._case, step):
+        for aborted in events.aborted_among(self._deployment.calls, step):
             task, has_begun = self._streams[aborted]
             await has_begun.wait()
             assert task
@@ -155,12 +153,15 @@ class HttpClient:
             made.reported = frozenset(response.json()["loaded_adapters"] or ())
 
     async def load(self, step: int, event: Load, made: Call) -> None:
+        deployment = self._deployment
         body = {
-            "lora_name": adapters.name_for(event),
-            "lora_path": launch.adapter_folder(self._case, self._folder, event.adapter, event.flaw),
-            "pinned": self._case.adapters[event.adapter].pinned,
+            "lora_name": deployment.name_of(events.name_index(event)),
+            "lora_path": start.adapter_path(deployment, self._folder, event.adapter, event.flaw),
+            "pinned": deployment.adapters[event.adapter].pinned,
         }
         await self._change(step, "load_lora_adapter", body, made)
 
     async def unload(self, step: int, event: Unload, made: Call) -> None:
-        await self._change(step, "unload_lora_adapter", {"lora_name": adapter_name(event.adapter)}, made)
+        await self._change(
+            step, "unload_lora_adapter", {"lora_name": self._deployment.name_of(event.adapter)}, made
+        )

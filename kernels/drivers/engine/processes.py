@@ -19,10 +19,10 @@ from typing import Any, NoReturn
 import torch
 
 from ....cases.observations import Locus, Stop
-from ... import watchdog
 from ...bridge import failures
 from ...bridge.features import find, need, replace_everywhere
 from ...interpreter import launches
+from ...monitors import watchdog
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")

@@ -10,14 +10,14 @@ from ....cases import activations
 from ....cases.observations import Observation, Spot
 from ....cases.types import Batch
 from ....models.sites import Site
-from ...bridge import models
+from ...bridge import files
 from ...bridge.features import Absent, find_module
 from ..tensors import Rows, as_array
 from .graphs import Graphs
-from .server import Server
+from .server import ServerRank
 
 
-def _correct(server: Server, site: Site, letter: str, inputs: torch.Tensor, output: torch.Tensor) -> Any:
+def _correct(server: ServerRank, site: Site, letter: str, inputs: torch.Tensor, output: torch.Tensor) -> Any:
     is_v2, attention = server.case.server.backend == "triton_v2", server.modules.attention_at(site)
     home = "sglang.srt.lora.dense.mla_correction" if is_v2 else "sglang.srt.lora.deepseek_mla_correction"
     if (module := find_module(home)) is None:
@@ -36,7 +36,7 @@ def _correct(server: Server, site: Site, letter: str, inputs: torch.Tensor, outp
 
 
 def call_both_halves(
-    server: Server, graphs: Graphs, step: int, batch: Batch, site: Site, seen: Observation
+    server: ServerRank, graphs: Graphs, step: int, batch: Batch, site: Site, seen: Observation
 ) -> None:
     case, context = server.case, server.context
     rows = Rows.leading(list(range(batch.tokens)), graphs.rows(batch))
@@ -45,6 +45,6 @@ def call_both_halves(
             np.split(rows.spread(values), case.layout.tp, axis=1)[context.rank]
             for values in (given.inputs, given.before)
         )
-        tensors = (models.as_tensor(values, case.server.dtype, context.device) for values in own_heads)
+        tensors = (files.as_tensor(values, case.server.dtype, context.device) for values in own_heads)
         output = graphs.run(batch, (site, half), functools.partial(_correct, server, site, letter), *tensors)
         seen.tensors[Spot(context.rank, step, site.layer, half)] = as_array(output.flatten(1)[: batch.tokens])

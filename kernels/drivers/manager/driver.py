@@ -13,13 +13,13 @@ from ....cases.adapter_files import stray_value
 from ....cases.observations import Locus, Observation, Stop
 from ....cases.types import Batch, Load, Request, ServingCase, Unload, Update
 from ....models.sites import Site
-from ...bridge import adapters, failures
+from ...bridge import failures, load_errors
 from ...bridge.features import Absent
 from .. import moe_hooks
 from ..interface import Driver, HookCall, OnBatch
 from . import layers, logprobs, payloads, pool, updates
 from .graphs import Graphs, filled_up
-from .server import Server
+from .server import ServerRank
 
 
 class _Declined(Exception):
@@ -31,7 +31,7 @@ class _FailedChange(Exception):
 
 
 class ManagerDriver(Driver):
-    _server: Server
+    _server: ServerRank
     _graphs: Graphs
     # The ForwardBatch of the batch that is being served.
     _forward_batch: Any
@@ -44,8 +44,8 @@ class ManagerDriver(Driver):
         return not case.server.bare
 
     def start(self) -> None:
-        adapters.load_errors.clear()
-        self._server = Server(self.case, self.context, self.folder)
+        load_errors.kept.clear()
+        self._server = ServerRank(self.case, self.context, self.folder)
         self._graphs, self._started = Graphs(self._server), True
 
     def stop_for(self, error: Exception, root: Path) -> Stop:
@@ -53,8 +53,8 @@ class ManagerDriver(Driver):
         if isinstance(error, _Declined):
             return Stop("refused", str(error), rank=rank, step=self._step, locus=Locus(aspect="declined"))
         # A failed load at start-up is raised anew, with only its message.
-        was_caught = isinstance(error, _FailedChange) or (not self._started and adapters.load_errors)
-        cause = adapters.load_errors[0] if was_caught else error
+        was_caught = isinstance(error, _FailedChange) or (not self._started and load_errors.kept)
+        cause = load_errors.kept[0] if was_caught else error
         # An exception that reaches the scheduler's loop kills the server, however well it is worded.
         answered = isinstance(step, Update) or (isinstance(step, Load) and isinstance(error, _FailedChange))
         may_refuse = answered or not self._takes_requests
@@ -65,7 +65,7 @@ class ManagerDriver(Driver):
         self.seen.states[self.context.rank, step] = self._server.state(**notes)
 
     def _change_adapters(self, step: int, change: Load | Unload) -> None:
-        adapters.load_errors.clear()
+        load_errors.kept.clear()
         opened = None
         if isinstance(change, Unload):
             result = self._server.unload(change.adapter)
@@ -82,7 +82,7 @@ class ManagerDriver(Driver):
         elif isinstance(change, Load) and change.flaw:
             self._note_state(step, refusal=result.error_message)
         else:
-            raise (_FailedChange if adapters.load_errors else _Declined)(result.error_message)
+            raise (_FailedChange if load_errors.kept else _Declined)(result.error_message)
 
     def _look_for_strays(self, batch: Batch) -> None:
         asked = {request.adapter for request in batch.on_rank(self.context.dp_rank)}

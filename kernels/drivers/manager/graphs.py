@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....cases.types import Batch, Request
 from ...bridge.features import Absent, call, first_attribute, need
-from ...bridge.models import torch_dtype
+from ...bridge.files import torch_dtype
 from ...stand_ins import cpu
 from ...stand_ins import graphs as emulation
-from .server import Server
+from .server import ServerRank
 
 _CAPTURE_MODE = (
     "sglang.srt.model_executor.runner_utils.capture_mode",
@@ -34,7 +34,7 @@ def capture_mode() -> Iterator[None]:
         mode.__exit__(None, None, None)
 
 
-def padded(server: Server, batch: Batch) -> Batch | None:
+def padded(server: ServerRank, batch: Batch) -> Batch | None:
     """The batch of base-model requests that this batch's graph is captured with, if it has a graph."""
     size = server.case.graph_size(batch)
     if size is None:
@@ -48,7 +48,7 @@ def padded(server: Server, batch: Batch) -> Batch | None:
     return Batch(tuple(request for request in each_rank for _ in range(size)), batch.mode)
 
 
-def filled_up(server: Server, batch: Batch) -> Batch | None:
+def filled_up(server: ServerRank, batch: Batch) -> Batch | None:
     """Under DP attention, the graph runner pads every rank with base-model requests before LoRA is prepared."""
     shape = padded(server, batch)
     if shape is None or server.case.layout.dp == 1:
@@ -58,7 +58,7 @@ def filled_up(server: Server, batch: Batch) -> Batch | None:
     return replace(batch, requests=(*batch.requests, *padding))
 
 
-def _allocate(server: Server) -> None:
+def _allocate(server: ServerRank) -> None:
     options = server.case.server
     if options.graph_batch or options.graph_tokens:
         # Older releases name the device outright.
@@ -66,7 +66,7 @@ def _allocate(server: Server) -> None:
             _allocate_buffers(server)
 
 
-def _allocate_buffers(server: Server) -> None:
+def _allocate_buffers(server: ServerRank) -> None:
     from sglang.srt.lora.layers import FusedMoEWithLoRA
 
     manager, options = server.manager, server.case.server
@@ -110,7 +110,7 @@ def _capture_stream(gpu: int) -> Any:
 class Graphs:
     """Every graph that a case's batches need. On a CPU, and across ranks, capture and replay are emulated."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ServerRank) -> None:
         self._server = server
         self._is_real = server.context.device == "cuda" and server.case.layout.tp == 1
         self._snapshots: dict[Batch, emulation.Snapshot] = {}

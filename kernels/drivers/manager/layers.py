@@ -15,10 +15,10 @@ from ..tensors import Rows
 from . import absorbed, batches
 from .graphs import Graphs
 from .probe import Probe
-from .server import Server
+from .server import ServerRank
 
 
-def _forward_of(server: Server, site: Site) -> Any:
+def _forward_of(server: ServerRank, site: Site) -> Any:
     module = server.modules.at(site)
     if site.name == "lm_head" and not hasattr(module, "base_layer"):
         # Without a wrapper, the logits processor reads the head's weight itself.
@@ -26,7 +26,9 @@ def _forward_of(server: Server, site: Site) -> Any:
     return module.forward
 
 
-def call_each(server: Server, graphs: Graphs, step: int, sites: tuple[Site, ...], seen: Observation) -> None:
+def call_each(
+    server: ServerRank, graphs: Graphs, step: int, sites: tuple[Site, ...], seen: Observation
+) -> None:
     probe, batch = Probe(server, step, seen), activations.batch_at(server.case, step)
     for site in sites:
         live = list(range(len(activations.row_requests(batch, site))))
@@ -41,7 +43,7 @@ def call_each(server: Server, graphs: Graphs, step: int, sites: tuple[Site, ...]
 
 
 @contextlib.contextmanager
-def _probed(server: Server, probe: Probe, site: Site, local: Rows, gathered: Rows) -> Iterator[None]:
+def _probed(server: ServerRank, probe: Probe, site: Site, local: Rows, gathered: Rows) -> Iterator[None]:
     module = server.modules.at(site)
     stock = module.forward
 
@@ -62,7 +64,7 @@ def _probed(server: Server, probe: Probe, site: Site, local: Rows, gathered: Row
 
 
 def run_decoder(
-    server: Server, forward_batch: Any, step: int, sites: tuple[Site, ...], seen: Observation
+    server: ServerRank, forward_batch: Any, step: int, sites: tuple[Site, ...], seen: Observation
 ) -> None:
     """Under DP attention the model's own forward pass says which tokens a layer sees, and how they are padded."""
     batch = activations.batch_at(server.case, step)

@@ -9,10 +9,10 @@ from ....cases.observations import Observation, Spot
 from ....cases.types import Batch
 from ..tensors import as_array
 from . import batches
-from .server import Server
+from .server import ServerRank
 
 
-def score(server: Server, forward_batch: Any, step: int, batch: Batch, seen: Observation) -> None:
+def score(server: ServerRank, forward_batch: Any, step: int, batch: Batch, seen: Observation) -> None:
     rank, lengths = server.context.rank, [request.tokens for request in batch.on_rank(server.context.dp_rank)]
     tokens = sum(lengths)
 

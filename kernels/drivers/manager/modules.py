@@ -6,7 +6,7 @@ from ....models.sites import Site
 from ...bridge.features import SetUpError
 
 
-class Modules:
+class ModuleFinder:
     """Build it after LoRA has wrapped the layers."""
 
     def __init__(self, model: Any) -> None:

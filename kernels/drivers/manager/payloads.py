@@ -5,6 +5,7 @@ Rank 0 also plays the engine's process. Only the transport to the ranks is ours.
 
 import asyncio
 import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
@@ -14,12 +15,15 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import reductions
 
+from ....cases import folders
+from ....cases.adapter_files import adapter_name
+from ....cases.events import name_index
 from ....cases.types import Load
-from ...bridge import adapters, runtime
+from ...bridge import files, runtime
 from ...bridge.features import Absent, call, need, parameters
 from ...stand_ins.stubs import without_init
 from ...stand_ins.usage import note
-from .server import Server
+from .server import ServerRank
 
 Opened = tuple[int, tuple[int, ...]]
 
@@ -38,7 +42,7 @@ def _takes_a_list() -> bool:
 
 
 class _Transport:
-    def __init__(self, server: Server, load: Load) -> None:
+    def __init__(self, server: ServerRank, load: Load) -> None:
         self._server, self._load = server, load
         self.opened: Opened | None = None
         # A sender holds its tensors until every rank has answered.
@@ -113,11 +117,10 @@ def _keep_openable(tensors: Iterable[torch.Tensor], kept: list[torch.Tensor]) ->
             reductions.shared_cache[handle, offset] = reductions.StorageWeakRef(storage)
 
 
-def _sent_tensors(server: Server, load: Load, kept: list[torch.Tensor]) -> tuple[Any, str | None]:
-    tensors = {
-        key: value.to(server.context.device)
-        for key, value in adapters.tensors_of(server.case, load.adapter).items()
-    }
+def _sent_tensors(
+    server: ServerRank, load: Load, folder: folders.Folder, kept: list[torch.Tensor]
+) -> tuple[Any, str | None]:
+    tensors = {key: one.to(server.context.device) for key, one in files.in_torch(folder.own_weights).items()}
     if server.case.adapters[load.adapter].source == "tensors" and load.flaw != "payload-count":
         _keep_openable(tensors.values(), kept)
         return tensors, None
@@ -132,7 +135,7 @@ def _sent_tensors(server: Server, load: Load, kept: list[torch.Tensor]) -> tuple
     return payloads if _takes_a_list() else payloads[0], "flattened_bucket"
 
 
-def _ask_engine(server: Server, load: Load, transport: _Transport, arguments: Any) -> Any:
+def _ask_engine(server: ServerRank, load: Load, transport: _Transport, arguments: Any) -> Any:
     manager = without_init(
         need("TokenizerManager", "sglang.srt.managers.tokenizer_manager"),
         server_args=arguments,
@@ -148,14 +151,13 @@ def _ask_engine(server: Server, load: Load, transport: _Transport, arguments: An
             need("Engine", "sglang.srt.entrypoints.engine"), server_args=arguments, loop=loop
         )
         engine.tokenizer_manager = manager
-        tensors, load_format = _sent_tensors(server, load, transport.sent)
-        config = adapters.config_of(server.case, load.adapter, load.flaw)
+        folder = folders.of_adapter(server.case, load.adapter, load.flaw)
+        tensors, load_format = _sent_tensors(server, load, folder, transport.sent)
+        name, config = adapter_name(name_index(load)), json.loads(folder.texts[folders.ADAPTER_CONFIG])
         pinned = server.case.adapters[load.adapter].pinned
         try:
             method = engine.load_lora_adapter_from_tensors
-            return call(
-                method, adapters.name_for(load), tensors, config, load_format=load_format, pinned=pinned
-            )
+            return call(method, name, tensors, config, load_format=load_format, pinned=pinned)
         except AssertionError as error:
             # Older releases decline a layout with an assertion.
             if transport.opened or "dp_size" not in str(error):
@@ -163,7 +165,7 @@ def _ask_engine(server: Server, load: Load, transport: _Transport, arguments: An
             return SimpleNamespace(success=False, error_message=str(error))
 
 
-def _require_features(server: Server, load: Load) -> None:
+def _require_features(server: ServerRank, load: Load) -> None:
     engine = need("Engine", "sglang.srt.entrypoints.engine")
     taken = parameters(engine.load_lora_adapter_from_tensors)
     if server.case.adapters[load.adapter].pinned and "pinned" not in taken:
@@ -175,7 +177,7 @@ def _require_features(server: Server, load: Load) -> None:
         raise Absent("this release takes a single payload", "serialized_named_tensors")
 
 
-def load(server: Server, load: Load) -> tuple[Any, Opened | None]:
+def load(server: ServerRank, load: Load) -> tuple[Any, Opened | None]:
     note("transport")
     _require_features(server, load)
     transport = _Transport(server, load)

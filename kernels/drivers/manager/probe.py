@@ -11,10 +11,10 @@ from ....cases import activations
 from ....cases.noise import Floats
 from ....cases.observations import Observation, Spot
 from ....models.sites import Site
-from ...bridge import models, runtime
+from ...bridge import files, runtime
 from ...bridge.features import need
 from ..tensors import Rows, as_array
-from .server import Server
+from .server import ServerRank
 
 
 @contextlib.contextmanager
@@ -34,12 +34,12 @@ def _noting_reductions() -> Iterator[list[Any]]:
 
 
 class Probe:
-    def __init__(self, server: Server, step: int, seen: Observation) -> None:
+    def __init__(self, server: ServerRank, step: int, seen: Observation) -> None:
         self.server, self.step, self.seen = server, step, seen
         self.case = server.case
 
     def _tensor(self, values: Floats) -> torch.Tensor:
-        return models.as_tensor(values, self.case.server.dtype, self.server.context.device)
+        return files.as_tensor(values, self.case.server.dtype, self.server.context.device)
 
     def _behind_others(self, rows: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         before = self.case.server.tokens_before

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from ....cases import activations
+from ....cases import activations, folders, server_flags
 from ....cases.adapter_files import adapter_name
+from ....cases.events import name_index
 from ....cases.limits import has_a_far_expert
 from ....cases.observations import PoolState
 from ....cases.types import Batch, Load, ServingCase, Update
 from ....models.registry import family_of
-from ...bridge import adapters, models, runtime
-from ...bridge.features import Absent, SetUpError, call, need
+from ...bridge import files, models, runtime
+from ...bridge.features import Absent, SetUpError, call
 from ...bridge.runtime import RankContext
 from ...stand_ins import attention, cpu, packing, scheduler, tiles
 from . import batches, pool, updates
-from .modules import Modules
+from .modules import ModuleFinder
 
 
 def _require_its_device(case: ServingCase, device: str) -> None:
@@ -29,13 +30,10 @@ def _require_its_device(case: ServingCase, device: str) -> None:
         raise Absent("Marlin's kernels need --device cuda", is_environment=True)
 
 
-class Server:
+class ServerRank:
     def __init__(self, case: ServingCase, context: RankContext, folder: Path) -> None:
         self.case, self.context, self.folder = case, context, folder
-        if case.server.backend not in need(
-            "LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"
-        ):
-            raise Absent(f"this release has no {case.server.backend} backend", "LORA_SUPPORTED_BACKENDS")
+        runtime.require_backend(case.server.backend)
         _require_its_device(case, context.device)
         tiles.use_those_of(case.server.tiles_of)
         self.config = models.load_config(case.model, case.server.dtype)
@@ -56,7 +54,7 @@ class Server:
         self._owners: dict[str, int] = {}
         with cpu.lazy_memory(wanted=untouched or case.server.slots_before > 0):
             self.manager = self._start_manager()
-        self.modules = Modules(self.model)
+        self.modules = ModuleFinder(self.model)
         self.runner = scheduler.model_runner(self.config, self.arguments, self.manager, context.device)
         if not untouched:
             pool.reserve_slots(self.manager.memory_pool, case.server.slots_before)
@@ -67,10 +65,10 @@ class Server:
 
         serial = f"{adapter_name(load.adapter)}-{len(self._owners)}"
         path = self.folder / f"rank{self.context.rank}-{serial}"
-        adapters.write(self.case, load.adapter, path, load.flaw)
+        files.write(folders.of_adapter(self.case, load.adapter, load.flaw), path)
         pinned = self.case.adapters[load.adapter].pinned or load.flaw == "pins-last-slot"
         reference = LoRARef(
-            lora_id=serial, lora_name=adapters.name_for(load), lora_path=str(path), pinned=pinned
+            lora_id=serial, lora_name=adapter_name(name_index(load)), lora_path=str(path), pinned=pinned
         )
         return self.register(load.adapter, reference)
 
@@ -91,13 +89,13 @@ class Server:
             max_loras_per_batch=server.all_slots,
             max_device_loras=server.all_slots,
             load_config=LoadConfig(),
-            dtype=models.torch_dtype(server.dtype),
+            dtype=files.torch_dtype(server.dtype),
             server_args=self.arguments,
             lora_backend=server.backend,
             tp_size=case.layout.tp,
             tp_rank=self.context.rank,
             max_lora_rank=None if server.targets == "inferred" else server.max_rank,
-            target_modules=adapters.target_modules(case),
+            target_modules=server_flags.target_modules(case),
             lora_paths=[self._reference(Load(index)) for index in at_startup],
         )
         wanted = (server.backend, server.virtual_experts)

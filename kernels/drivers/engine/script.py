@@ -1,0 +1,124 @@
+"""Runs a user's script in a process that has imported SGLang, and lets its engines start on this machine."""
+
+import functools
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PretrainedConfig
+
+from ....cases import launches
+from ... import runner
+from ...bridge import models, startup
+from ...place import Place
+from ...stand_ins import any_model, engine, gpu_engine
+from . import processes, start
+
+# SGLang decides on shared-expert fusion as on this card.
+_CARD = "H100"
+# Defaults that keep an engine small, on a CPU or a GPU.
+_ON_EITHER = {
+    "moe_runner_backend": "triton",
+    "max_total_tokens": 8192,
+    "max_running_requests": 32,
+    "max_mamba_cache_size": 160,
+}
+# A state-space model's usual cache needs a GPU, and the other one does without overlap.
+_ON_A_CPU = {
+    "mamba_radix_cache_strategy": "no_buffer",
+    "disable_overlap_schedule": True,
+    "disable_prefill_cuda_graph": True,
+}
+
+
+def _small(config: dict[str, Any]) -> dict[str, Any]:
+    """One KV pool serves sliding and full attention alike, unless the layers differ in their sizes."""
+    layers_differ = {"per_layer_config", "global_head_dim"} & launches.text_of(config).keys()
+    return _ON_EITHER | {"disable_hybrid_swa_memory": not layers_differ}
+
+
+def _adapt_engines(root: Path, device: str, home: Path) -> None:
+    kind = start.engine_class()
+    stock = kind.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, **given: Any) -> None:
+        if "model_path" not in given:
+            raise TypeError(
+                "under `lora-conformance python`, give Engine its arguments by name, with model_path"
+            )
+        config = PretrainedConfig.get_config_dict(given["model_path"])[0]
+        models.register(config, given.get("model_impl"), root)
+        defaults, ranks = _small(config), given.get("tp_size", 1) * given.get("pp_size", 1)
+        if device == "cpu":
+            any_model.install(config, _CARD)
+            defaults |= _ON_A_CPU
+            given["attention_backend"] = any_model.attention_backend(config)
+        elif ranks > torch.cuda.device_count():
+            gpu_engine.run_on([0] * ranks)
+        stock(self, **start.on_this_machine(given, defaults, Path(tempfile.mkdtemp(prefix="e", dir=home))))
+
+    kind.__init__ = init
+
+
+def _adapt(root: Path, device: str, home: Path) -> None:
+    _adapt_engines(root, device, home)
+    processes.fork_for_spawn()
+    # No rank may outlast a script that is killed.
+    processes.die_with_parent()
+    os.register_at_fork(after_in_child=processes.die_with_parent)
+    torch.set_grad_enabled(True)
+    torch.use_deterministic_algorithms(False)
+
+
+def prepare(root: Path, device: str, home: Path, bytecode: Path) -> None:
+    """In a new process."""
+    if device == "cuda":
+        gpu_engine.start_cuda_in_schedulers_only()
+    startup.import_sglang(root, device, bytecode)
+    runner.install_speed_up(device)
+    engine.install(device)
+    _adapt(root, device, home)
+
+
+def run_in_a_fork(path: str, output: str, seconds: float, place: Place) -> int | None:
+    """In a worker, which has imported SGLang already. Returns the exit code, or None if time runs out."""
+    engine.install(place.device)
+
+    def adapt_and_run() -> None:
+        log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        _adapt(place.root, place.device, place.scratch)
+        run([path])
+
+    process = multiprocessing.get_context("fork").Process(target=adapt_and_run)
+    process.start()
+    process.join(seconds)
+    code = process.exitcode
+    process.kill()
+    return code
+
+
+def run(words: list[str]) -> None:
+    """As Python would: a file, or -m and a module, and then its arguments."""
+    is_module = words[0] == "-m"
+    sys.argv = words[is_module:]
+    sys.path.insert(0, str(Path.cwd() if is_module else Path(words[0]).resolve().parent))
+    try:
+        if is_module:
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(error.with_traceback(frames))
+        sys.exit(1)
