@@ -45,7 +45,7 @@ def token_ids(case: ServingCase, step: int) -> Ints:
 
 
 def one_hot(ids: Ints, vocab: int) -> Floats:
-    """As rows, so that looking a token up is a product like any other."""
+    """Token ids as rows, so that looking a token up is a product like any other."""
     return np.equal(ids[:, None], np.arange(vocab)).astype(np.float64)
 
 

@@ -16,7 +16,7 @@ def _prompts(case: EngineCase) -> list[Prompt]:
 
 
 def is_too_long(case: EngineCase, request: Generate, prompt: Prompt) -> bool:
-    """Or nearly so: SGLang keeps a few positions of the context and of the KV pool to itself."""
+    """Whether the prompt fills, or nearly fills, the context or the KV pool. SGLang keeps a few positions."""
     engine = case.engine
     return (
         prompt.tokens + request.new_tokens > min(engine.context, engine.kv_tokens - 2 * engine.page_size) - 8

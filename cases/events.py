@@ -33,7 +33,7 @@ def token_ids(case: EngineCase, prompt: Prompt) -> list[int]:
 
 
 def attends_in_triton(case: EngineCase) -> bool:
-    """On a GPU. SGLang's torch backend takes any other model, and cannot be captured."""
+    """Whether a GPU attends in Triton. SGLang's torch backend takes any other model, and cannot be captured."""
     return case.model.head_size in (64, 128) and not family_of(case.model).latent_attention
 
 
@@ -129,7 +129,7 @@ def _suits_http(event: Event) -> bool:
 
 
 def rules(case: EngineCase) -> Rules:
-    """Of the server, and of each call alone. Their order is free."""
+    """The rules for the server, and for each call alone. The calls may come in any order."""
     server, engine, adapters = case.server, case.engine, case.adapters
     yield (
         not (server.slots_before or server.absorb_prefill),

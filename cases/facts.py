@@ -29,22 +29,27 @@ def _updates(case: ServingCase) -> list[Update]:
     return [step for step in case.steps if isinstance(step, Update)]
 
 
+def _names_all_modules(case: ServingCase) -> bool:
+    """The flag's list, if there is one, takes the place of the adapters' own."""
+    if case.server.targets in ("listed", "all"):
+        return case.server.targets == "all"
+    return any(adapter.target_spelling == "all-linear" for adapter in case.adapters)
+
+
 def _wraps_experts(case: ServingCase) -> bool:
     """SGLang goes by a module's last name, which the experts share with the dense MLPs."""
     named = any(site.module in ("gate_up_proj", "up_proj", "down_proj") for site in targeted_sites(case))
-    spelled_all = case.server.targets == "all" or any(
-        a.target_spelling == "all-linear" for a in case.adapters
-    )
-    return bool(case.model.experts) and (named or spelled_all)
+    return bool(case.model.experts) and (named or _names_all_modules(case))
 
 
 def _names_half_of_the_experts(case: ServingCase) -> bool:
     named = {site.module for site in targeted_sites(case)}
-    return bool(case.model.experts) and ("down_proj" in named) != bool(named & {"gate_up_proj", "up_proj"})
+    is_half = ("down_proj" in named) != bool(named & {"gate_up_proj", "up_proj"})
+    return bool(case.model.experts) and is_half and not _names_all_modules(case)
 
 
 def _lists_an_ungated_up_proj(case: ServingCase) -> bool:
-    """Of a dense or a shared MLP, by its name and not through "all"."""
+    """Whether a dense or a shared MLP's up_proj is listed by its name, and not through "all"."""
     return case.server.targets != "all" and any(site.module == "up_proj" for site in targeted_sites(case))
 
 
@@ -153,7 +158,7 @@ UNPLACED = (
 
 
 def _has_separate_gate_and_up(case: ServingCase, adapter: Adapter) -> bool:
-    """Of experts whose rows alternate. Elsewhere that is the ordinary form."""
+    """Whether gate and up are apart on experts whose rows alternate. Elsewhere that is the ordinary form."""
     adapted = {"experts.gate_proj", "experts.up_proj"} & set(adapter.targets)
     return (
         bool(adapted)

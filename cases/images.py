@@ -34,14 +34,14 @@ def tokens(config: Config) -> list[int]:
 
 
 def patches_a_side(config: Config) -> int:
-    """Of the square of patches that the model merges into a token."""
+    """The side of the square of patches that the model merges into a token."""
     tower = config | config["vision_config"]
     shuffled = round(1 / tower.get("pixel_shuffle_ratio", 1))
     return _first(tower, "spatial_merge_size", "downsample_factor") or shuffled
 
 
 def inputs(config: Config, seed: int) -> Inputs:
-    """Under the names that transformers gives them. Some towers take a list of patches, and others the picture."""
+    """The image's tensors, as transformers names them. Some towers take patches, and others the picture."""
     tower, side = config["vision_config"], patches_a_side(config)
     patch, frames = tower["patch_size"], tower.get("temporal_patch_size")
     shape = (side * side, 3 * frames * patch * patch) if frames else (1, 3, side * patch, side * patch)

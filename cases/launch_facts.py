@@ -2,10 +2,13 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..models.keys import as_lora, expert_of, is_base_copy, is_saved_module, layer_of
+from msgspec.structs import replace
+
+from ..models.keys import as_lora, expert_of, for_any_expert, is_base_copy, is_saved_module, layer_of
 from ..models.registry import FAMILIES
 from . import launches
 from .launches import flag, parsed
@@ -84,6 +87,11 @@ def _is_gated(case: ArchitectureCase) -> bool:
     return (text.get("mlp_hidden_act") or text.get("hidden_act")) not in ("relu2", "xielu")
 
 
+def _interleaves(case: ArchitectureCase) -> bool:
+    name = family(case)
+    return name is not None and FAMILIES[name].interleaved
+
+
 def _halves_named(case: ArchitectureCase) -> int:
     names = named(case) if _has_experts(case) else set()
     return 2 if "all" in names else bool(names & _FIRST_HALF) + ("down_proj" in names)
@@ -93,6 +101,12 @@ def max_rank(case: ArchitectureCase) -> int:
     return int(flag(case, "max_lora_rank") or max((parsed(a.config)["r"] for a in case.adapters), default=0))
 
 
+def _rank_of_the_pool(case: ArchitectureCase) -> int:
+    """Unless it is told, a server goes by the adapters that it starts with."""
+    early = tuple(adapter for adapter in case.adapters if adapter.loaded == "at-start-up")
+    return max_rank(replace(case, adapters=early or case.adapters))
+
+
 def _may_fuse_shared_expert(case: ArchitectureCase) -> bool:
     """SGLang decides that by the model and the card."""
     text = launches.text_config(case)
@@ -100,8 +114,14 @@ def _may_fuse_shared_expert(case: ArchitectureCase) -> bool:
     return bool(has_one) and _has_experts(case) and not flag(case, "disable_shared_experts_fusion")
 
 
-def _is_shared_outer(adapter: SavedAdapter) -> bool:
-    return any(len(tensor.shape) == 3 and tensor.shape[0] == 1 for tensor in _of_experts(adapter))
+def _is_shared_outer(case: ArchitectureCase, adapter: SavedAdapter) -> bool:
+    tensors = _of_experts(adapter)
+    if any(len(tensor.shape) == 3 and tensor.shape[0] == 1 for tensor in tensors):
+        return True
+    # A server that is told so takes expert 0's matrix for the shared one, if no other expert has its own.
+    templates = Counter(for_any_expert(t.key) for t in tensors if expert_of(t.key) is not None)
+    is_alone = (expert_of(t.key) == 0 and templates[for_any_expert(t.key)] == 1 for t in tensors)
+    return bool(flag(case, "experts_shared_outer_loras")) and any(is_alone)
 
 
 def _of_experts(adapter: SavedAdapter) -> list[SavedTensor]:
@@ -110,7 +130,7 @@ def _of_experts(adapter: SavedAdapter) -> list[SavedTensor]:
 
 def _pool_is_shared_outer(case: ArchitectureCase) -> bool:
     early = (adapter for adapter in case.adapters if adapter.loaded == "at-start-up")
-    return bool(flag(case, "experts_shared_outer_loras")) or any(map(_is_shared_outer, early))
+    return bool(flag(case, "experts_shared_outer_loras")) or any(_is_shared_outer(case, one) for one in early)
 
 
 def _expert_names(adapter: SavedAdapter) -> set[str]:
@@ -136,7 +156,7 @@ OF_CASES: dict[str, Callable[[ArchitectureCase], object]] = {
     "fused-shared-expert": lambda c: _may_fuse_shared_expert(c) and _halves_named(c),
     "automatic-moe-runner": lambda c: _has_experts(c) and flag(c, "moe_runner_backend", "auto") == "auto",
     "virtual-experts": lambda c: flag(c, "lora_use_virtual_experts"),
-    "odd-max-rank": lambda c: max_rank(c).bit_count() > 1 and max_rank(c) > 8,
+    "odd-max-rank": lambda c: _rank_of_the_pool(c).bit_count() > 1 and _rank_of_the_pool(c) > 8,
     "declared-shared-outer": lambda c: flag(c, "experts_shared_outer_loras"),
     "strict-loading": lambda c: flag(c, "lora_strict_loading"),
     "whole-dense-mlps": lambda c: flag(c, "moe_dense_tp_size") == 1 and flag(c, "tp_size", 1) > 1,
@@ -172,7 +192,9 @@ def is_for_an_unknown_module(tensor: SavedTensor) -> bool:
 
 
 def is_of_another_table(tensor: SavedTensor) -> bool:
-    return "lora_embedding" in tensor.key and ".embed_tokens." not in tensor.key
+    return "lora_embedding" in tensor.key and not re.search(
+        r"\.(embed_tokens|lm_head|unembed_tokens)\.", tensor.key
+    )
 
 
 def unlisted_vocabulary(adapter: SavedAdapter) -> set[Module]:
@@ -182,6 +204,13 @@ def unlisted_vocabulary(adapter: SavedAdapter) -> set[Module]:
         return set()
     unlisted = {"embed_tokens", "lm_head"} - set(map(_usual_name, listed))
     return {module for module in modules(adapter) if module.name in unlisted}
+
+
+def _skipped_vocabulary(case: ArchitectureCase, adapter: SavedAdapter) -> set[str]:
+    own = {module.name for module in modules(adapter)}
+    if any(map(is_of_another_table, adapter.tensors)):
+        own.add("embed_tokens")
+    return (named(case) & {"embed_tokens", "lm_head"}) - own
 
 
 def _is_one_sided(adapter: SavedAdapter) -> bool:
@@ -198,7 +227,7 @@ _UNPLACED = (
 )
 OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     **{fact: lambda _, a, parts=parts: lacking(a, *parts) for fact, parts in INCOMPLETE.items()},
-    "below-max-rank": lambda c, a: parsed(a.config)["r"] < max_rank(c),
+    "below-max-rank": lambda c, a: parsed(a.config)["r"] < _rank_of_the_pool(c),
     "rslora": lambda c, a: parsed(a.config).get("use_rslora") and parsed(a.config)["r"] > 1,
     "alpha-pattern": _differs("alpha_pattern", "lora_alpha"),
     "rank-pattern": _differs("rank_pattern", "r"),
@@ -219,22 +248,20 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     "unplaced-tensors": lambda c, a: any(OF_ADAPTERS[fact](c, a) for fact in _UNPLACED),
     "peft-experts": lambda c, a: "experts" in _expert_names(a),
     "plain-up-name": lambda c, a: not _is_gated(c) and "up_proj" in _expert_names(a),
-    "separate-gate-up": lambda c, a: _expert_names(a) & {"gate_proj", "up_proj"},
+    "separate-gate-up": lambda c, a: _interleaves(c) and _expert_names(a) & {"gate_proj", "up_proj"},
     "one-sided-experts": lambda c, a: _is_one_sided(a),
     "experts-down-only": lambda c, a: _expert_names(a) == {"down_proj"},
     "adapted-shared-expert": lambda c, a: any(module.scope == "shared" for module in modules(a)),
     "embedding-under-another-name": lambda c, a: any(map(is_of_another_table, a.tensors)),
-    "skips-a-vocabulary-target": lambda c, a: (
-        (named(c) & {"all", "embed_tokens", "lm_head"}) - {module.name for module in modules(a)}
-    ),
-    "shared-outer": lambda c, a: _is_shared_outer(a),
+    "skips-a-vocabulary-target": _skipped_vocabulary,
+    "shared-outer": _is_shared_outer,
     "shared-and-numbered": lambda c, a: (
         any(len(t.shape) == 3 and expert_of(t.key) is None for t in _of_experts(a) if not t.copies)
-        and any(t.copies for t in _of_experts(a))
+        and any(t.copies or expert_of(t.key) is not None for t in _of_experts(a))
     ),
-    "undeclared-shared-outer": lambda c, a: _is_shared_outer(a) and not _pool_is_shared_outer(c),
+    "undeclared-shared-outer": lambda c, a: _is_shared_outer(c, a) and not _pool_is_shared_outer(c),
     "per-expert-in-a-shared-outer-pool": lambda c, a: (
-        _expert_names(a) - {"experts"} and _pool_is_shared_outer(c) and not _is_shared_outer(a)
+        _expert_names(a) - {"experts"} and _pool_is_shared_outer(c) and not _is_shared_outer(c, a)
     ),
     "loaded-late": lambda c, a: a.loaded != "at-start-up",
     "sent-as-tensors": lambda c, a: a.loaded == "as-tensors",
@@ -242,7 +269,7 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
 
 
 def possible() -> set[str]:
-    """Besides these, any architecture's name is a fact."""
+    """The fixed facts. Any architecture's name is a fact too."""
     return {*OF_CASES, *OF_ADAPTERS}
 
 

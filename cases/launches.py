@@ -86,7 +86,7 @@ def is_switch(name: str, value: str) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def parsed(text: str) -> Config:
-    """Of a model's or an adapter's config. Do not change what it returns."""
+    """Parses a model's or an adapter's config. Do not change what it returns."""
     config: Config = json.loads(text)
     return config
 
@@ -135,7 +135,7 @@ def without_lora(case: ArchitectureCase) -> ArchitectureCase:
 
 
 def _router(seed: int, key: str, shape: tuple[int, ...], picks: int) -> noise.Floats:
-    """Of rank one, so that rounding changes a token's experts only where its logits all cross zero."""
+    """A router of rank one, so that rounding changes a token's experts only where its logits all cross zero."""
     experts = shape[0]
     weights: noise.Floats = np.zeros(experts)
     if 2 * picks > experts:
@@ -149,7 +149,7 @@ def _router(seed: int, key: str, shape: tuple[int, ...], picks: int) -> noise.Fl
 
 
 def _values(seed: int, tensor: SavedTensor) -> noise.Floats:
-    """With an axis in front for its copies. All are exact in bfloat16, so every dtype loads the same."""
+    """The values, with an axis in front for the copies. All are exact in bfloat16, so every dtype loads the same."""
     shape = (max(tensor.copies, 1), *tensor.shape)
     if tensor.fill == "constant":
         return np.full(shape, tensor.size)
@@ -182,7 +182,7 @@ def askers(case: ArchitectureCase) -> list[int | None]:
 
 
 def prompts(case: ArchitectureCase, asker: int | None) -> list[list[int]]:
-    """Of ordinary tokens. Their length differs from asker to asker."""
+    """The asker's prompts, of ordinary tokens. Their length differs from asker to asker."""
     text = text_config(case)
     special = {
         token
@@ -199,7 +199,7 @@ def prompts(case: ArchitectureCase, asker: int | None) -> list[list[int]]:
 
 
 def calls(case: ArchitectureCase) -> list[tuple[int | None, list[int] | None]]:
-    """In order, each with its asker: the late loads, and then the requests with their prompts."""
+    """The late loads, and then the requests with their prompts. Each comes with its asker."""
     loads = [(index, None) for index, adapter in enumerate(case.adapters) if adapter.loaded != "at-start-up"]
     rounds = zip(*([(asker, ids) for ids in prompts(case, asker)] for asker in askers(case)), strict=True)
     return [*loads, *(request for requests in rounds for request in requests)]

@@ -22,7 +22,7 @@ _SCALE_EXPONENTS = {"float16": (-20, 12), "bfloat16": (-100, 20), "float32": (-1
 
 
 def _pool_values(case: ServingCase, site: Site) -> int:
-    """Of one slot at LoRA rank 1, on all ranks that run at once. Each of them holds one side whole."""
+    """The size of one slot at LoRA rank 1, on all ranks that run at once. Each holds one side whole."""
     a, b = len(site.parts) * site.inputs, site.rows
     copies = (case.layout.moe_tp if site.experts else case.layout.tp) if case.live else 1
     return (site.experts or 1) * (a * copies + b if site.split == "outputs" else a + b * copies)

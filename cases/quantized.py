@@ -48,7 +48,7 @@ def _scaled(case: ServingCase, name: str, weight: Floats, rows: int, inputs: int
 
 
 def _eight_to_a_word(levels: Floats) -> NDArray[np.int32]:
-    """As compressed-tensors packs them: raised by 8, and the first in the lowest bits."""
+    """Packs levels as compressed-tensors does: raised by 8, and the first in the lowest bits."""
     nibbles = (levels + 8).astype(np.uint32).reshape(len(levels), -1, 8)
     words: NDArray[np.uint32] = (nibbles << (4 * np.arange(8, dtype=np.uint32))).sum(axis=-1, dtype=np.uint32)
     return words.view(np.int32)

@@ -24,7 +24,7 @@ _OLDER = launches.OLDER_NAMES | {
 
 
 def spelled(flags: Flags, fields: Collection[str]) -> Flags:
-    """For a release whose ServerArgs has these fields. A flag that it lacks keeps its name."""
+    """Spells flags for a release whose ServerArgs has these fields. A flag that it lacks keeps its name."""
     own = {
         _OLDER[name] if name not in fields and _OLDER.get(name) in fields else name: value
         for name, value in flags.items()
@@ -39,7 +39,7 @@ def spelled(flags: Flags, fields: Collection[str]) -> Flags:
 
 
 def pinned_names(given: Flags) -> dict[str, str]:
-    """By each flag of a command that the pinned release has renamed, its name there."""
+    """Maps the older names in a command to the pinned release's."""
     renamed = {older: name for name, older in launches.OLDER_NAMES.items()}
     return renamed | ({"dp_size": "attn_dp_size"} if given.get("enable_dp_attention") else {})
 
@@ -158,7 +158,7 @@ def _builds_the_model(name: str) -> bool:
 
 
 def of_architecture(case: ArchitectureCase) -> Flags:
-    """Those of the case's flags that an engine on a CPU can run, over defaults that keep it small."""
+    """The case's flags that an engine on a CPU can run, over defaults that keep it small."""
     runs = _builds_the_model if case.kind.allocates_only else launches.RUNNABLE.fullmatch
     groups = launches.flag(case, "attn_dp_size", 1)
     small = {

@@ -293,7 +293,7 @@ class ServingCase(AnyCase, frozen=True, tag="serving", tag_field="type"):
 
     @property
     def base_seed(self) -> int:
-        """Of the base model's weights."""
+        """The seed of the base model's weights."""
         return self.seed
 
     @property

@@ -12,7 +12,7 @@ from ..harness import errors, suite
 from ..harness.bisection.commits import Commits
 from ..harness.bisection.conclusion import Conclusion
 from ..harness.bisection.releases import Releases
-from ..harness.bisection.tester import Answer, Tester, classify, outcomes, telling_fault
+from ..harness.bisection.tester import Mark, Tester, classify, outcomes, telling_fault
 from ..harness.reports.folder import ReportFolder
 from . import flags
 
@@ -56,8 +56,8 @@ def _settle_on(history: Commits | Releases, tester: Tester, cases: list[Case]) -
             progress = tester.progress
             progress.case, progress.fault = case, fault.key
             progress.beside = [found.key for found in good.faults]
-            tester.note(history.bad, Answer("bad"))
-            tester.note(history.good, Answer("good"))
+            tester.note(history.bad, Mark("bad"))
+            tester.note(history.good, Mark("good"))
             return None
     bad, good = at_bad[0], at_good[0]
     if bad.verdict == "pass" and good.verdict == "pass":

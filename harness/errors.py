@@ -34,7 +34,7 @@ def paragraph(lines: Iterable[str]) -> str:
 
 
 def how_it_ended(code: int) -> str:
-    """Of a process. A negative code is a signal."""
+    """Says how a process ended. A negative code is a signal."""
     return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
 
 

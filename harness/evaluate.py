@@ -87,7 +87,7 @@ class Evaluator:
         return dict(self._ask(self._pool, job, "have SGLang apply --json-model-override-args"))
 
     def run_script(self, path: Path, output: Path, seconds: float) -> int | None:
-        """As `lora-conformance python` would. Returns its exit code, or None if time runs out."""
+        """Runs a script as `lora-conformance python` would. Returns its exit code, or None if time runs out."""
         job = RunScript(str(path), str(output), seconds)
         code: int | None = self._ask(self._script_pool, job, "run the script")
         return code
@@ -140,7 +140,7 @@ class Evaluator:
         return CHECKS[case.check].judge_with_controls(case, seen, self._controls, is_due_to_lora)
 
     def once(self, case: Case) -> Outcome:
-        """In a fresh worker, and with no control."""
+        """Runs the case in a fresh worker, and with no control."""
         return judge(case, self.observe(case, fresh=True))
 
     def confirmed(self, case: Case) -> Outcome:

@@ -116,7 +116,7 @@ class Family:
         return all(layer.ffn == "moe" for layer in self.layer_kinds)
 
     def typical_layer(self, moe: bool) -> Layer:
-        """With experts if and only if `moe`, where the family has the choice."""
+        """A layer that has experts if and only if `moe`, where the family has the choice."""
         return next((layer for layer in self.layer_kinds if (layer.ffn == "moe") == moe), self.layer_kinds[0])
 
     def stacks(self, moe: bool, deep: bool) -> list[tuple[Layer, ...]]:
@@ -129,7 +129,7 @@ class Family:
         yield from ()
 
     def mixer_sites(self, model: Model, index: int, prefix: str) -> list[Site]:
-        """Of attention, or whatever the layer has in its place."""
+        """The sites of attention, or of whatever the layer has in its place."""
         if model.layers[index].mixer == "none":
             return []
         return sites.attention(model, index, f"{prefix}.{self.attention}")

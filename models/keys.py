@@ -52,7 +52,7 @@ def pairs_among(keys: Iterable[str]) -> dict[str, tuple[str | None, str | None]]
 
 
 def is_elsewhere(key: str) -> bool:
-    """Than in the language model."""
+    """Whether the key is for something outside the language model."""
     return bool(_ELSEWHERE.search(key))
 
 

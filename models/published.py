@@ -51,7 +51,7 @@ class PublishedConfig:
 
 
 def unquantized(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the format of the base weights, in any section."""
+    """The config without the format of the base weights, in any section."""
     return {
         key: unquantized(value) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -12,7 +12,7 @@ _ENTRY = re.compile(r"^EntryClass\b.*?(?=^[^\s\])]|\Z)", re.MULTILINE | re.DOTAL
 
 @functools.cache
 def entry_classes(root: Path) -> dict[str, str]:
-    """By a class's name, the module in that folder that registers it."""
+    """Maps each class's name to the module of SGLang's that registers it."""
     return {
         node.id: path.stem
         for path in sorted((root / FOLDER).glob("*.py"))

@@ -110,7 +110,7 @@ class Adapted:
             self.updates[module].append((own_b.data, b))
 
     def _weight(self, path: str) -> torch.Tensor:
-        """With a row for each output."""
+        """The base weight, with a row for each output."""
         owner, _, name = path.rpartition(".")
         parent = self.plain.get_submodule(owner)
         parent = parent.get_base_layer() if isinstance(parent, LoraLayer) else parent

@@ -128,7 +128,7 @@ class Bounds:
         weights: Floats | None,
         before: Floats,
     ) -> Floats:
-        """Of `before` with an expert's update added, times the routing weights if there are any."""
+        """Bounds `before` plus an expert's update, times the routing weights if there are any."""
         update = self._update(adapter, site, part, expert, Bounded.given(x))
         if update is None:
             return np.zeros_like(before)
@@ -136,7 +136,7 @@ class Bounds:
         return self._with_float16_allowance(site, total.rounded(self.bits, _ADDING_IN_PLACE)).error
 
     def absorbed(self, adapter: int, site: Site, half: str, x: Floats, before: Floats) -> Floats:
-        """Of `before` with the update added. The key half takes B first, and then A."""
+        """Bounds `before` plus the update. The key half takes B first, and then A."""
         error = np.zeros_like(before)
         lora = None if adapter == BASE else low_rank(self.case, adapter, site, site.parts[0])
         if lora is None:

@@ -45,7 +45,7 @@ def _is_shared(case: ServingCase, site: Site, side: str) -> bool:
 
 
 def buffer_shapes(case: ServingCase) -> Iterator[tuple[Spot, tuple[int, ...]]]:
-    """As `Driver.buffer_shapes` gives them."""
+    """The shapes that `Driver.buffer_shapes` must give."""
     slots, max_rank = case.server.slots, case.max_rank
     for rank in case.layout.ranks:
         for site in targeted_sites(case):
@@ -171,5 +171,5 @@ def hook_outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
 
 
 def outputs(case: ServingCase) -> Iterator[tuple[Spot, Expected]]:
-    """Of a case that feeds its sites."""
+    """The expected outputs of a `layers` or a `moe-kernels` case."""
     return hook_outputs(case) if case.kind.calls_hooks else layer_outputs(case)

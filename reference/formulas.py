@@ -85,7 +85,7 @@ def _share(total: int, position: int, ranks: int) -> Ints:
 
 
 def _position(case: ServingCase, site: Site, rank: int) -> tuple[int, int]:
-    """Among the ranks that share the site, and how many they are."""
+    """The rank's place among those that share the site, and how many they are."""
     if case.server.whole_dense_mlps and site.name in ("gate_up_proj", "down_proj"):
         return 0, 1
     ranks = {"attention": case.layout.attention_tp, "tensor": case.layout.tp, "moe": case.layout.moe_tp}

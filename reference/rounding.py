@@ -68,7 +68,7 @@ class Bounded:
         )
 
     def rounded(self, bits: int, times: int, additions: int = 0) -> "Bounded":
-        """After `times` roundings to `bits`, and `additions` in a float32 accumulator."""
+        """The value after `times` roundings to `bits`, and `additions` in a float32 accumulator."""
         relative = (1 + 2.0**-bits) ** times * (1 + _FLOAT32_UNIT) ** additions - 1
         loss = relative * (self.magnitude + self.error) + times * _UNDERFLOW
         representable = (self.magnitude <= self.grain * 2.0**bits) & (self.grain >= 2 * _UNDERFLOW)

@@ -9,7 +9,7 @@ NO_ADAPTER = -1
 
 
 def allowed_slots(case: MappingCase, step: MappingStep) -> list[set[int]]:
-    """For each position. A base-model token may name its own slot, whose rank is zero, or none."""
+    """The right slots for each position. A base-model token may name its own, whose rank is zero, or none."""
     allowed = []
     for segment in step.segments:
         slots = {segment.slot} if case.slot_ranks[segment.slot] else {segment.slot, NO_ADAPTER}

@@ -26,13 +26,13 @@ _LOG_SOFTMAX = 1e-5
 
 
 def distance(one: Floats, other: Floats) -> Floats:
-    """For each place: the root mean square over the vocabulary. NaN is infinitely far."""
+    """The root mean square over the vocabulary, at each place. NaN is infinitely far."""
     apart: Floats = np.sqrt(np.square(one - other).mean(axis=-1))
     return np.nan_to_num(apart, nan=np.inf)
 
 
 class Scores:
-    """Of one asker's sequences, which are equally long. Tables are by sequence, place and token."""
+    """The scores of one asker's sequences, which are equally long. Tables are by sequence, place and token."""
 
     def __init__(self, case: ArchitectureCase, asker: int | None, sequences: list[list[int]]) -> None:
         torch.set_num_threads(1)
@@ -90,6 +90,6 @@ class Scores:
                 weight += delta
 
     def differs(self, table: Floats, margin: float = 1) -> bool:
-        """In most sequences. In one alone, rounding may have tipped a router."""
+        """Whether most sequences differ. In one alone, rounding may have tipped a router."""
         beyond = distance(table, self.expected) > margin * self.bounds
         return bool(2 * beyond.any(axis=1).sum() > len(beyond))

@@ -17,7 +17,7 @@ _FEW_ROUNDINGS = {"float32": 512, "float16": 4, "bfloat16": 4}
 
 
 class Sequences:
-    """Under one version of the base weights."""
+    """The trainer's logprobs for any sequence, under one version of the base weights."""
 
     def __init__(self, case: EngineCase, updates: int) -> None:
         self._trainer = Trainer(events.with_weights(case, updates))
@@ -31,7 +31,7 @@ class Sequences:
         self.logprobs, self.bounds = functools.cache(self._logprobs), functools.cache(self._bounds)
 
     def _logprobs(self, adapter: int, ids: tuple[int, ...]) -> Floats:
-        """Of each token but the first."""
+        """The logprob of each token but the first."""
         with torch.no_grad():
             return self._trainer.score(adapter, np.array(ids[:-1]), np.array(ids[1:])).numpy()
 

@@ -36,7 +36,7 @@ def _adapters(draw: st.DrawFn, may_be_late: bool) -> AdapterRecipe:
 
 @st.composite
 def twin_recipes(draw: st.DrawFn) -> Recipe:
-    """For the values of a small twin."""
+    """Recipes that compare the values of a small twin."""
     return Recipe(
         "architecture",
         tuple(draw(_adapters(may_be_late=True)) for _ in range(1 + draw(_one_in(4)))),
@@ -54,7 +54,7 @@ def twin_recipes(draw: st.DrawFn) -> Recipe:
 
 @st.composite
 def start_up_recipes(draw: st.DrawFn) -> Recipe:
-    """For a start-up at the model's true widths, with SGLang's own choices for a card."""
+    """Recipes for a start-up at the model's true widths, with SGLang's own choices for a card."""
     return Recipe(
         "start-up",
         (draw(_adapters(may_be_late=False)),),

@@ -72,7 +72,7 @@ def own_seed(test: Any, default: int) -> int:
 
 @contextmanager
 def configured(test: Any, drawer: "Drawer") -> Iterator[None]:
-    """For one round. Hypothesis's own decorators can be applied only once."""
+    """Sets the test's settings and seed for one round. Hypothesis's own decorators apply only once."""
     if not hasattr(test, "hypothesis"):
         yield
         return

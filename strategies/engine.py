@@ -71,7 +71,7 @@ def scheduling(draw: Draw, slots: int) -> Engine:
 
 
 def _as_on_a_gpu(draw: Draw, case: EngineCase) -> EngineCase:
-    """In half precision, on a backend with kernels, and as a rule with graphs."""
+    """Puts the case in half precision, on a backend with kernels, and as a rule with graphs."""
     settings = case.server
     if settings.backend == "torch_native":
         settings = replace(settings, backend=pick(draw, ("csgmv", "triton")))
@@ -88,7 +88,7 @@ def server(
     backend: Backend = "torch_native",
     scope: adapters.Scope = serving.dense,
 ) -> EngineCase:
-    """With more adapters than slots, as a rule, and no history yet. The default backend is by far the fastest."""
+    """A server with no history yet, and as a rule more adapters than slots. The default backend is the fastest."""
     model = model or small_model(SIMPLEST_DENSE, moe=False)
     slots, max_rank = pick(draw, (2, 1, 2, 3)), 2
     engine = scheduling(draw, slots)
@@ -108,7 +108,7 @@ def server(
 
 
 def any_backend(draw: Draw) -> EngineCase:
-    """On one rank: any family and backend, with adapters anywhere."""
+    """A server on one rank, of any family and backend, with adapters anywhere."""
     moe = one_in(draw, 2)
     backend: Backend = pick(draw, ("triton", "csgmv", "triton_v2", "torch_native"))
     model = small_model(pick(draw, MOE_FAMILIES if moe else _DENSE_FAMILIES), moe)

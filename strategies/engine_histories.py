@@ -112,7 +112,7 @@ class _Clients:
         return [TimedLoad(index, flaw=pick(draw, flaws) if one_in(draw, 3) else None, after=self._when())]
 
     def unload(self) -> list[Event]:
-        """Beside a request for the adapter, before or after it."""
+        """An unload beside a request for the adapter, before or after it."""
         name = self._name()
         askers = [name, pick(self._draw, (*self._names, None))][: pick(self._draw, (1, 2))]
         if one_in(self._draw, 3):

@@ -62,7 +62,7 @@ class AdapterLife(RuleBasedStateMachine):
         self._history.apply(step)
 
     def _loads(self) -> list[Load]:
-        """Under the adapter's own name, or under one that an unload has freed."""
+        """Loads under the adapter's own name, or under one that an unload has freed."""
         freed = [step.adapter for step in self._steps if isinstance(step, Unload)]
         options = [(index, name) for index in range(len(self._history.adapters)) for name in (None, *freed)]
         return [Load(index, name) for index, name in options if self._history.can_load(index, name)]

@@ -44,7 +44,7 @@ def sampled(draw: Draw, layout: Layout) -> Layout:
 
 
 def layers(draw: Draw, family: str, moe: bool, most: int = 2) -> tuple[Layer, ...]:
-    """With experts if and only if `moe`, where the family has the choice."""
+    """Layers that have experts if and only if `moe`, where the family has the choice."""
     deep = most > 1 and one_in(draw, 3)
     described = FAMILIES[family]
     return (*some(draw, described.optional_layers, 0), *pick(draw, described.stacks(moe, deep)))

@@ -48,7 +48,8 @@ def test_a_changed_model_comes_first_and_its_lost_module_is_named(
 def test_sglang_is_not_blamed_for_the_indexer_that_a_stand_in_leaves_out(judge, check):
     recipe = Recipe(check, (AdapterRecipe(names=("weights_proj", "o_proj")),))
     outcome = judge.evaluate(architectures.case_of("DeepseekV32ForCausalLM", recipe))
-    assert (outcome.verdict, "indexer" in outcome.reason) == ("absent", True)
+    assert outcome.verdict == "absent"
+    assert "indexer" in outcome.reason
 
 
 def test_lora_is_not_blamed_for_a_base_model_that_is_wrong_by_little(judge):
@@ -56,7 +57,8 @@ def test_lora_is_not_blamed_for_a_base_model_that_is_wrong_by_little(judge):
     adapters = (AdapterRecipe(rank=2), AdapterRecipe(names=("down_proj",)))
     case = architectures.case_of("Exaone4ForCausalLM", Recipe(adapters=adapters, dtype="bfloat16", seed=5))
     outcome = judge.evaluate(case)
-    assert (outcome.verdict, "nearly as far" in outcome.reason) == ("absent", True)
+    assert outcome.verdict == "absent"
+    assert "nearly as far" in outcome.reason
 
 
 def test_threads_can_judge_a_model_with_tied_embeddings(judge):

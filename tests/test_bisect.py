@@ -8,7 +8,7 @@ from lora_conformance.cases import files
 from lora_conformance.cases.types import Adapter, Batch, ServingCase
 from lora_conformance.harness.bisection.commits import Commits
 from lora_conformance.harness.bisection.releases import Releases
-from lora_conformance.harness.bisection.tester import Answer, Tester
+from lora_conformance.harness.bisection.tester import Mark, Tester
 from lora_conformance.harness.targets import cache
 
 LAYERS = "python/sglang/srt/lora/layers.py"
@@ -50,10 +50,8 @@ def test_the_commit_is_found_past_two_that_must_be_skipped(copy_sglang, command,
     ends = command(
         "bisect", "--repo", repository, "--good", "no-import", "--bad", "culprit", "--case", "case.json"
     )
-    assert (
-        ends.returncode,
-        "cannot use the good end: could not test: cannot import SGLang" in ends.stderr,
-    ) == (125, True)
+    assert ends.returncode == 125
+    assert "cannot use the good end: could not test: cannot import SGLang" in ends.stderr
 
 
 @pytest.fixture
@@ -82,7 +80,7 @@ def side_branches(tmp_path):
 
 def reading_the_file(revision, left=None):
     with revision.checked_out() as target:
-        return Answer((target.root / "sglang/srt/lora/layers.py").read_text().split()[0])
+        return Mark((target.root / "sglang/srt/lora/layers.py").read_text().split()[0])
 
 
 def subjects(conclusion):
@@ -91,12 +89,15 @@ def subjects(conclusion):
 
 def test_a_fix_is_found_between_tags_on_side_branches(side_branches):
     conclusion = Commits(side_branches, good="v2", bad="v1").search(reading_the_file)
-    assert (conclusion.is_fix, subjects(conclusion), conclusion.files) == (True, ["fix"], [LAYERS])
+    assert conclusion.is_fix is True
+    assert subjects(conclusion) == ["fix"]
+    assert conclusion.files == [LAYERS]
 
 
 def test_a_skip_next_to_the_change_leaves_a_range(side_branches):
     conclusion = Commits(side_branches, good="v2", bad="break").search(reading_the_file)
-    assert (conclusion.is_fix, subjects(conclusion)) == (False, ["hidden", "break"])
+    assert conclusion.is_fix is False
+    assert subjects(conclusion) == ["hidden", "break"]
 
 
 @pytest.mark.parametrize(
@@ -105,19 +106,20 @@ def test_a_skip_next_to_the_change_leaves_a_range(side_branches):
 def test_releases_are_bisected_around_skips(monkeypatch, states, named):
     monkeypatch.setattr(cache, "published_releases", lambda: [Version(f"1.{n}") for n in range(6)])
     answers = {
-        f"1.{n}": Answer({"b": "bad", "g": "good", "s": "skip"}[state]) for n, state in enumerate(states)
+        f"1.{n}": Mark({"b": "bad", "g": "good", "s": "skip"}[state]) for n, state in enumerate(states)
     }
     conclusion = Releases(good="1.5", bad="1.0").search(lambda revision, left: answers[revision.id])
-    assert (conclusion.is_fix, [revision.id for revision in conclusion.candidates]) == (True, named)
+    assert conclusion.is_fix is True
+    assert [revision.id for revision in conclusion.candidates] == named
 
 
 def test_an_interrupted_search_does_not_test_a_revision_twice(side_branches, monkeypatch, pinned_case):
     monkeypatch.setenv("LORA_CONFORMANCE_CACHE", str(side_branches / "cache"))
     revision, first = Commits(side_branches, good="v2", bad="v1").bad, Tester("a question", print)
     first.progress.case, first.progress.fault = pinned_case("gated-virtual"), ("wrong-value", "experts")
-    first.note(revision, Answer("bad"))
+    first.note(revision, Mark("bad"))
     # Testing it again would give a skip, since this repository holds no SGLang.
-    assert Tester("a question", print)(revision) == Answer("bad")
+    assert Tester("a question", print)(revision) == Mark("bad")
 
 
 @pytest.mark.parametrize(
@@ -132,4 +134,5 @@ def test_an_interrupted_search_does_not_test_a_revision_twice(side_branches, mon
 )
 def test_bad_ends_get_one_line(side_branches, one_line_error, words, cause):
     code, line = one_line_error("bisect", *words, "-k", "mapping")
-    assert (code, cause in line) == (2, True), line
+    assert code == 2, line
+    assert cause in line

@@ -156,4 +156,5 @@ def edited(**changes):
 def test_a_damaged_case_file_gets_one_line_and_exit_2(tmp_path, pinned_case, one_line_error, damage, cause):
     (tmp_path / "case.json").write_text(damage(files.dumps(pinned_case("gated-virtual")).decode()))
     code, line = one_line_error("replay", "case.json")
-    assert (code, cause in line) == (2, True), line
+    assert code == 2, line
+    assert cause in line

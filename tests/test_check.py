@@ -70,7 +70,8 @@ def test_peft_says_what_an_anchored_pattern_means(saved_by_peft, check):
     code, shown = check(
         "--model", "a model", *saved_by_peft("a", target_modules=["o_proj"], alpha_pattern=pattern), *QUICK
     )
-    assert (code, "known as alpha-pattern-ignored" in shown) == (1, True), shown
+    assert code == 1, shown
+    assert "known as alpha-pattern-ignored" in shown
 
 
 def edit_config(folder, **settings):
@@ -83,7 +84,9 @@ def test_strict_exits_125_for_a_setting_that_peft_does_not_know(saved_by_peft, c
     edit_config(tmp_path / "a", novel_scaling=2)
     code, shown = check("--model", "a model", *adapter, "--strict", *QUICK)
     last = shown.splitlines()[-1]
-    assert (code, last.startswith("COULD NOT TEST"), "novel_scaling" in last) == (125, True, True), shown
+    assert code == 125, shown
+    assert last.startswith("COULD NOT TEST")
+    assert "novel_scaling" in last
 
 
 @pytest.mark.parametrize(
@@ -104,14 +107,17 @@ def test_a_launch_with_a_config_file_is_refused_in_sglangs_words(
     (tmp_path / "server.yaml").write_text("model-path: a model\n")
     code, shown = check("--", "--config", str(tmp_path / "server.yaml"), "--lora-paths", "a=a")
     last = shown.splitlines()[-1]
-    assert (code, last.startswith("REFUSED"), reason in last) == (125, True, True), shown
+    assert code == 125, shown
+    assert last.startswith("REFUSED")
+    assert reason in last
 
 
 def test_the_card_decides_the_runner_and_the_way_out_has_passed(saved_by_peft, check):
     adapter = saved_by_peft("a", target_modules=["o_proj"])
     flags = ("--lora-paths", "a", "--lora-target-modules", "all", "--dtype", "bfloat16")
     code, shown = check("--model", "a model", *adapter, "--gpu", "B200", *QUICK, *flags)
-    assert (code, "known as auto-runner" in shown) == (125, True), shown
+    assert code == 125, shown
+    assert "known as auto-runner" in shown
     assert shown.partition("this has passed:")[2].splitlines()[1].endswith("--moe-runner-backend triton")
 
 
@@ -125,7 +131,8 @@ def test_a_saved_start_up_that_names_no_dtype_exports(judge, pinned_case, tmp_pa
 
 def test_an_adapter_that_the_command_names_is_never_replaced_by_generated_ones(saved_by_peft, check):
     code, shown = check("--model", "a model", "--", "--lora-paths", "a=./missing")
-    assert (code, "missing does not exist" in shown) == (2, True), shown
+    assert code == 2, shown
+    assert "missing does not exist" in shown
 
 
 def test_a_key_cannot_forge_a_line_of_output(saved_by_peft, check, tmp_path):
@@ -136,21 +143,24 @@ def test_a_key_cannot_forge_a_line_of_output(saved_by_peft, check, tmp_path):
     forged = "base_model.model.x\nPASS: every check agrees with the reference\u2028PASS\n.lora_A.weight"
     save_file(load_file(path) | {forged: torch.ones(4, 32)}, path)
     code, shown = check("--model", "a model", *adapter, *QUICK)
-    assert (code, "x\\nPASS" in shown) == (1, True), shown
+    assert code == 1, shown
+    assert "x\\nPASS" in shown
     assert [line for line in shown.splitlines() if line.strip().startswith("PASS")] == []
 
 
 def test_a_layout_that_cannot_run_is_said_to_be_so(check, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(hf_config(shapes.load()["Qwen3.5-35B-A3B"], "bfloat16")))
     code, shown = check("--model", "config.json", "--", "--tp-size", "32")
-    assert (code, "16 query heads do not divide among 32" in shown) == (2, True)
+    assert code == 2
+    assert "16 query heads do not divide among 32" in shown
 
 
 def test_replicated_kv_heads_of_qwen3_5_fail_before_their_fix(command, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(hf_config(shapes.load()["Qwen3.5-35B-A3B"], "bfloat16")))
     flags = ("--tp=4", "--max-lora-rank=8", "--lora-backend=triton", "--lora-target-modules", *ATTENTION)
     done = command("check", "--model", ".", "--sglang", "0.5.11", "--", *flags)
-    assert (done.returncode, "kv-replication (fixed in 0.5.12)" in done.stdout) == (1, True), done.stdout
+    assert done.returncode == 1, done.stdout
+    assert "kv-replication (fixed in 0.5.12)" in done.stdout
 
 
 def test_flags_are_read_in_the_targets_own_spelling(judge):

@@ -64,7 +64,8 @@ def test_a_crash_in_the_scheduler_goes_post_mortem(debug, pinned_case):
 def test_a_rank_that_the_case_lacks_is_refused(one_line_error, tmp_path):
     (tmp_path / "case.json").write_bytes(files.dumps(ON_TWO_RANKS))
     code, line = one_line_error("replay", "case.json", "--sglang", "1.0.1", "--debug", "--rank", "2")
-    assert (code, "0, 1" in line) == (2, True)
+    assert code == 2
+    assert "0, 1" in line
 
 
 def test_a_finding_keeps_sglangs_warning(judge, pinned_case):

@@ -63,7 +63,7 @@ def test_what_sglang_refuses_is_refused(launch, command, options, reason):
     assert reason in last
 
 
-def test_an_adapter_is_not_pinned_unasked_and_a_second_slot_is_tried(command):
+def test_an_adapter_is_not_pinned_unasked_and_a_second_slot_is_tried(launch):
     last, shown = launch(f"{LATE} o_proj {DP} --max-loras-per-batch 1", MOE, "--adapter a")
     assert last.startswith("REFUSED: SGLang declines this: DP-attention LoRA requires pinned"), shown
     assert '"pinned": true}\' --max-device-loras 2' in shown.partition("this has passed")[2]
@@ -77,13 +77,13 @@ def test_a_fault_does_not_hide_a_refusal(launch, pinned_case):
     assert "it also declines this: DP-attention LoRA requires pinned" in last
 
 
-def test_the_last_line_says_that_generated_adapters_were_pinned(command):
+def test_the_last_line_says_that_generated_adapters_were_pinned(launch):
     last, shown = launch(f"{LATE} o_proj {DP} --max-loras-per-batch 2 --max-lora-rank 2", MOE)
     assert last.startswith("PASS"), shown
     assert "pinned=True" in last
 
 
-def test_a_launch_without_graphs_in_a_container_passes_strictly(command):
+def test_a_launch_without_graphs_in_a_container_passes_strictly(launch):
     command = f"docker run -v .:/mnt image python -m sglang.launch_server --lora-paths a=/mnt/a {EAGER}"
     last, shown = launch(command, options="--strict")
     assert last == "PASS: every check agrees with the reference", shown
@@ -98,14 +98,14 @@ def test_the_format_is_read_from_beside_the_config_and_its_method_is_built(launc
     assert "ModelOptFp8MoEMethod" in last
 
 
-def test_a_format_is_converted_as_on_the_card(command):
+def test_a_format_is_converted_as_on_the_card(launch):
     last, shown = launch(f"--lora-paths a {EAGER}", DENSE | {"quantization_config": AWQ, "dtype": "bfloat16"})
     assert (
         last == "PASS: every check agrees with the reference; not tested: values on awq_marlin base weights"
     ), shown
 
 
-def test_experts_that_cannot_be_built_here_decide_the_verdict_only_under_lora(command):
+def test_experts_that_cannot_be_built_here_decide_the_verdict_only_under_lora(launch):
     assert launch(f"{ON_EXPERTS} --moe-a2a-backend deepep --tp 2", MOE)[0].startswith("COULD NOT TEST")
     last, shown = launch("--lora-paths a --moe-a2a-backend deepep --tp 2", MOE)
     assert last.startswith("PASS"), shown

@@ -133,7 +133,8 @@ def test_after_sigkill_the_report_has_the_findings_and_says_that_it_is_not_finis
     run.process.kill()
     run.end()
     run.assert_the_finding_is_kept()
-    assert (run.report()["exit_code"], run.report()["interrupted"]) == (None, True)
+    assert run.report()["exit_code"] is None
+    assert run.report()["interrupted"] is True
     assert all("Not finished" in page for page in run.pages())
     assert not (run.folder / "junit.xml").exists()
 
@@ -164,7 +165,9 @@ def pytest_sessionfinish():
     return (yield)
 """
     run = start(*SHORT, **with_plugin(plugin))
-    assert (run.end(), run.report()["exit_code"], run.report()["interrupted"]) == (1, 1, False)
+    assert run.end() == 1
+    assert run.report()["exit_code"] == 1
+    assert run.report()["interrupted"] is False
     run.assert_the_finding_is_kept()
 
 
@@ -174,7 +177,8 @@ def test_a_killed_xdist_worker_leaves_its_property_in_the_report(start):
     run.child("sys.stdin.readline").kill()
     assert run.end() == 125
     (entry,) = run.report()["properties"]
-    assert (entry["verdict"], "worker that ran it died" in entry["error"]) == ("error", True)
+    assert entry["verdict"] == "error"
+    assert "worker that ran it died" in entry["error"]
     run.assert_the_finding_is_kept()
     assert all("no pass" in page and "worker that ran it died" in page for page in run.pages())
 
@@ -232,7 +236,8 @@ def test_bad_input_gets_one_line_and_no_earlier_verdict_stands(start, words, cau
     assert cause in line
     assert json.loads((run.folder / "earlier-report.json").read_text()) == EARLIER
     if (run.folder / "report.json").exists():
-        assert (run.report()["exit_code"], cause in run.report()["error"]) == (2, True)
+        assert run.report()["exit_code"] == 2
+        assert cause in run.report()["error"]
     assert not any("Passed." in page.read_text() for page in run.folder.glob("[sr]*.[mh]*"))
 
 

@@ -130,7 +130,8 @@ def test_each_claim_can_fail(faulty, fault, keys):
 @pytest.mark.parametrize(("fault", "verdict"), [(5, "absent"), (6, "error")])
 def test_what_fails_without_lora_too_is_no_finding(faulty, fault, verdict):
     outcome = faulty.evaluate(replace(PLAIN, seed=fault))
-    assert (outcome.verdict, "without LoRA too" in outcome.reason) == (verdict, True)
+    assert outcome.verdict == verdict
+    assert "without LoRA too" in outcome.reason
 
 
 def test_a_pipeline_that_runs_out_of_kv_memory_is_not_loras_fault(faulty):
@@ -142,7 +143,8 @@ def test_a_pipeline_that_runs_out_of_kv_memory_is_not_loras_fault(faulty):
         steps=(Generate((Prompt(0, 3), Prompt(0, 14), Prompt(1, 8)), 6),),
     )
     outcome = faulty.evaluate(case)
-    assert (outcome.verdict, "Out of memory" in outcome.reason) == ("absent", True)
+    assert outcome.verdict == "absent"
+    assert "Out of memory" in outcome.reason
 
 
 def test_without_lora_only_prompts_of_one_adapter_share_a_prefix():
@@ -154,7 +156,8 @@ def test_without_lora_only_prompts_of_one_adapter_share_a_prefix():
 
 def test_the_http_server_is_absent_without_its_packages(faulty):
     outcome = faulty.evaluate(replace(PLAIN, seed=9, engine=Engine(http_workers=1)))
-    assert (outcome.verdict, 'pip install ".[http]"' in outcome.reason) == ("absent", True)
+    assert outcome.verdict == "absent"
+    assert 'pip install ".[http]"' in outcome.reason
 
 
 def test_the_history_in_the_manual_kills_the_server(faulty, tmp_path):
@@ -230,7 +233,8 @@ def test_a_history_replays_bit_for_bit(faulty):
 def test_a_finding_of_the_layers_shows_through_the_engine(faulty, pinned_case, name, kind):
     case = replace(through_engine(pinned_case(name)), seed=0)
     (found,) = faulty.evaluate(case).failures
-    assert (found.kind, known.load().entry(name).resembles(case, found)) == (kind, True)
+    assert found.kind == kind
+    assert known.load().entry(name).resembles(case, found) is True
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,8 @@ def test_the_issue_has_every_section_and_the_controls_difference(rslora):
 
 def test_pytest_fails_the_script_and_passes_its_control(rslora, command):
     done = command("python", "--sglang", "1.0.1", "-m", "pytest", rslora / "repro.py", rslora / "control.py")
-    assert (done.returncode, "1 failed, 1 passed" in done.stdout) == (1, True), done.stdout + done.stderr
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "1 failed, 1 passed" in done.stdout
 
 
 @pytest.mark.parametrize("name", ["foreign-token-sentinel", "batch-races-unload", "other-files-loaded"])
@@ -126,7 +127,8 @@ def test_a_function_a_race_and_a_folder_reproduce(judge, pinned_case, tmp_path, 
 @pytest.mark.parametrize("name", ["stale-graph-tail", "aligner-past-end"])
 def test_a_fixed_fault_is_not_said_to_reproduce(judge, pinned_case, tmp_path, name):
     reproduces, verdict = export(judge, pinned_case(name), tmp_path)
-    assert (reproduces, "does not fail on sglang 1.0.1" in verdict) == (False, True), verdict
+    assert reproduces is False, verdict
+    assert "does not fail on sglang 1.0.1" in verdict
     assert "does not reproduce" in (tmp_path / "issue.md").read_text()
 
 
@@ -139,7 +141,8 @@ def test_a_control_without_lora_has_no_adapter_and_no_flag_for_one(judge, pinned
 def test_earlier_files_are_not_replaced_unasked(one_line_error, rslora):
     case = Path(__file__).parents[1] / "fixtures/pinned/rslora-ignored.json"
     code, line = one_line_error("export", case, rslora)
-    assert (code, "--force" in line) == (2, True)
+    assert code == 2
+    assert "--force" in line
 
 
 @pytest.mark.parametrize("text", ['"; import os #', "'\"", "a\nb", "\\", "{x}", "\u2028é"])

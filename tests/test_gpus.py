@@ -89,7 +89,7 @@ def test_no_case_gets_a_kernel_that_sglang_kept_from_an_earlier_one(pinned_relea
     """SGLang's cache is switched on here, on a CPU, and the look at it is made in the process that imports it."""
     script = f"""
 import pathlib, sys
-from lora_conformance.kernels import gpu
+from lora_conformance.kernels.cuda import gpu
 from lora_conformance.kernels.bridge import startup
 startup.import_sglang(pathlib.Path({str(pinned_release.root)!r}), "compiler", cache.folder("bytecode"))
 from sglang.kernels.ops.lora.dense.chunked_sgmv_shrink import _chunked_lora_shrink_kernel as kernel

@@ -172,7 +172,8 @@ def test_a_bad_adapter_gets_one_line_and_exit_2(tmp_path, one_line_error, damage
     (tmp_path / "config.json").write_text(json.dumps(hf_config(DEEP, "bfloat16")))
     damage(saved(tmp_path / "adapter", PLAIN))
     code, line = one_line_error("check", "--model", ".", "--adapter", "adapter")
-    assert (code, cause in line) == (2, True), line
+    assert code == 2, line
+    assert cause in line
     assert not (tmp_path / "code was run").exists()
 
 
@@ -209,7 +210,8 @@ def test_an_adapter_that_does_not_fit_the_model_is_bad_input(tmp_path, judge, sa
 def test_a_bad_config_gets_one_line(tmp_path, one_line_error, changes, code, cause):
     (tmp_path / "config.json").write_text(json.dumps(hf_config(DEEP, "bfloat16") | changes))
     found, line = one_line_error("check", "--model", "config.json")
-    assert (found, cause in line) == (code, True), line
+    assert found == code, line
+    assert cause in line
 
 
 def test_older_spellings_of_dp_attention_and_slots_are_understood():

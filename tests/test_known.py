@@ -37,7 +37,8 @@ def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, en
     for case in BUILT_IN.pinned[entry.id]:
         outcome = on_target.outcome(case)
         if {"far-expert", "far-token"} & set(entry.when):
-            assert (outcome.verdict, "--device cuda" in outcome.reason) == ("absent", True)
+            assert outcome.verdict == "absent"
+            assert "--device cuda" in outcome.reason
         else:
             assert {name for one in outcome.faults for name in on_target.ids(case, one)} == {entry.id}
 
@@ -140,12 +141,10 @@ def test_a_known_finding_is_listed_with_a_case_that_shows_it_alone(judge, pinned
     search = searching(judge)
     search.run(busy)
     (finding,) = search.conclude().findings
-    assert (finding.known, finding.confirmed, len(finding.case.adapters), finding.case.steps) == (
-        "rslora-ignored",
-        True,
-        1,
-        (Batch(),),
-    )
+    assert finding.known == "rslora-ignored"
+    assert finding.confirmed is True
+    assert len(finding.case.adapters) == 1
+    assert finding.case.steps == (Batch(),)
 
 
 def test_a_property_whose_adapters_do_nothing_is_vacuous(judge, pinned_case):

@@ -72,7 +72,9 @@ def replay_under_a_cap(case, folder):
 def test_a_case_past_a_limit_gets_one_line_that_names_it(tmp_path, what):
     done = replay_under_a_cap(TOO_LARGE[what], tmp_path)
     (line,) = done.stderr.splitlines()
-    assert (done.returncode, what in line, "limit" in line) == (2, True, True), line
+    assert done.returncode == 2, line
+    assert what in line
+    assert "limit" in line
     assert files.load(tmp_path / "case.json") == TOO_LARGE[what]
 
 
@@ -84,7 +86,8 @@ def test_the_longest_mapping_case_runs_under_the_cap(tmp_path):
 
 def test_a_strategy_that_draws_too_large_a_case_gets_an_error(judge):
     outcome = judge.evaluate(TOO_LARGE["positions"])
-    assert (outcome.verdict, "the limit is" in outcome.reason) == ("error", True)
+    assert outcome.verdict == "error"
+    assert "the limit is" in outcome.reason
 
 
 @pytest.mark.parametrize("name", ["Kimi-K2.5", "Qwen3.5-35B-A3B"])
@@ -106,7 +109,8 @@ def test_the_example_in_the_docs_passes(judge, tmp_path):
     example = json.loads(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
     (tmp_path / "case.json").write_text(json.dumps(example))
     outcome = judge.evaluate(files.load(tmp_path / "case.json"))
-    assert (outcome.verdict, outcome.effective) == ("pass", True)
+    assert outcome.verdict == "pass"
+    assert outcome.effective is True
 
 
 @pytest.mark.parametrize("alpha", [1e-6, 1 / 256, 0.7, 4096])
@@ -117,7 +121,8 @@ def test_the_example_in_the_docs_passes(judge, tmp_path):
 )
 def test_a_far_off_scale_is_no_false_alarm(judge, case, alpha):
     outcome = judge.evaluate(replace(case, adapters=(replace(case.adapters[0], alpha=alpha),)))
-    assert (outcome.verdict, outcome.effective) == ("pass", True), outcome
+    assert outcome.verdict == "pass", outcome
+    assert outcome.effective is True
 
 
 def test_what_is_stored_for_a_tiny_scale_fits_float16_and_has_the_same_product():

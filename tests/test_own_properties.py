@@ -93,7 +93,7 @@ def test_a_sample_of_architectures_that_cannot_run_gets_one_that_can(command, tm
     done = command("run", "test_own.py", "-n0", "--seed=0", *FLAGS)
     ran = properties(tmp_path)[0]
     assert ran["unsuited"]["verdict"] == "pass", done.stdout
-    assert ran["unsuited"]["counts"] == {"absent": 1, "passed": 1}
+    assert ran["unsuited"]["counts"] == {"refused": 1, "passed": 1}
     # The property after it gets no such case, which would hide that it has tested nothing.
     assert ran["without_a_token"]["error"].startswith("vacuous")
 

@@ -7,7 +7,7 @@ import pytest
 
 from lora_conformance.cases import launches
 from lora_conformance.cases.inputs import BadInput
-from lora_conformance.harness.deployments import pasted, secrets
+from lora_conformance.harness.deployments import command, pasted, secrets
 
 FLAGS = "--model-path org/name --lora-paths a=x SQL=adapters/trained/on/sql monkey=y"
 SERVER = f"python3 -m sglang.launch_server {FLAGS}"
@@ -59,7 +59,7 @@ def test_another_programs_command_is_told_what_to_paste(one_line_error, command,
 
 
 @pytest.mark.parametrize(
-    "command",
+    "line",
     [
         f"HF_TOKEN={SECRET} {SERVER}",
         f"ANYTHING=sk-{SECRET}{SECRET} {SERVER}",
@@ -77,13 +77,13 @@ def test_another_programs_command_is_told_what_to_paste(one_line_error, command,
         f"{SERVER} --config damaged.yaml",
     ],
 )
-def test_no_secret_gets_past_the_reading_of_a_command(judge, tmp_path, command):
+def test_no_secret_gets_past_the_reading_of_a_command(judge, tmp_path, line):
     (tmp_path / "secret.yaml").write_text(f"api-key: {SECRET}\n")
     (tmp_path / "damaged.yaml").write_text(f'api-key: "{SECRET}\n')
-    found = pasted.read(shlex.split(command.replace("--config ", f"--config {tmp_path}/")))
+    found = pasted.read(shlex.split(line.replace("--config ", f"--config {tmp_path}/")))
     try:
         asked = command.read(found, judge.parse_flags(found.local_flags), "")
-        kept = repr((asked.command, asked.values, asked.variables, asked.untested_variables))
+        kept = repr((asked.text, asked.values, asked.variables, asked.untested_variables))
         assert secrets.HIDDEN in kept
     except BadInput as error:
         kept = str(error)

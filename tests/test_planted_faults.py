@@ -109,7 +109,8 @@ def test_a_fault_is_a_finding_and_the_next_case_runs(planted_judge, plant, monke
     monkeypatch.setattr(pool, "_DEADLOCK", 1.0)
     plant(fault)
     (found,) = planted_judge.confirmed(O_PROJ).failures
-    assert (found.kind, words in found.message) == (kind, True), found.message
+    assert found.kind == kind, found.message
+    assert words in found.message
     plant("")
     assert planted_judge.evaluate(O_PROJ).verdict == "pass"
 
@@ -155,11 +156,9 @@ def test_a_run_finds_shrinks_saves_and_replays_a_fault(tree, plant, command, tmp
     )
     assert done.returncode == 1, done.stdout
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
-    assert (report["format"], report["target"]["version"], "pinned-memory" in report["stand_ins"]) == (
-        1,
-        None,
-        True,
-    )
+    assert report["format"] == 1
+    assert report["target"]["version"] is None
+    assert "pinned-memory" in report["stand_ins"]
     (finding,) = [finding for finding in report["findings"] if not finding["known"]]
     case = json.loads((tmp_path / "conformance-report" / finding["case"]).read_text())["case"]
     assert sum(request["tokens"] for step in case["steps"] for request in step["requests"]) == 2
@@ -182,7 +181,8 @@ def test_ctrl_c_keeps_the_findings_and_leaves_no_process(tree, plant, tmp_path):
     os.killpg(run.pid, signal.SIGINT)
     assert run.wait() == 130
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
-    assert (report["interrupted"], "wrong-value" in {f["kind"] for f in report["findings"]}) == (True, True)
+    assert report["interrupted"] is True
+    assert "wrong-value" in {f["kind"] for f in report["findings"]}
     assert [
         process for process in psutil.wait_procs(family, timeout=5)[1] if process.status() != "zombie"
     ] == []

@@ -62,7 +62,8 @@ def test_the_base_models_own_rounding_narrows_the_bound(judge):
         tier="real",
     )
     outcome = judge.evaluate(case)
-    assert (outcome.verdict, outcome.effective) == ("pass", True)
+    assert outcome.verdict == "pass"
+    assert outcome.effective is True
     seen = judge.observe(case)
     (reply,) = seen.calls[0].replies
     drifted = dataclasses.replace(
@@ -84,4 +85,5 @@ def test_every_table_of_tiles_is_drawn(pinned_release):
 @pytest.mark.parametrize("name", ["int32-expert-offset", "int32-token-offset", "piecewise-capture"])
 def test_a_case_that_needs_a_gpu_is_absent_on_a_cpu(judge, pinned_case, name):
     outcome = judge.evaluate(pinned_case(name))
-    assert (outcome.verdict, "--device cuda" in outcome.reason) == ("absent", True)
+    assert outcome.verdict == "absent"
+    assert "--device cuda" in outcome.reason

@@ -20,7 +20,9 @@ def test_users_text_stays_text_on_the_page_and_in_markdown():
     cell = page.Cell("finding", NASTY, [NASTY], NASTY, ["x."], NASTY, NASTY)
     table = page.Table(NASTY, [NASTY], {NASTY: {NASTY: cell}}, [NASTY])
     html = page.as_html(table)
-    assert ("<script" in html, "http" in html, html.count('class="wrong"/>')) == (False, False, 1)
+    assert "<script" not in html
+    assert "http" not in html
+    assert html.count('class="wrong"/>') == 1
     assert r"| \<script\>alert(1)\</script\> \| \`x\` \\x1b\[2J | X |" in tables.as_markdown(table)
     assert "\x1b" not in tables.as_text(table) + printable(NASTY)
 
@@ -70,7 +72,9 @@ def test_a_remote_workers_findings_come_back_into_one_report(command, tmp_path):
 def test_nightly_takes_a_time_budget_and_a_new_seed_even_under_ci(command, tmp_path):
     done = command("run", "--profile=nightly", "--minutes=0.01", "-k", "fallback", "-n0", CI="true")
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
-    assert (done.returncode, report["seed"] != 0, report["properties"][0]["cases"] > 0) == (0, True, True)
+    assert done.returncode == 0
+    assert report["seed"] != 0
+    assert report["properties"][0]["cases"] > 0
 
 
 @pytest.mark.parametrize(
@@ -84,4 +88,5 @@ def test_nightly_takes_a_time_budget_and_a_new_seed_even_under_ci(command, tmp_p
 )
 def test_a_run_that_checks_nothing_is_no_pass(command, words, code):
     done = command("run", *words)
-    assert (done.returncode, "Traceback" in done.stdout + done.stderr) == (code, False)
+    assert done.returncode == code
+    assert "Traceback" not in done.stdout + done.stderr

@@ -89,15 +89,18 @@ def test_a_checkout_has_no_version_whatever_a_build_left_in_it(tmp_path):
 def test_a_bad_target_gets_one_line_and_exit_2(wheel, command, spec, cause):
     done = command("run", "--sglang", spec)
     (line,) = [line for line in (done.stdout + done.stderr).splitlines() if "fetching" not in line]
-    assert (done.returncode, cause in line) == (2, True), line
+    assert done.returncode == 2, line
+    assert cause in line
 
 
 def test_a_failed_download_gets_exit_125(wheel, command):
     wheel.unlink()
     done = command("run", "--sglang", "9.9")
-    assert (done.returncode, "cannot fetch SGLang 9.9" in done.stderr.splitlines()[-1]) == (125, True)
+    assert done.returncode == 125
+    assert "cannot fetch SGLang 9.9" in done.stderr.splitlines()[-1]
 
 
 def test_a_target_without_lora_is_never_a_pass(wheel, command):
     done = command("run", "--sglang", wheel, "-n0", "-k", "fallback")
-    assert (done.returncode, "there is no module sglang.srt.lora.lora_manager" in done.stdout) == (125, True)
+    assert done.returncode == 125
+    assert "there is no module sglang.srt.lora.lora_manager" in done.stdout

@@ -159,7 +159,8 @@ def test_a_fault_of_the_merge_base_is_inherited_though_it_has_no_entry(copy_sgla
     git(repository, "add", "-A")
     git(repository, "commit", "-qm", "a fault")
     with bases.of(targets.resolve(str(repository)), "main") as base:
-        assert (base.is_the_same, base.floor.version) == (True, targets.PINNED)
+        assert base.is_the_same is True
+        assert base.floor.version == targets.PINNED
     (repository / "python/sglang/srt/lora/harmless.py").touch()
     words = ("--sglang=sglang", "--base=main", "--profile=smoke", "--no-pinned", "-k", "test_dense_layers")
     done = command("run", *words, "-n2")
@@ -188,7 +189,8 @@ def test_a_green_headline_counts_the_silent_faults():
 
 def test_a_copy_of_a_release_is_the_same_as_its_base(copy_sglang, tmp_path):
     with bases.of(targets.resolve(str(copy_sglang(tmp_path))), None) as base:
-        assert (base.is_the_same, base.floor) == (True, None)
+        assert base.is_the_same is True
+        assert base.floor is None
 
 
 def test_with_no_base_what_the_pinned_release_runs_must_run(changed, judge):
@@ -219,4 +221,5 @@ def test_a_start_up_compares_every_wrappers_buffers(changed, change, signatures)
 
 def test_a_base_that_cannot_be_had_is_bad_usage(one_line_error):
     status, line = one_line_error("run", "--sglang=1.0.1", "--base=nowhere")
-    assert (status, "cannot use --base 'nowhere'" in line) == (2, True)
+    assert status == 2
+    assert "cannot use --base 'nowhere'" in line

@@ -26,7 +26,7 @@ class Revision(NamedTuple):
     checked_out: Callable[[], AbstractContextManager[Target]]
 
 
-class Answer(msgspec.Struct, frozen=True):
+class Mark(msgspec.Struct, frozen=True):
     state: State
     reason: str = ""
 
@@ -38,7 +38,7 @@ class Checkpoint(msgspec.Struct):
     fault: tuple[Kind, str] | None = None
     # What the good end fails with too.
     beside: list[tuple[Kind, str]] = []
-    answers: dict[str, Answer] = {}
+    answers: dict[str, Mark] = {}
 
 
 def _runs_as_far_as(outcome: Outcome, step: int | None) -> bool:
@@ -68,17 +68,17 @@ def telling_fault(bad: Outcome, good: Outcome) -> Failure | None:
     )
 
 
-def classify(outcome: Outcome, fault: tuple[Kind, str], beside: list[tuple[Kind, str]]) -> Answer:
+def classify(outcome: Outcome, fault: tuple[Kind, str], beside: list[tuple[Kind, str]]) -> Mark:
     """`beside` is what the good end fails with too."""
     if any(found.key == fault for found in outcome.faults):
-        return Answer("bad")
+        return Mark("bad")
     others = [found for found in outcome.faults if found.key not in beside]
     if other := next((found for found in others if found is not outcome.refusal), None):
-        return Answer("skip", "fails in another way: {} at {}".format(*other.key))
+        return Mark("skip", "fails in another way: {} at {}".format(*other.key))
     if not others and outcome.verdict not in ("absent", "error"):
-        return Answer("good")
+        return Mark("good")
     label = "could not test" if outcome.verdict == "error" else outcome.verdict
-    return Answer("skip", f"{label}: {one_line(outcome.reason)[:200]}")
+    return Mark("skip", f"{label}: {one_line(outcome.reason)[:200]}")
 
 
 def outcomes(revision: Revision, cases: list[Case]) -> list[Outcome]:
@@ -101,7 +101,7 @@ class Tester:
             self.progress = msgspec.json.decode(self._path.read_bytes(), type=Checkpoint)
             show(f"resuming: {len(self.progress.answers)} revisions are already tested")
 
-    def note(self, revision: Revision, answer: Answer, suffix: str = "") -> None:
+    def note(self, revision: Revision, answer: Mark, suffix: str = "") -> None:
         self.progress.answers[revision.id] = answer
         # With a read-only cache, the search only cannot be resumed.
         with contextlib.suppress(CannotTest):
@@ -110,7 +110,7 @@ class Tester:
         if answer.reason:
             self._show(f"      {answer.reason}")
 
-    def __call__(self, revision: Revision, left: int | None = None) -> Answer:
+    def __call__(self, revision: Revision, left: int | None = None) -> Mark:
         case, fault, answers = self.progress.case, self.progress.fault, self.progress.answers
         assert case and fault
         if revision.id not in answers:

@@ -114,7 +114,7 @@ def read(given: Path) -> AdapterFolder:
 
 
 def as_named(name: str, **hub_options: str) -> AdapterFolder:
-    """By --lora-paths: a Hugging Face id, or the very folder."""
+    """Reads an adapter as --lora-paths names it: by a Hugging Face id, or by its very folder."""
     path = Path(name)
     if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         # SGLang fetches every file of the first format that the repository has.

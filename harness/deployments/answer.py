@@ -25,7 +25,7 @@ def _refuses_the_command(trial: Trial, outcome: Outcome) -> bool:
 
 
 @dataclass(frozen=True)
-class Conclusion:
+class Answer:
     examination: Examination
     substitutes: list[Substitute]
 
@@ -77,15 +77,15 @@ class Examiner:
         examination.examine()
         return examination
 
-    def answer(self, asked: Command, is_a_workaround: bool = False) -> Conclusion:
+    def answer(self, asked: Command, is_a_workaround: bool = False) -> Answer:
         examination = self._examined(asked, False, is_a_workaround)
         # A user's adapter is loaded as a client would by default. How one of the suite's making is loaded is open.
         is_open = examination.planner.completes_the_command or not self.files.adapters[0].folder
         if is_open and workarounds.needs_pinning(examination, self.verdicts.target):
             examination = self._examined(asked, True, is_a_workaround)
-        return Conclusion(examination, list(substitutes.for_the_command(examination, self.verdicts.target)))
+        return Answer(examination, list(substitutes.for_the_command(examination, self.verdicts.target)))
 
-    def way_out(self, answer: Conclusion, announce: Callable[[str], None]) -> Command | None:
+    def way_out(self, answer: Answer, announce: Callable[[str], None]) -> Command | None:
         """A launch with other flags that has passed. Each is read from its words, as the user's own was."""
         target = self.verdicts.target
         for _ in range(_MOST_WORKAROUNDS):

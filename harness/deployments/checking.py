@@ -20,7 +20,7 @@ from ..search.results import Finding, PropertyResult
 from ..search.verdicts import Verdicts
 from . import coverage, given_files, secrets, wording
 from .adapter_folder import AdapterFolder
-from .answer import Conclusion, Examiner
+from .answer import Answer, Examiner
 from .command import Command
 from .examination import Examination, Fault
 from .substitutes import Substitute
@@ -106,7 +106,7 @@ class CheckRun:
         else:
             _say(f"ON RECORD  {one.trait}; only a GPU can run its case", *about, self._replay(case, "cuda"))
 
-    def _show_faults(self, answer: Conclusion) -> None:
+    def _show_faults(self, answer: Answer) -> None:
         for fault in answer.examination.faults.values():
             _say()
             _say(*self._lines_of(fault))
@@ -132,7 +132,7 @@ class CheckRun:
             _say(f"warning: {path} would go wrong", *lines)
         return [{"path": path, "known": name, "text": lines} for path, name, lines in warnings]
 
-    def _advise(self, examiner: Examiner, answer: Conclusion) -> bool:
+    def _advise(self, examiner: Examiner, answer: Answer) -> bool:
         def announce(changes: str) -> None:
             _say()
             _say(f"trying a workaround: {changes}")

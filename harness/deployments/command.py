@@ -90,7 +90,7 @@ class Command:
 
     @property
     def flags(self) -> dict[str, Any]:
-        """Those that SGLang gets to resolve."""
+        """The flags that SGLang gets to resolve."""
         kept = {
             name: launches.OWN_MODEL if name.endswith("model_path") else value
             for name, value in self.values.items()
@@ -103,7 +103,7 @@ class Command:
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that SGLang is started with."""
+        """The variables that SGLang is started with."""
         return {
             name: value for name, value in self.pasted.variables.items() if launches.is_switch(name, value)
         }
@@ -117,7 +117,7 @@ class Command:
         ]
 
     def sorted_flags(self, overridden: set[str], run: set[str]) -> dict[str, list[str]]:
-        """As typed: those used, those that can matter and were not tested, and those that cannot."""
+        """The flags as typed: those used, those that can matter and were not tested, and those that cannot."""
         lists: dict[str, list[str]] = {"used": [], "untested": [], "ignored": []}
         for name, typed in self.typed.items():
             if name in overridden or _OF_ITS_MACHINE.fullmatch(name) or _ONLY_VALIDATED.fullmatch(name):
@@ -157,7 +157,7 @@ def _in_full(pasted: Pasted, flags: ParsedFlags) -> Pasted:
 
 
 def _complaint(error: str, pasted: Pasted) -> str:
-    """Of the words that the parser does not know, only the flags: any other may be a misspelt flag's secret."""
+    """The parser's error, naming unknown flags alone: any other word may be a misspelt flag's secret."""
     heading, _, rest = error.partition("unrecognized arguments: ")
     if rest:
         unknown = [word.partition("=")[0] for word in rest.split() if word.startswith("--")]

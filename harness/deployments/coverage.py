@@ -51,7 +51,7 @@ def doubts(examination: Examination) -> Iterator[str]:
 
 
 def gaps(examination: Examination) -> Iterator[str]:
-    """Besides flags."""
+    """What was not tested, besides flags."""
     planner, resolved, main = examination.planner, examination.resolved, examination.main
     if resolved.get("quantization"):
         yield f"values on {resolved['quantization']} base weights"

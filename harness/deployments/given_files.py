@@ -59,7 +59,7 @@ def _known_config(given: PublishedConfig, config: Config) -> tuple[Config, list[
 
 
 def _generated(model: Derived, command: Command) -> list[GivenAdapter]:
-    """Of two ranks, on those modules that the flags name and that SGLang has a name for."""
+    """Two adapters of different ranks, on the modules that the flags name and that SGLang has a name for."""
     asked = command.values.get("lora_target_modules")
     kinds = (generated.ATTENTION, generated.MLP, *((generated.VOCABULARY,) if asked else ()))
     usual = [

@@ -49,7 +49,7 @@ def _located(name: str, **hub_options: str | None) -> Path:
 
 
 def format_files(config: PublishedConfig) -> tuple[tuple[str, str], ...]:
-    """Those beside the config that may say how the weights are stored, each with its text."""
+    """The files beside the config that may say how the weights are stored, each with its text."""
     return tuple(
         (path.name, json.dumps(secrets.hidden(read_json(path, "quantization config"))))
         for path in sorted(config.path.parent.glob(_OF_THE_FORMAT))
@@ -58,7 +58,7 @@ def format_files(config: PublishedConfig) -> tuple[tuple[str, str], ...]:
 
 
 def _require_sound_counts(config: PublishedConfig) -> None:
-    """Before transformers takes its time to build the model."""
+    """Refuses bad counts before transformers takes its time to build the model."""
     if not any(config.values.get(name) for name in ("architectures", "model_type")):
         raise BadInput(f"{config.path} is not a model config: it has neither architectures nor a model_type")
     for name in filter(_COUNTS.fullmatch, config.values):

@@ -19,7 +19,7 @@ _WHAT_TO_PASTE = "paste the command that starts the server: `python -m sglang.la
 
 @dataclass(frozen=True)
 class Pasted:
-    """Its words have their secrets hidden."""
+    """A command in its parts, with its secrets hidden."""
 
     # All before the flags, as a command that the suite advises can repeat it.
     program: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class Pasted:
 
     @property
     def served_model(self) -> str | None:
-        """As in `sglang serve MODEL`."""
+        """The MODEL of `sglang serve MODEL`."""
         return self.program[-1] if self.program[-2:-1] == ("serve",) else None
 
     def local(self, path: str) -> str:
@@ -48,13 +48,13 @@ class Pasted:
 
     @property
     def local_flags(self) -> list[str]:
-        """For SGLang's parser, which opens the file of --config."""
+        """The flags for SGLang's parser, which opens the file of --config on this machine."""
         pairs = itertools.pairwise(("", *self.flags))
         return [self.local(word) if before == "--config" else word for before, word in pairs]
 
 
 def _expanded(path: str) -> str:
-    """As the shell would have, had the command not been in quotes."""
+    """Expands a path as the shell would have, had the command not been in quotes."""
     here = re.sub(r"^\$(\(pwd\)|PWD\b|\{PWD\})", ".", path)
     return re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/|$)", lambda _: str(Path.home()), here)
 

@@ -59,7 +59,7 @@ def hidden(value: Any, name: str = "", every_text: bool = False) -> Any:
 
 
 def _assignment(word: str, flag: str) -> str:
-    """With its value hidden, if the word gives a flag or a variable a secret."""
+    """Hides the word's value, if the word gives a flag or a variable a secret."""
     if not (assigned := _ASSIGNMENT.fullmatch(word)):
         return word
     option, name, value = assigned.groups()
@@ -68,7 +68,7 @@ def _assignment(word: str, flag: str) -> str:
 
 
 def hidden_in_words(words: Sequence[str]) -> list[str]:
-    """Of a command line."""
+    """Hides the secrets of a command line."""
     shown, names_adapters = [], False
     for before, word in itertools.pairwise(["", *words]):
         flag = before if re.fullmatch(r"-[\w-]+", before) else ""

@@ -54,14 +54,14 @@ def _pinned(entry: Entry, target: KnownOnTarget, trait: str, **way_out: Any) -> 
 
 
 def _buffers(examination: Examination) -> Iterator[tuple[Wrapper, int, str, tuple[int, ...]]]:
-    """Each with its wrapper, the number of its matrix there, its side and its shape."""
+    """Yields each buffer's wrapper, the number of its matrix there, its side and its shape."""
     for wrapper in examination.wrappers:
         for number, (_, *shapes) in enumerate(wrapper.shapes):
             yield from ((wrapper, number, side, shape) for side, shape in zip("AB", shapes, strict=True))
 
 
 def _far_slot_case(wrapper: Wrapper, number: int, side: str, resolved: dict[str, Any]) -> ServingCase:
-    """With the launch's backend, and the same side of the same kind of layer past element 2**31."""
+    """A case on the command's backend, with the same side of the same kind of layer past element 2**31."""
     moe, name = len(wrapper.shapes) > 1, wrapper.name.rpartition(".")[2]
     virtual = moe and bool(resolved.get("lora_use_virtual_experts"))
     candidates = []

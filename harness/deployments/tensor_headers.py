@@ -70,7 +70,7 @@ def _pickled(path: Path) -> Shapes:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Those that hold the adapter: PEFT's by their name, or else any."""
+    """The files that hold the adapter: PEFT's by their name, or else any."""
     for stem, suffix in itertools.product(
         ("adapter_model", "adapter_model-*", "*"), ("safetensors", "bin", "pt")
     ):

@@ -29,7 +29,7 @@ def _of_the_whole_load(outcome: Outcome, index: int) -> str | None:
 
 
 def statuses(adapter: SavedAdapter, index: int, outcome: Outcome) -> dict[str, str]:
-    """Of an adapter in a trial, by a module's short name."""
+    """What a trial has shown of each of an adapter's modules, by the module's short name."""
     if whole := _of_the_whole_load(outcome, index):
         return {module_name(tensor.key): whole for tensor in adapter.tensors}
     own = [found for found in outcome.failures if found.adapter == index]

@@ -132,7 +132,7 @@ class Planner:
         return Trial(name, case, tuple((given,) for given, _ in entries))
 
     def plainer_start_ups(self, resolved: dict[str, Any]) -> Iterator[Trial]:
-        """For a launch that cannot be built on a CPU as it is. They still show the faults of its adapters."""
+        """Start-ups for a command that a CPU cannot build as it is. They still show its adapters' faults."""
         trial = self.start_up()
         case = with_flags(trial.case, moe_runner_backend="triton", **dict.fromkeys(launches.OF_EXPERTS))
         if resolved.get("moe_runner_backend", "").startswith("lora"):
@@ -198,7 +198,7 @@ class Planner:
 
 
 def in_float16(trial: Trial) -> Trial:
-    """Its finer rounding shows a module whose effect bfloat16's would hide."""
+    """The trial in float16, whose finer rounding shows a module that bfloat16's would hide."""
     return Trial(
         f"{trial.name}, in float16", with_flags(trial.case, dtype="float16"), trial.subjects, trial.view
     )

@@ -68,7 +68,7 @@ def _named_at_start_up(examination: Examination, pinned: bool) -> list[str]:
 
 
 def _guesses(case: ArchitectureCase, examination: Examination) -> Iterator[tuple[Changes, ArchitectureCase]]:
-    """Each with the case as it would then be."""
+    """Yields changes of flags, each with the case as it would then be."""
     planner, rank = examination.planner, launch_facts.max_rank(with_flags(case, max_lora_rank=None))
     pins, are_pinned = holds("dp", case), all(adapter.pinned for adapter in case.adapters)
     if (planner.is_late or (pins and not are_pinned)) and (paths := _named_at_start_up(examination, pins)):

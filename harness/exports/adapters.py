@@ -67,7 +67,7 @@ def needs_peft(model: Anatomy, adapter: SavedAdapter) -> bool:
 
 
 def _key(key: str, is_for_each_expert: bool) -> str:
-    """As the script names it."""
+    """The expression for a key in the script."""
     short = key.removeprefix(PREFIX)
     if not is_for_each_expert or expert_of(short) is None:
         return literal(short)
@@ -78,7 +78,7 @@ def _key(key: str, is_for_each_expert: bool) -> str:
 
 
 def _weight(model: Anatomy, matrix: Matrix, rows: range, expert: str | None) -> str:
-    """With a row for each output."""
+    """The expression for a base weight, with a row for each output."""
     name = matrix.path if matrix.path in model.shapes else f"{matrix.path}.weight"
     text = f"weights[{literal(name)}]"
     if model.is_turned(matrix):

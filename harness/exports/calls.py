@@ -14,7 +14,7 @@ _RESERVED_POSITIONS = 8
 
 
 class Calls:
-    """Of calls that overlap, either order is right. So only those that run alone are judged."""
+    """A script's calls. Where calls overlap, either order is right, so only those that run alone are judged."""
 
     def __init__(
         self, deployment: Deployment, hanging_step: int | None, may_be_refused: bool, compares_values: bool

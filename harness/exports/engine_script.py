@@ -17,7 +17,7 @@ _TOLERANCES = {"float32": 0.05, "float16": 0.05, "bfloat16": 0.3}
 
 
 def _telling_fields(config: Config) -> Config:
-    """Without those that transformers would fill in by itself."""
+    """The config, without the fields that transformers would fill in by itself."""
     short, whole = copy.deepcopy(config), configs.as_object(config).to_dict()
 
     def is_the_same() -> bool:

@@ -22,7 +22,7 @@ def literal(value: Any) -> str:
 
 
 def filled(opening: str, items: Iterable[str], closing: str, indent: str = "") -> list[str]:
-    """On one line if that fits, and otherwise with as many items on each line as do."""
+    """Lists items on one line if that fits, and otherwise with as many on each line as do."""
     items = list(items)
     if len(whole := f"{indent}{opening}{', '.join(items)}{closing}") <= WIDTH:
         return [whole]

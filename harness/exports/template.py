@@ -26,7 +26,7 @@ def _name_defined_by(node: ast.stmt) -> str | None:
 
 
 def _statements(source: str) -> Iterator[_Statement]:
-    """Those at the top level, after the docstring."""
+    """The top-level statements after the docstring."""
     lines, (docstring, *nodes) = source.split("\n"), ast.parse(source).body
     end = docstring.end_lineno
     for node in nodes:

@@ -107,7 +107,7 @@ class Entry(Frozen, frozen=True):
         return version is None or not self.first_seen or version >= Version(self.first_seen)
 
     def _symptoms_in(self, case: Case, adapter: int | None) -> list[Symptom]:
-        """Those whose conditions hold."""
+        """The symptoms whose conditions hold."""
         if self.modules and not self._miswired(case):
             return []
         if not all(holds(condition, case, adapter) for condition in self.when):

@@ -89,7 +89,7 @@ class KnownOnTarget:
         return not any((other.key, other.adapter) == (found.key, found.adapter) for other in outcome.faults)
 
     def naming(self, case: Case, found: Failure, causes: list[Entry]) -> list[str]:
-        """Of the case's causes, those that the failure belongs to."""
+        """The ids of those `causes` that the failure belongs to."""
         alike = [entry for entry in causes if entry.resembles(case, found)]
         verdicts = {entry: self._goes_without([entry], case, found) for entry in alike}
         named = [e for e in alike if (e.covers(case, found) if verdicts[e] is None else verdicts[e])]

@@ -32,7 +32,7 @@ class Journal:
 
     @classmethod
     def started_in(cls, folder: Path) -> "Journal":
-        """In a folder that this run has taken over, so any other journal there is of a run that was killed."""
+        """Starts a journal in a folder that this run has taken over. Any other there is a killed run's."""
         for path in folder.glob("running-*"):
             cls(path).remove()
         journal = cls(folder.absolute() / f"running-{secrets.token_hex(4)}")
@@ -60,7 +60,7 @@ class Journal:
         return {result.name: result for result in found}
 
     def remove(self) -> None:
-        """Unless the folder has anything in it that is not a journal's."""
+        """Removes the folder, unless it holds anything that is not a journal's."""
         with contextlib.suppress(OSError):
             paths = [] if self.path.is_symlink() else list(self.path.iterdir())
             if paths and all(_OWN_FILE.fullmatch(path.name) for path in paths):

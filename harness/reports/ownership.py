@@ -31,7 +31,7 @@ _held: set[Path] = set()
 
 
 def sealed(page: bytes) -> bytes:
-    """With a last line by which a later run can tell that the page is the suite's, and that nobody has edited it."""
+    """Adds a last line, by which a later run can tell that the page is the suite's and unedited."""
     return page + _SEAL + hashlib.sha256(page).hexdigest()[:16].encode() + b" -->\n"
 
 

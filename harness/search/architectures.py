@@ -28,7 +28,7 @@ _PLAINEST = FAMILIES[SIMPLEST_DENSE].architectures[0]
 
 
 def registered(root: Path) -> list[str]:
-    """Those that transformers has too."""
+    """The target's architectures that transformers has too."""
     return sorted(name for name in served.entry_classes(root) if configs.is_known(name) or name == FALLBACK)
 
 

@@ -82,7 +82,7 @@ class Allowance:
 
 
 class Budget:
-    """That of one of the `workers` processes which run properties."""
+    """The budget of one of the `workers` processes that run properties."""
 
     def __init__(self, profile: Profile, scale: float, seconds_left: float | None, workers: int) -> None:
         self._profile, self._scale, self._workers = profile, scale, workers

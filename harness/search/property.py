@@ -35,7 +35,7 @@ class Effort:
 
 
 def _without_particulars(reason: str) -> str:
-    """Without names and numbers, like reasons fall together."""
+    """Takes out names and numbers, so that like reasons fall together."""
     return re.sub(r"(?<![\w.])\d+(?![\w.])|'[a-z]-\d+'|\[.*", "_", reason)[:200]
 
 

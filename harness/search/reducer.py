@@ -76,7 +76,7 @@ class Reducer:
         return False
 
     def _might_show(self, entry: Entry, finding: Finding, case: Case) -> bool:
-        """On paper, whichever of the case's adapters the failure were about."""
+        """Whether the entry fits the case on paper, whichever of its adapters the failure were about."""
         keeps_site = _is_at_a_site(case, finding.failure) or not _is_at_a_site(finding.case, finding.failure)
         return keeps_site and entry.resembles(case, replace(finding.failure, adapter=None))
 

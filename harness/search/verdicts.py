@@ -84,7 +84,7 @@ class Verdicts:
         return is_unsteady or is_inherited(found, outcome, second)
 
     def diagnose(self, case: Case, found: Failure, outcome: Outcome) -> Diagnosis | None:
-        """Of this case alone. None for a refusal that says nothing against the target."""
+        """Judges a failure by this case alone. None for a refusal that says nothing against the target."""
         if found is outcome.refusal:
             base = self.base.outcome(case) if self.base else None
             is_new = base and base.verdict == "pass" and not self.causes(case)

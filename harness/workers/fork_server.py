@@ -169,7 +169,7 @@ class ForkServer:
                 (self.home / f"{ended[0]}.exit").write_text(str(os.waitstatus_to_exitcode(ended[1])))
 
     def _watch_owner(self) -> None:
-        """In a process of its own, so that it also works during the import."""
+        """Watches from a process of its own, so that this also works during the import."""
         if os.fork():
             return
         os.close(int(sys.argv[5]))

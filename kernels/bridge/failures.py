@@ -93,7 +93,7 @@ def _kernel_stop(error: KernelError) -> Stop:
 
 
 def _is_ours(error: BaseException) -> bool:
-    """Or the machine's. Either way, it says nothing about SGLang."""
+    """Whether the error is the suite's or the machine's. Either way, it says nothing about SGLang."""
     return (
         isinstance(error, StandInError | SetUpError | ImportError | MemoryError)
         or bool(_NO_HARDWARE.search(str(error)))

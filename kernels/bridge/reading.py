@@ -12,7 +12,7 @@ from .features import need, need_module
 
 
 def weight_files(folder: str) -> list[str]:
-    """Those that SGLang loads from an adapter's folder."""
+    """The files that SGLang loads from an adapter's folder."""
     loaders = need_module("sglang.srt.model_loader.loader")
     loader = loaders.DefaultModelLoader(need("LoadConfig", "sglang.srt.configs.load_config")())
     # Without a server there is no checksum to verify.

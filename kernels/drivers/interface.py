@@ -47,7 +47,7 @@ class Driver(ABC):
 
     @abstractmethod
     def start(self) -> None:
-        """Up to where a server would take its first request."""
+        """Starts the server, up to where it would take its first request."""
 
     @abstractmethod
     def serve(self, on_batch: OnBatch) -> None:

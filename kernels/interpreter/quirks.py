@@ -46,7 +46,7 @@ def _let_scalars_bound_loops() -> None:
 
 
 def _wrap_masks(handle: Any) -> None:
-    """Of block pointers and TMA descriptors. Some releases pass them on as bare arrays, whose `data` is no array."""
+    """Some releases pass on a block pointer's or a TMA descriptor's mask as a bare array, whose `data` is none."""
     stock = handle.materialize_pointers
 
     def materialize(*args: Any) -> Any:

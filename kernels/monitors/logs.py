@@ -32,7 +32,7 @@ def keep_warnings() -> None:
 
 
 def take_warnings() -> list[str]:
-    """Those since the last call. LoRA's come first."""
+    """The warnings since the last call. LoRA's come first."""
     if _keeper.file is None or not (size := os.fstat(_keeper.file).st_size):
         return []
     lines = os.pread(_keeper.file, size, 0).decode().splitlines()

@@ -123,7 +123,7 @@ def install_for(case: ArchitectureCase) -> None:
 
 
 def install(config: Config, card: str) -> None:
-    """For good, in an engine's first process, once the model's class has been imported."""
+    """Call it in an engine's first process, once the model's class has been imported. It is never undone."""
     _attend_in_torch()
     _interpret_state_kernels()
     _compute_as_cuda_does()

@@ -68,7 +68,7 @@ def pretending(name: str) -> Iterator[None]:
 
 
 def offer_its_formats() -> None:
-    """For good, and while pretending. SGLang lists the formats of weights that it takes when it is imported."""
+    """Call it while pretending; it is never undone. SGLang lists the formats that it takes when it is imported."""
     module = need_module("sglang.srt.layers.quantization")
     listed = module.QUANTIZATION_METHODS
     listed.update(importlib.reload(module).QUANTIZATION_METHODS)
@@ -84,7 +84,7 @@ def _quantization(settings: dict[str, Any] | None) -> Any:
 
 
 def _decides_fusion(name: str, member: Any) -> bool:
-    """By its name, or because SGLang asks it about a config before there is a model."""
+    """Whether a method decides on fusion: its name says so, or SGLang asks it before there is a model."""
     if isinstance(member, classmethod | staticmethod) and isinstance(member.__func__, FunctionType):
         return bool(_ABOUT_FUSION.match(name)) or "hf_config" in parameters(member.__func__)
     return isinstance(member, FunctionType) and bool(_ABOUT_FUSION.match(name))

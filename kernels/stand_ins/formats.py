@@ -24,7 +24,7 @@ def is_quantized(layer: Any) -> bool:
 
 
 def choose_as_on(card: str) -> None:
-    """For good. SGLang turns some formats into others, such as AWQ into Marlin's, where the card allows it."""
+    """From now on SGLang turns formats into others, such as AWQ into Marlin's, as it would on the card."""
     with cards.pretending(card):
         cards.offer_its_formats()
     kind = need("ModelConfig", "sglang.srt.configs.model_config")

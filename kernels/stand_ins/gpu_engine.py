@@ -51,7 +51,7 @@ def arguments() -> dict[str, Any]:
 
 
 def run_on(gpus: Sequence[int]) -> None:
-    """Before an engine starts. Each rank then sees its own GPU alone, which several may share."""
+    """Call it before an engine starts. Each rank then sees its own GPU alone, which several may share."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[index] if visible else str(index) for index in gpus]
     os.environ.update(CUDA_VISIBLE_DEVICES=",".join(names), SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS="1")
@@ -65,7 +65,7 @@ def allow_compilation() -> None:
 
 
 def start_cuda_in_schedulers_only() -> None:
-    """For good. No fork survives CUDA, so an engine's other processes get their answers from a stand-in."""
+    """No fork survives CUDA, so from now on an engine's other processes get their answers from a stand-in."""
     stock, answering = BaseProcess.run, contextlib.ExitStack()
     answering.enter_context(forking.answering_queries())
 

@@ -63,7 +63,7 @@ def is_transposed(experts: Any) -> bool:
 
 
 def magnitude(inputs: float) -> float:
-    """Of entries that keep a row's length through a product. A power of two, which every dtype holds."""
+    """The size of entries that keep a row's length through a product: a power of two, which every dtype holds."""
     return float(2.0 ** -round(math.log2(max(inputs, 2.0**-40)) / 2))
 
 
@@ -122,7 +122,7 @@ class Anatomy:
 
     @functools.cached_property
     def checkpoint(self) -> tuple[SavedTensor, ...]:
-        """Under the keys that `save_pretrained` writes."""
+        """The base weights, under the keys that `save_pretrained` writes."""
         with configs.asking_transformers("save the model"):
             state = modeling_utils.remove_tied_weights_from_state_dict(self._model.state_dict(), self._model)
             state = core_model_loading.revert_weight_conversion(self._model, state)

@@ -108,7 +108,7 @@ def without_code(config: Config) -> Config:
 
 
 def completed(given: Config) -> Config:
-    """With every default written out, since SGLang has config classes and defaults of its own."""
+    """Writes out every default, since SGLang has config classes and defaults of its own."""
     given = without_code(given) | {"architectures": [architecture_of(given)]}
     given = _merged(
         corrections("sections", model_class(architecture_of(given)).config_class.model_type), given
@@ -131,12 +131,12 @@ def default(architecture: str) -> Config:
 
 
 def takes_images(config: Config) -> bool:
-    """In a form that the suite can make."""
+    """Whether the model takes an image in a form that the suite can make."""
     return not corrections("checkpoint", config.get("model_type")).get("text_only")
 
 
 def for_twin(config: Config) -> Config:
-    """Without what keeps the two base models from agreeing, and that has no bearing on LoRA."""
+    """Takes out what keeps the two base models from agreeing, and has no bearing on LoRA."""
     config = copy.deepcopy(config)
     text = text_of(config)
     text.update(corrections("twin", text.get("model_type")))

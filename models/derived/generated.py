@@ -42,7 +42,7 @@ def names_in(anatomy: Anatomy) -> list[str]:
 
 
 def named_by(targets: Collection[str], names: Collection[str]) -> list[str]:
-    """Those of a model's names that SGLang's target modules cover. A fused layer and its parts go together."""
+    """The model's names that SGLang's target modules cover. A fused layer and its parts go together."""
     covered = set(targets)
     for whole, parts in FUSED.items():
         if covered & {whole, *parts} and whole != "in_proj_qkvz":

@@ -64,7 +64,7 @@ def _words(path: str) -> list[str]:
 
 
 def _common_ending(one: str, other: str) -> int:
-    """In words."""
+    """How many last words two paths share."""
     alike = (a == b for a, b in zip(_words(one)[::-1], _words(other)[::-1], strict=False))
     return sum(itertools.takewhile(bool, alike))
 

@@ -26,7 +26,7 @@ def as_object(config: Config) -> Any:
 
 
 def adapted(model: Any, config: Config, **options: Any) -> Any:
-    """On just the modules that the config names. For some model types, PEFT would take an MLP's for the experts'."""
+    """Adapts just the modules that the config names. For some models, PEFT would take an MLP's for the experts'."""
     with mock.patch.object(model.config, "model_type", "as it is built"):
         return peft.get_peft_model(model, as_object(config), **options)
 

@@ -88,7 +88,7 @@ def fewest_layers(config: Config) -> int:
 
 
 def first_layers(config: Config, depth: int) -> Config:
-    """At its true widths."""
+    """The model cut to its first layers, at its true widths."""
     config = copy.deepcopy(config)
     _cut(text_of(config), depth)
     for tower in _towers(config):
@@ -97,7 +97,7 @@ def first_layers(config: Config, depth: int) -> Config:
 
 
 def _fields(config: Config) -> list[tuple[Config, str, Any]]:
-    """At any depth, but for what describes the base weights' format."""
+    """The config's fields at any depth, except those that describe the base weights' format."""
     own = [(config, key, value) for key, value in config.items() if key not in WEIGHT_FORMATS]
     return own + [found for _, _, value in own if isinstance(value, dict) for found in _fields(value)]
 

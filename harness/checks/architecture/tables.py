@@ -23,7 +23,7 @@ _BEYOND_THE_BASE = 3
 
 
 def _lost_modules(scores: Scores, got: Floats) -> list[str]:
-    """Those without which the reference gives what the engine did. Empty if there is no such set."""
+    """The modules without which the reference gives what the engine did. Empty if there is no such set."""
     by_name = defaultdict(list)
     for module in scores.modules:
         by_name[module_name(module)].append(module)

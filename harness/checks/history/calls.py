@@ -58,7 +58,7 @@ class Obligations:
         return [(e, made) for e, made in loads if not any(_end(made) < later.started for later in done)]
 
     def adapters_for(self, step: int, prompt: Prompt) -> list[int]:
-        """Those that may serve it. A request beside a reload of its name may get either."""
+        """The adapters that may serve the prompt. A request beside a reload of its name may get either."""
         if prompt.adapter is None:
             return [BASE]
         return list(dict.fromkeys(e.adapter for e, _ in self._latest_loads(prompt.adapter, self.calls[step])))
@@ -199,7 +199,7 @@ class Obligations:
             yield f"the host holds {len(call.after)} adapters, and has room for {slots}"
 
     def failures(self, step: int) -> Iterator[Failure]:
-        """Of a call that has returned, apart from its values."""
+        """What is wrong with a call that has returned, apart from its values."""
         event, call, expected = self.history[step], self.calls[step], self.should_succeed(step)
         what = type(event).__struct_config__.tag
         error = call.error or next((reply.aborted for reply in call.replies if reply.aborted), call.error)

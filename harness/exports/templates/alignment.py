@@ -7,7 +7,6 @@ import torch
 from sglang.kernels.ops.lora.moe import virtual_experts
 from sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size import moe_align_block_size
 from sglang.srt.lora import lora_moe_runners
-from sglang.test.test_utils import CustomTestCase
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPERTS = 1
@@ -78,7 +77,7 @@ def align_virtual(routes):
 ALIGN = align_naive
 
 
-class TestLoRAAligner(CustomTestCase):
+class TestLoRAAligner(unittest.TestCase):
     def test_each_route_is_in_a_block_of_its_slot_and_expert(self):
         routes = integers(ROUTES)
         pairs = [

@@ -16,7 +16,6 @@ import sglang
 import torch
 import transformers
 from sglang.srt.managers import io_struct
-from sglang.test.test_utils import CustomTestCase
 
 MODEL_CLASS = transformers.LlamaForCausalLM
 CONFIG = {}
@@ -26,7 +25,7 @@ FLAGS = {}
 ENVIRONMENT = {}
 # Prompts keep below this token, and so clear of the special ones.
 LAST_TOKEN = 128
-# Of a logprob. Rounding gives about a tenth of it, and an adapter moves one by about 1.
+# How far logprobs may differ. Rounding gives about a tenth of this, and an adapter moves them by about 1.
 TOLERANCE = 0.05
 
 
@@ -186,7 +185,7 @@ def serve(folder):
         make_calls(engine)
 
 
-class TestLoRAEngine(CustomTestCase):
+class TestLoRAEngine(unittest.TestCase):
     def test_calls_are_served_correctly(self):
         with tempfile.TemporaryDirectory() as folder:
             # An engine that dies kills its caller.

@@ -4,7 +4,6 @@ import unittest
 
 import torch
 from sglang.srt.lora.backend.base_backend import _compute_moe_lora_info
-from sglang.test.test_utils import CustomTestCase
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The LoRA rank in each slot.
@@ -19,7 +18,7 @@ def integers(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-class TestLoRATokenMapping(CustomTestCase):
+class TestLoRATokenMapping(unittest.TestCase):
     def test_each_token_gets_its_slot(self):
         buffers = (integers([0] * len(RANKS)), integers([-1] * BUFFER)) if BUFFER else (None, None)
         for call in CALLS:

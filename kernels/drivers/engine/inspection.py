@@ -47,7 +47,7 @@ def _shapes(layer: Any, matrix: tuple[int, ...], a: Any, b: Any) -> tuple[tuple[
 
 
 def _held_by(module: Any, buffers: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those of the pool's buffers that the wrapper has, under whatever names, in the order that it got them."""
+    """The pool's buffers that the wrapper has, under whatever names, in the order that it got them."""
     pooled = set(map(id, buffers))
     tensors = (value for value in vars(module).values() if isinstance(value, torch.Tensor))
     return list({id(one): one for one in tensors if id(one) in pooled or id(one._base) in pooled}.values())

@@ -70,7 +70,7 @@ class Stops:
         draft.rename(self._folder / f"{time.monotonic_ns():020}.stop")
 
     def answer_to(self, error: Exception) -> tuple[str, str]:
-        """For a call that raised: its message, and its exception unless SGLang turned it down on purpose."""
+        """The message of a call that raised, and its exception unless SGLang turned the call down on purpose."""
         stop = failures.stop_for(error, self.root, 0, None, may_refuse=True, lora_only=False)
         if stop.kind in ("absent", "error"):
             raise Stopped(stop)
@@ -146,7 +146,7 @@ def fork_for_spawn() -> None:
 
 @functools.cache
 def supervise(watches_for_spinning: bool) -> None:
-    """For good, in the worker that engines are forked from. On a GPU, a compiler would look like spinning."""
+    """Patches the worker that engines are forked from, for good. On a GPU, a compiler would look like spinning."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     fork_for_spawn()
     BaseProcess.run = _supervised(BaseProcess.run, watches_for_spinning)  # type: ignore[method-assign]

@@ -47,7 +47,7 @@ def _resolve(case: ArchitectureCase, folder: Path) -> dict[str, Any]:
 
 
 def resolved_for_the_card(case: ArchitectureCase, folder: Path, stops: Stops) -> dict[str, Any]:
-    """In a process of its own, since resolving sets variables of the environment and fills caches."""
+    """Resolves in a process of its own, since that sets variables of the environment and fills caches."""
     result = folder / "resolved"
     if not (child := os.fork()):
         try:

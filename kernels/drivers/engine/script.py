@@ -78,7 +78,7 @@ def _adapt(root: Path, device: str, home: Path) -> None:
 
 
 def prepare(root: Path, device: str, home: Path, bytecode: Path) -> None:
-    """In a new process."""
+    """Imports SGLang into a new process."""
     if device == "cuda":
         gpu_engine.start_cuda_in_schedulers_only()
     startup.import_sglang(root, device, bytecode)
@@ -88,7 +88,7 @@ def prepare(root: Path, device: str, home: Path, bytecode: Path) -> None:
 
 
 def run_in_a_fork(path: str, output: str, seconds: float, place: Place) -> int | None:
-    """In a worker, which has imported SGLang already. Returns the exit code, or None if time runs out."""
+    """Runs a script in a fork of a worker. Returns the exit code, or None if time runs out."""
     engine.install(place.device)
 
     def adapt_and_run() -> None:
@@ -107,7 +107,7 @@ def run_in_a_fork(path: str, output: str, seconds: float, place: Place) -> int |
 
 
 def run(words: list[str]) -> None:
-    """As Python would: a file, or -m and a module, and then its arguments."""
+    """Runs what Python would for these words: a file, or -m and a module, and then its arguments."""
     is_module = words[0] == "-m"
     sys.argv = words[is_module:]
     sys.path.insert(0, str(Path.cwd() if is_module else Path(words[0]).resolve().parent))

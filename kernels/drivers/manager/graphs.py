@@ -118,7 +118,7 @@ class Graphs:
         self.capturing = False
 
     def capture(self, run_layers: Callable[[int], None]) -> None:
-        """Before the first batch, and largest first, as a server does."""
+        """Captures the graphs before the first batch, and the largest first, as a server does."""
         server = self._server
         _allocate(server)
         steps = enumerate(server.case.steps)

@@ -53,7 +53,7 @@ def numbered(tensor: Any) -> Any:
 
 
 def numbering(operation: Callable[..., Any]) -> Callable[..., Any]:
-    """For an operation that reads memory or the program's id."""
+    """Wraps an operation that reads memory or the program's id."""
     return lambda *args, **kwargs: numbered(operation(*args, **kwargs))
 
 
@@ -62,7 +62,7 @@ def _identity(value: Any) -> Any:
 
 
 def remembered(operation: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """For an operation whose result depends on its operands alone."""
+    """Wraps an operation whose result depends on its operands alone."""
     results: dict[Any, Any] = {}
     _tables.append(results)
 
