@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Further flags for the run, as in: make conformance ARGS="--sglang 0.5.22"
 ARGS ?=
 
-.PHONY: conformance test test-oldest test-newest lint bench
+.PHONY: conformance test test-oldest test-newest lint bench docs
 
 conformance: .venv/ready
 	$(BIN)/lora-conformance run --sglang 1.0.1 $(ARGS)
@@ -37,6 +37,9 @@ lint: .venv/ready
 	mkdir -p build/lint/lora_conformance
 	cd build/lint/lora_conformance && ln -sf $(addprefix ../../../,cases cli fixtures harness kernels models reference strategies) .
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p lora_conformance
+
+docs: .venv/ready
+	$(BIN)/python docs/generate_findings.py
 
 bench: .venv/ready
 	$(BIN)/python benchmarks/interpreter.py

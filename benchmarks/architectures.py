@@ -1,4 +1,4 @@
-"""Prints the tables of docs/architectures.md: what each architecture does with an adapter on each kind of module."""
+"""Prints the tables of docs/models.md: what each architecture does with an adapter on each kind of module."""
 
 import argparse
 import re

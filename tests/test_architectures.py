@@ -77,7 +77,7 @@ def test_a_new_model_in_the_target_is_listed(tmp_path):
 
 
 def test_the_manual_has_every_architecture_and_no_unnamed_finding(pinned_release):
-    manual = (Path(__file__).parents[1] / "docs/architectures.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
     assert set(architectures.registered(pinned_release.root)) <= set(re.findall(r"\w+", manual))
     rows = "".join(line for line in manual.splitlines() if line.startswith("|"))
     assert "**" not in rows

@@ -1,7 +1,7 @@
 """A control is a case with only a fault's cause taken away. That it passes rules out our own code."""
 
 import itertools
-import re
+import runpy
 from pathlib import Path
 
 import ci_cases
@@ -89,6 +89,6 @@ def test_the_cuda_aligner_is_given_only_ids_that_sglang_would_give_it(judge):
     assert judge.evaluate(case).verdict == "pass"
 
 
-def test_the_manual_lists_the_open_findings():
-    manual = (Path(__file__).parents[1] / "docs/findings.md").read_text().partition("## Exports")[0]
-    assert sorted(re.findall(r"^\| `([\w-]+)`", manual, re.MULTILINE)) == sorted(entry.id for entry in OPEN)
+def test_the_page_of_findings_is_up_to_date():
+    generator = runpy.run_path(str(Path(__file__).parents[1] / "docs/generate_findings.py"))
+    assert generator["PAGE"].read_text() == generator["text"](), "run `make docs`"

@@ -13,12 +13,14 @@ from lora_conformance.cases.through_engine import as_history
 from lora_conformance.cases.types import (
     Adapter,
     ArchitectureCase,
+    Model,
     SavedAdapter,
     SavedTensor,
     ServingCase,
     Stray,
 )
 from lora_conformance.harness import known
+from lora_conformance.models.family import MOE
 from lora_conformance.models.keys import with_copies
 from lora_conformance.models.registry import family_of
 
@@ -44,9 +46,16 @@ CANNOT_TELL = {
     # Only a described family says that its shared experts are a bank.
     "per-expert-in-a-shared-outer-pool": lambda case: family_of(case.model).shared_expert_bank,
 }
-WITH_A_SAVED_HEAD = ServingCase(
-    "slicing",
-    adapters=(Adapter(targets=("o_proj",), strays=(Stray("base_model.model.lm_head.weight", (64, 16)),)),),
+# No strategy draws these.
+RARE = (
+    ServingCase(
+        "slicing", adapters=(Adapter(targets=("o_proj",), strays=(Stray("lm_head.weight", (64, 16)),)),)
+    ),
+    ServingCase(
+        "moe-kernels",
+        Model("deepseek_v3", (MOE,), experts=2, top_k=1, shared_inner=16, fused_shared_expert=True),
+        adapters=(Adapter(targets=("experts.down_proj",)),),
+    ),
 )
 
 
@@ -86,7 +95,7 @@ def facts_of_both_forms():
     pinned = [case for cases in known.load().pinned.values() for case in cases]
     return {
         case: (facts(case), facts(as_architecture(case)))
-        for case in filter(has_files, [*drawn, *pinned, WITH_A_SAVED_HEAD])
+        for case in filter(has_files, [*drawn, *pinned, *RARE])
     }
 
 

@@ -1,4 +1,4 @@
-"""The folders import only what docs/architecture.md allows, and install under one name."""
+"""The folders import only what docs/internals.md allows, and install under one name."""
 
 import ast
 import importlib.util

@@ -49,6 +49,8 @@ class Cause(Frozen, frozen=True):
     # Relative to the `sglang` package.
     file: str
     function: str
+    # What it does wrong.
+    reason: str | None = None
 
 
 class Modules(Frozen, frozen=True):
@@ -76,6 +78,8 @@ class Entry(Frozen, frozen=True):
     control: str | None = None
     cause: Cause | None = None
     effect: Effect | None = None
+    # Whether the fault shows through the whole engine, in words.
+    engine: str | None = None
     # The fault is in how these models' modules are wired. Its control is then to leave those modules out.
     modules: tuple[Modules, ...] = ()
 

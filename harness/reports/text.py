@@ -32,7 +32,8 @@ def about(entry: Entry, target: Target) -> list[str]:
     if entry.effect:
         lines.append(f"effect: {EFFECTS[entry.effect]}")
     if entry.cause:
-        lines.append(f"cause: {entry.cause.function} in {entry.cause.file}")
+        place = f"cause: {entry.cause.function} in {entry.cause.file}"
+        lines.append(f"{place}. {entry.cause.reason}" if entry.cause.reason else place)
     if entry.workaround:
         lines.append(f"workaround: {entry.workaround}")
     if entry.upstream:
