@@ -65,9 +65,11 @@ def examine(case: Case, known: KnownFindings, judge: Evaluator) -> Subject:
 def _deployment(subject: Subject, case: ServingCase | ArchitectureCase, without_lora: bool) -> Deployment:
     if isinstance(case, ArchitectureCase):
         return widening.of_architecture(case, without_lora)
-    step = subject.failure.step if subject.failure else None
-    own = len(getattr(subject.case, "steps", ()))
-    closing = 4 * len(case.adapters) if step is None else max(step + 1 - own, 0)
+    found, closing = subject.failure, 4 * len(case.adapters)
+    if found and found.step is not None:
+        # A rank may die just after its call has been answered, which only the next call shows.
+        last = found.step + 1 if found.kind == "crash" else found.step
+        closing = max(last + 1 - len(getattr(subject.case, "steps", ())), 0)
     return widening.of_serving(case, closing, without_lora)
 
 
