@@ -12,7 +12,8 @@ from ..models.registry import family_of, sites
 from ..models.sites import Site
 from . import engine_controls, launch_controls
 from .adapter_files import key_of
-from .facts import OF_ADAPTERS, UNPLACED, holds
+from .facts import OF_ADAPTERS, holds
+from .launch_facts import UNPLACED
 from .limits import excess
 from .sites import targeted_sites
 from .types import (

@@ -8,7 +8,7 @@ from typing import get_args
 from ..models.keys import is_saved_module
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .checks import kinds
-from .launch_facts import ARCHITECTURE
+from .launch_facts import ARCHITECTURE, UNPLACED
 from .limits import has_a_far_expert
 from .sites import targeted_sites
 from .types import (
@@ -144,17 +144,6 @@ def _is_per_expert_in_a_shared_outer_pool(case: ServingCase, adapter: Adapter) -
     banks = (site for site in sites(case.model) if site.experts)
     on_a_bank = any(part.target in adapter.targets for site in banks for part in site.parts)
     return on_a_bank and case.pool_is_shared_outer and not adapter.shared_outer
-
-
-# Forms of an adapter that leave SGLang's loader with tensors under a name that no buffer has.
-UNPLACED = (
-    "other-tensors",
-    "peft-experts",
-    "plain-up-name",
-    "kv-without-q",
-    "kv-a-without-q-a",
-    "gateless-up",
-)
 
 
 def _has_separate_gate_and_up(case: ServingCase, adapter: Adapter) -> bool:

@@ -217,7 +217,8 @@ def _is_one_sided(adapter: SavedAdapter) -> bool:
     return ("down_proj" in _expert_names(adapter)) != bool(_expert_names(adapter) & _FIRST_HALF)
 
 
-_UNPLACED = (
+# Forms of an adapter that leave SGLang's loader with tensors under a name that no buffer has.
+UNPLACED = (
     "other-tensors",
     "peft-experts",
     "plain-up-name",
@@ -245,7 +246,7 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
     "gateless-up": ups_without_gate,
     "up-without-gate": lambda c, a: any(one.scope != "experts" for one in ups_without_gate(c, a)),
     "experts-up-without-gate": lambda c, a: any(one.scope == "experts" for one in ups_without_gate(c, a)),
-    "unplaced-tensors": lambda c, a: any(OF_ADAPTERS[fact](c, a) for fact in _UNPLACED),
+    "unplaced-tensors": lambda c, a: any(OF_ADAPTERS[fact](c, a) for fact in UNPLACED),
     "peft-experts": lambda c, a: "experts" in _expert_names(a),
     "plain-up-name": lambda c, a: not _is_gated(c) and "up_proj" in _expert_names(a),
     "separate-gate-up": lambda c, a: _interleaves(c) and _expert_names(a) & {"gate_proj", "up_proj"},

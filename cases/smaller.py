@@ -7,7 +7,7 @@ Working on the case itself takes tens of runs, and serves a saved or a hand-writ
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -24,19 +24,18 @@ from .types import (
     Compilation,
     Engine,
     EngineCase,
-    Event,
     Generate,
     Layout,
     Load,
     Model,
     Server,
     ServingCase,
-    Unload,
 )
 from .validity import problem
 
 Path = tuple[str | int, ...]
 Edit = tuple[Path, Any]
+S = TypeVar("S", bound=ServingCase)
 
 _COARSE_SIZES = (0, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _fields = functools.cache(msgspec.structs.fields)
@@ -87,20 +86,21 @@ def _edits(value: Any, path: Path, default: Any) -> Iterator[Edit]:
         yield path, default
 
 
-def _without_adapter(case: ServingCase, gone: int) -> ServingCase:
-    def moved(index: int) -> int:
-        return index - (index > gone)
+def _without_adapter(case: S, gone: int) -> S:
+    def moved(holder: Any, *fields: str) -> Any:
+        indices = {name: index for name in fields if (index := getattr(holder, name, None)) is not None}
+        return replace(holder, **{name: index - (index > gone) for name, index in indices.items()})
 
     steps: list[Any] = []
     for step in case.steps:
-        if isinstance(step, Batch):
-            kept = [request for request in step.requests if request.adapter != gone]
-            requests = tuple(r if r.adapter is None else replace(r, adapter=moved(r.adapter)) for r in kept)
-            steps += [replace(step, requests=requests)] if requests else []
-        elif not isinstance(step, Load | Unload):
-            steps.append(step)
-        elif step.adapter != gone:
-            steps.append(replace(step, adapter=moved(step.adapter)))
+        if isinstance(step, Batch | Generate):
+            field = "requests" if isinstance(step, Batch) else "prompts"
+            kept = tuple(
+                moved(one, "adapter", "key_of") for one in getattr(step, field) if one.adapter != gone
+            )
+            steps += [replace(step, **{field: kept})] if kept else []
+        elif gone not in (getattr(step, "adapter", None), getattr(step, "name_of", None)):
+            steps.append(moved(step, "adapter", "name_of"))
     return replace(case, adapters=case.adapters[:gone] + case.adapters[gone + 1 :], steps=tuple(steps))
 
 
@@ -193,25 +193,6 @@ def _leaps(case: ServingCase) -> Iterator[ServingCase]:
         )
 
 
-def _with_name_gone(case: EngineCase, gone: int) -> EngineCase:
-    def moved(index: int | None) -> Any:
-        return None if index is None else index - (index > gone)
-
-    steps: list[Event] = []
-    for step in case.steps:
-        if isinstance(step, Generate):
-            kept = [prompt for prompt in step.prompts if prompt.adapter != gone]
-            prompts = tuple(replace(p, adapter=moved(p.adapter), key_of=moved(p.key_of)) for p in kept)
-            steps += [replace(step, prompts=prompts)] if prompts else []
-        elif isinstance(step, Load) and gone not in (step.adapter, step.name_of):
-            steps.append(replace(step, adapter=moved(step.adapter), name_of=moved(step.name_of)))
-        elif isinstance(step, Unload) and step.adapter != gone:
-            steps.append(replace(step, adapter=moved(step.adapter)))
-        elif not isinstance(step, Load | Unload):
-            steps.append(step)
-    return replace(case, adapters=case.adapters[:gone] + case.adapters[gone + 1 :], steps=tuple(steps))
-
-
 def _engine_leaps(case: EngineCase) -> Iterator[tuple[object, EngineCase]]:
     """A run takes a second, so the history goes first, in halves, and whole groups of settings after it."""
     steps, size = case.steps, len(case.steps)
@@ -223,7 +204,7 @@ def _engine_leaps(case: EngineCase) -> Iterator[tuple[object, EngineCase]]:
     yield "layout", replace(case, layout=Layout())
     yield "model", replace(case, model=Model())
     for index in reversed(range(len(case.adapters))):
-        yield ("adapter", index, len(case.adapters)), _with_name_gone(case, index)
+        yield ("adapter", index, len(case.adapters)), _without_adapter(case, index)
     plain = Adapter(targets=("q_proj", "k_proj", "v_proj"))
     yield (
         "adapters",

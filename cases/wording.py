@@ -73,8 +73,9 @@ def of_step(step: Step, dp: int) -> str:
         requests = listed([_request(request, dp) for request in step.requests])
         return f"{step.mode} {requests} {settings(step, never=('requests', 'mode'))}"
     if isinstance(step, Load | Unload):
-        return f"{type(step).__name__.lower()} {whose(step.adapter)} {settings(step, never=('adapter',))}"
-    return f"update the base weights {settings(step, ('chunks',))}"
+        verb = "load" if isinstance(step, Load) else "unload"
+        return f"{verb} {whose(step.adapter)} {settings(step, never=('adapter', 'after'))}"
+    return f"update the base weights {settings(step, ('chunks',), ('after',))}"
 
 
 def _set_up(case: ServingCase) -> Iterator[str]:
@@ -115,10 +116,7 @@ def of_event(event: Event) -> str:
         return f"{'hang up on' if event.hangs_up else 'abort'} {which}"
     if isinstance(event, Control):
         return event.action.replace("pause-", "pause in the mode ")
-    if isinstance(event, Load | Unload):
-        verb = "load" if isinstance(event, Load) else "unload"
-        return f"{verb} {whose(event.adapter)} {settings(event, never=('adapter', 'after'))}"
-    return f"update the base weights {settings(event, ('chunks',), ('after',))}"
+    return of_step(event, 1)
 
 
 def describe_engine(case: EngineCase) -> Iterator[str]:

@@ -10,9 +10,8 @@ from ..cases.types import Case
 from ..cases.wording import describe
 from ..harness import errors, suite
 from ..harness.bisection.commits import Commits
-from ..harness.bisection.conclusion import Conclusion
 from ..harness.bisection.releases import Releases
-from ..harness.bisection.tester import Mark, Tester, classify, outcomes, telling_fault
+from ..harness.bisection.tester import Conclusion, Mark, Tester, classify, outcomes, telling_fault
 from ..harness.reports.folder import ReportFolder
 from . import flags
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..cases import limits
 from ..cases.observations import Observation, ParsedFlags, Stop
@@ -18,7 +18,7 @@ from .targets import Target
 from .workers import compilation
 from .workers.gpus import GpuPool, locks_of_this_machine, visible
 from .workers.launcher import Variables, fork_server
-from .workers.messages import UNWATCHED, Hello, ParseFlags, Read, RunScript, Watching
+from .workers.messages import UNWATCHED, Hello, Job, Watching
 from .workers.pool import WorkerPool
 
 _CONTROLS_KEPT = 64
@@ -43,27 +43,18 @@ class Evaluator:
         self.target, self.device = target, device
         self._home, self._hello = home, hello or Hello()
         self._gpus = GpuPool(locks_of_this_machine(), index, visible()) if device == "cuda" else None
-        self._pool = WorkerPool(home, self._hello, self._gpus)
-        # A worker that has started an engine has undone stand-ins that other cases need. By `Hello.stock`.
-        self._engine_pools = {
-            stock: WorkerPool(
-                home,
-                dataclasses.replace(self._hello, stock=stock or self._hello.stock, forks_engines=True),
-                self._gpus,
-            )
-            for stock in (False, True)
-        }
-        self._script_pool = WorkerPool(home, Hello(forks_engines=True))
-        self._pools_by_variables: dict[Variables, WorkerPool] = {}
-        self._servers, self._watching = contextlib.ExitStack(), watching
-        self._compiler = compilation.Compiler(target.root)
+        self._stack, self._watching = contextlib.ExitStack(), watching
+        self._pool = self._new_pool(home, self._hello, self._gpus)
+        self._script_pool = self._new_pool(home, Hello(forks_engines=True))
+        self._engine_pool = functools.cache(self._new_engine_pool)
+        self._compiler = self._stack.enter_context(contextlib.closing(compilation.Compiler(target.root)))
         # While a case shrinks, many of its relatives have one control.
         self._controls = functools.lru_cache(_CONTROLS_KEPT)(lambda case: judge(case, self.observe(case)))
 
     def environment(self) -> dict[str, str]:
         return self._pool.take(1)[0].environment
 
-    def _ask(self, pool: WorkerPool, job: object, what: str) -> Any:
+    def _ask(self, pool: WorkerPool, job: Job, what: str) -> Any:
         (worker,) = pool.take(1)
         worker.connection.send(job)
         try:
@@ -75,41 +66,43 @@ class Evaluator:
         return answer
 
     def parse_flags(self, words: Sequence[str]) -> ParsedFlags:
-        parsed: ParsedFlags = self._ask(self._pool, ParseFlags(tuple(words)), "ask SGLang to parse the flags")
-        return parsed
+        job = Job("parse flags", (tuple(words),))
+        return cast(ParsedFlags, self._ask(self._pool, job, "ask SGLang to parse the flags"))
 
     def weight_files(self, folder: Path) -> list[Path]:
-        job = Read("weight_files", (str(folder.absolute()),))
+        job = Job("weight files", (str(folder.absolute()),))
         return [folder / Path(name).name for name in self._ask(self._pool, job, f"have SGLang read {folder}")]
 
     def overridden(self, config: Config, overrides: Config) -> Config:
-        job = Read("overridden", (config, overrides))
+        job = Job("override", (config, overrides))
         return dict(self._ask(self._pool, job, "have SGLang apply --json-model-override-args"))
 
     def run_script(self, path: Path, output: Path, seconds: float) -> int | None:
         """Runs a script as `lora-conformance python` would. Returns its exit code, or None if time runs out."""
-        job = RunScript(str(path), str(output), seconds)
-        code: int | None = self._ask(self._script_pool, job, "run the script")
-        return code
+        job = Job("run script", (str(path), str(output), seconds))
+        return cast(int | None, self._ask(self._script_pool, job, "run the script"))
 
-    def _under(self, variables: Variables) -> WorkerPool:
-        """SGLang reads many variables as it is imported, so each set of them needs an import of its own."""
-        if variables not in self._pools_by_variables:
-            server = fork_server(self.target.root, self.device, watching=self._watching, variables=variables)
-            hello = dataclasses.replace(self._hello, forks_engines=True)
-            self._pools_by_variables[variables] = WorkerPool(self._servers.enter_context(server), hello)
-        return self._pools_by_variables[variables]
+    def _new_pool(self, home: Path, hello: Hello, gpus: GpuPool | None = None) -> WorkerPool:
+        return self._stack.enter_context(contextlib.closing(WorkerPool(home, hello, gpus)))
+
+    def _new_engine_pool(self, stock: bool, variables: Variables) -> WorkerPool:
+        """A worker that has started an engine has undone stand-ins that other cases need."""
+        hello = dataclasses.replace(self._hello, stock=stock or self._hello.stock, forks_engines=True)
+        if not variables:
+            return self._new_pool(self._home, hello, self._gpus)
+        # SGLang reads many variables as it is imported, so each set of them needs an import of its own.
+        server = fork_server(self.target.root, self.device, watching=self._watching, variables=variables)
+        return self._new_pool(self._stack.enter_context(server), hello)
 
     def observe(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Observation:
         """`fresh` runs the case in new workers: unless `sped_up`, on Triton's interpreter as it ships."""
         if reason := limits.excess(case, self.device):
             return Observation(stop=Stop("error", f"the case cannot be run: {reason}"))
         stock = fresh and not sped_up
-        if isinstance(case, ArchitectureCase) and case.variables:
-            return self._under(case.variables).run(case)
         if case.kind.starts_engine:
             # Every engine is a fresh process.
-            return self._engine_pools[stock].run(case)
+            variables = case.variables if isinstance(case, ArchitectureCase) else ()
+            return self._engine_pool(stock and not variables, variables).run(case)
         hello = dataclasses.replace(self._hello, stock=True) if stock else self._hello
         pool = WorkerPool(self._home, hello, self._gpus) if fresh else self._pool
         try:
@@ -158,15 +151,7 @@ class Evaluator:
         self._compiler.close()
 
     def close(self) -> None:
-        for pool in (
-            self._pool,
-            self._script_pool,
-            *self._engine_pools.values(),
-            *self._pools_by_variables.values(),
-        ):
-            pool.close()
-        self._servers.close()
-        self._compiler.close()
+        self._stack.close()
 
 
 @contextlib.contextmanager

@@ -10,8 +10,7 @@ from pathlib import Path
 from ...cases.inputs import BadInput
 from ..errors import CannotTest
 from ..targets.git import PACKAGE, commit_of, exported, git, repository_of
-from .conclusion import Conclusion
-from .tester import Revision, Tester
+from .tester import Conclusion, Revision, Tester
 
 
 class Commits:

@@ -6,8 +6,7 @@ from packaging.version import Version
 
 from ...cases.inputs import BadInput
 from .. import targets
-from .conclusion import Conclusion
-from .tester import Revision, Tester
+from .tester import Conclusion, Revision, Tester
 
 
 def _revision(version: Version) -> Revision:

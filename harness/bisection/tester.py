@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
@@ -24,6 +24,14 @@ class Revision(NamedTuple):
     id: str
     label: str
     checked_out: Callable[[], AbstractContextManager[Target]]
+
+
+class Conclusion(NamedTuple):
+    # Whether the change ends the fault, as opposed to starting it.
+    is_fix: bool
+    # Oldest first. More than one if skips hide which it is.
+    candidates: list[Revision]
+    files: Sequence[str] = ()
 
 
 class Mark(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from ...cases.inputs import read_toml
 from ...cases.observations import Stop
 from ...cases.types import Compilation
 from .launcher import fork_server
-from .messages import Compile, Hello
+from .messages import Hello, Job
 from .pool import WorkerPool
 
 _TRITON_MINIMUMS = Path(__file__).with_name("triton-minimums.toml")
@@ -60,7 +60,7 @@ class Compiler:
         for record in {branches_of(record): record for record in chosen}.values():
             (worker,) = self._pool.take(1)
             try:
-                worker.connection.send(Compile(record, wanted.architecture))
+                worker.connection.send(Job("compile", (record, wanted.architecture)))
                 stop: Stop | None = worker.connection.recv()
             except (EOFError, OSError):
                 stop = Stop("error", f"Triton's compiler died on {wanted.kernel}: {worker.death(0).message}")

@@ -6,6 +6,7 @@ It lives for as long as its standard input is open, so it cannot outlast the run
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import importlib
 import json
@@ -18,12 +19,13 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ...kernels.place import Place
 from ..errors import CannotTest, one_line
-from .messages import Compile, Hello, ParseFlags, Read, Ready, RunScript
+from .messages import Hello, Job, Ready
 
 _IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
 
@@ -107,6 +109,28 @@ class ForkServer:
             runpy.run_path(hello.prelude[0], run_name="__main__")
         return Ready(os.getpid(), environment=environment)
 
+    def _carry_out(self, job: Job) -> object:
+        from ...kernels import runner
+        from ...kernels.bridge import parser, reading
+        from ...kernels.cuda import compiler
+        from ...kernels.drivers.engine import script
+
+        place = functools.partial(Place, self.root, self.device, self.home)
+        functions: dict[str, Callable[..., object]] = {
+            "observe": lambda case, *world: runner.observe(case, place(*world)),
+            "compile": compiler.compile_one,
+            "parse flags": parser.parse,
+            "weight files": reading.weight_files,
+            "override": reading.overridden,
+            "run script": functools.partial(script.run_in_a_fork, place=place()),
+        }
+        try:
+            return functions[job.function](*job.arguments)
+        except Exception as error:
+            if job.function in ("observe", "compile"):
+                raise
+            return CannotTest(f"{type(error).__name__}: {one_line(error)[:300]}")
+
     def _work(self, connection: Connection) -> None:
         log = os.open(self.home / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         if not self.shows_output:
@@ -118,11 +142,6 @@ class ForkServer:
         connection.send(ready)
         if ready.failure:
             return
-        from ...kernels import runner
-        from ...kernels.bridge import parser, reading
-        from ...kernels.cuda import compiler
-        from ...kernels.drivers.engine import script
-
         trimmed = time.monotonic()
         while True:
             if time.monotonic() - trimmed > _SECONDS_BETWEEN_TRIMS:
@@ -131,21 +150,7 @@ class ForkServer:
             job = connection.recv()
             # The log is only read for the job that a worker dies in.
             os.ftruncate(log, 0)
-            if isinstance(job, ParseFlags):
-                connection.send(parser.parse(job.words))
-            elif isinstance(job, Read):
-                try:
-                    connection.send(getattr(reading, job.function)(*job.arguments))
-                except Exception as error:
-                    connection.send(CannotTest(f"{type(error).__name__}: {one_line(error)[:300]}"))
-            elif isinstance(job, RunScript):
-                place = Place(self.root, self.device, self.home)
-                connection.send(script.run_in_a_fork(job.path, job.output, job.seconds, place))
-            elif isinstance(job, Compile):
-                connection.send(compiler.compile_one(job.specialisation, job.architecture))
-            else:
-                world = job.rank, job.rendezvous, job.gpus, job.collectives
-                connection.send(runner.observe(job.case, Place(self.root, self.device, self.home, *world)))
+            connection.send(self._carry_out(job))
 
     def _fork(self, listener: socket.socket) -> None:
         accepted, _ = listener.accept()

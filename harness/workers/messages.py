@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from ...cases.types import Case
-
 
 @dataclass(frozen=True)
 class Watching:
@@ -43,37 +41,8 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class RunCase:
-    case: Case
-    rank: int = 0
-    rendezvous: str | None = None
-    # The GPU of every rank.
-    gpus: tuple[int, ...] = ()
-    collectives: str = "gloo"
-
-
-@dataclass(frozen=True)
-class ParseFlags:
-    words: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Read:
-    """A call of a function in `kernels/bridge/reading.py`. The answer is its result, or what it raised."""
+class Job:
+    """A call of a function in a worker's table. The answer is its result."""
 
     function: str
     arguments: tuple[object, ...]
-
-
-@dataclass(frozen=True)
-class RunScript:
-    path: str
-    # The file for all that it prints.
-    output: str
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Compile:
-    specialisation: str
-    architecture: str

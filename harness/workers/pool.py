@@ -13,7 +13,7 @@ from ...cases.limits import ranks_of
 from ...cases.observations import Observation, Stop
 from ...cases.types import Case, Layout, ServingCase
 from .gpus import GpuPool
-from .messages import Hello, RunCase
+from .messages import Hello, Job
 from .worker import Worker
 
 _POLL = 0.1
@@ -134,7 +134,9 @@ class WorkerPool:
         workers = self.take(layout.tp if layout else 1)
         try:
             for rank, worker in enumerate(workers):
-                worker.connection.send(RunCase(case, rank, self._rendezvous, gpus, self._collectives))
+                worker.connection.send(
+                    Job("observe", (case, rank, self._rendezvous, gpus, self._collectives))
+                )
         except OSError:
             self.close()
             return Observation(stop=Stop("error", "a worker died between two cases"))

@@ -23,7 +23,7 @@ from .features import Absent, SetUpError
 _SUITE = str(Path(__file__).parents[2])
 _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/cases/", f"{_SUITE}/models/")
 # These only pass a call along.
-_TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "kernels/gpu.py", "kernels/guard_bands.py")
+_TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "cuda/gpu.py", "cuda/guard_bands.py")
 _LOOK_UPS = ("bridge/features.py", "stand_ins/stubs.py")
 _SHAPE_COMPLAINT = re.compile(
     r"not divisible|\bshape|\bsizes? mismatch|\bdim \d+ does not match", re.IGNORECASE

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
+
 
 class Absent(Exception):
     """This release lacks what the case needs."""
@@ -89,9 +91,15 @@ def call(function: Callable[..., Any], /, *args: Any, **offered: Any) -> Any:
     return function(*args, **{name: value for name, value in offered.items() if name in taken})
 
 
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Puts the decorated function in place of `owner.name`, for good. Its first argument is what it has replaced."""
+    stock = getattr(owner, name)
+    return lambda new: setattr(owner, name, functools.wraps(stock)(lambda *a, **k: new(stock, *a, **k)))
+
+
 def replace_everywhere(replacements: dict[Any, Any]) -> None:
-    """Rebinds functions in every SGLang module that has imported them by name."""
-    by_identity = {id(old): new for old, new in replacements.items()}
+    """Rebinds functions in every SGLang module that has imported them by name. None is one that the release lacks."""
+    by_identity = {id(old): new for old, new in replacements.items() if old is not None}
     for module in sglang_modules():
         for name, value in list(vars(module).items()):
             if id(value) in by_identity:

@@ -1,5 +1,6 @@
-"""Writes a model's or an adapter's folder."""
+"""Turns a model's or an adapter's folder into torch's tensors, and into files."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
+from ...cases import noise
 from ...cases.folders import Folder, Tensors
+from ...cases.types import Update
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -21,6 +24,13 @@ def as_tensor(values: NDArray[Any], dtype: str, device: Any = "cpu") -> torch.Te
 
 def in_torch(tensors: Tensors) -> dict[str, torch.Tensor]:
     return {key: as_tensor(values, dtype) for key, (values, dtype) in tensors.items()}
+
+
+def in_chunks(tensors: list[Any], update: Update) -> list[list[Any]]:
+    """The update's chunks, without any that would be empty."""
+    tensors = noise.reordered(tensors, update.order)
+    edges = sorted({len(tensors) * edge // update.chunks for edge in range(update.chunks + 1)})
+    return [tensors[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def write(folder: Folder, path: Path) -> None:

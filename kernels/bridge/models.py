@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import importlib
-import json
 import os
-import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,9 +17,10 @@ from ...cases.types import Dtype, Model, ServingCase
 from ...models import served
 from ...models.family import Config, InSglang
 from ...models.registry import family_of, hf_config
-from ..stand_ins import model_folder
+from ..stand_ins.usage import note
 from .features import Absent, find_module, need
 from .files import in_torch, torch_dtype
+from .reading import read_config
 
 
 def module_of(model: Model) -> Any:
@@ -33,12 +32,8 @@ def module_of(model: Model) -> Any:
 
 @functools.lru_cache(maxsize=4)
 def load_config(model: Model, dtype: Dtype) -> Any:
-    """Reads config.json as the server does, since SGLang has its own class for some families."""
     module_of(model)
-    get_config = need("get_config", "sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(hf_config(model, dtype)))
-        return get_config(folder, trust_remote_code=False)
+    return read_config(hf_config(model, dtype))
 
 
 @contextlib.contextmanager
@@ -60,7 +55,9 @@ def _as_launched(family: InSglang) -> Iterator[None]:
         if family.environment:
             stack.enter_context(mock.patch.dict(os.environ, family.environment))
         if family.quantization_lookup:
-            stack.enter_context(model_folder.unquantized(family.quantization_lookup))
+            # The model would look for a quantization config in its checkpoint's folder. A case has neither.
+            note("model-folder")
+            stack.enter_context(mock.patch(family.quantization_lookup, lambda _: None))
         yield
 
 

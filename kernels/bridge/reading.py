@@ -23,12 +23,17 @@ def weight_files(folder: str) -> list[str]:
         return sorted(loader._prepare_weights(folder, None, True)[1])
 
 
-def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The config as --json-model-override-args leaves it."""
+def read_config(config: dict[str, Any], **options: Any) -> Any:
+    """Reads config.json as the server does, since SGLang has its own class for some families."""
     get_config = need("get_config", "sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        before, after = (get_config(folder, False, model_override_args=given) for given in ({}, overrides))
+        return get_config(folder, trust_remote_code=False, **options)
+
+
+def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The config as --json-model-override-args leaves it."""
+    before, after = (read_config(config, model_override_args=given) for given in ({}, overrides))
     changed = dict(overrides)
     for key in (key for key, value in overrides.items() if isinstance(value, dict)):
         section = getattr(after, key)

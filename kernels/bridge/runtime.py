@@ -15,26 +15,21 @@ from ...cases.server_flags import Flags, Variables
 from ...cases.types import Layout, ServingCase
 from ...models.registry import family_of
 from ..cuda import gpu
+from ..place import Place
 from ..stand_ins.peers import absent_peers, plain_collectives
 from ..stand_ins.usage import note
-from .features import Absent, SetUpError, call, find, need, need_module
+from .features import Absent, SetUpError, call, find, need, need_module, parameters
 from .files import torch_dtype
 
 _CONTEXT = "sglang.srt.runtime_context"
 _DP_ATTENTION = "sglang.srt.layers.dp_attention"
 
 
-@dataclasses.dataclass(frozen=True)
-class RankContext:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RankContext(Place):
     """One rank of a layout. Without a rendezvous, the other ranks do not exist."""
 
     layout: Layout
-    rank: int
-    device: str
-    rendezvous: str | None = None
-    # The GPU of every live rank.
-    gpus: tuple[int, ...] = ()
-    collectives: str = "gloo"
 
     @property
     def gpu(self) -> int:
@@ -74,6 +69,20 @@ def required(flags: Flags) -> Flags:
 def require_backend(name: str) -> None:
     if name not in need("LORA_SUPPORTED_BACKENDS", "sglang.srt.lora.backend.lora_registry"):
         raise Absent(f"this release has no {name} backend", "LORA_SUPPORTED_BACKENDS")
+
+
+def engine_class() -> Any:
+    return need("Engine", "sglang.srt.entrypoints.engine")
+
+
+def can_pin_tensors() -> bool:
+    return "pinned" in parameters(engine_class().load_lora_adapter_from_tensors)
+
+
+def require_pinned_tensors() -> None:
+    if not can_pin_tensors():
+        message = "this release's Engine cannot pin an adapter that it sends as tensors"
+        raise Absent(message, "load_lora_adapter_from_tensors(pinned)")
 
 
 def _server_args(case: ServingCase, device: str, **further: Any) -> Any:

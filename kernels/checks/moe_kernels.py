@@ -14,9 +14,8 @@ from ...models.sites import Site
 from ..bridge import files
 from ..cuda.guard_bands import guard
 from ..drivers.interface import Driver, HookCall
-from ..drivers.registry import drive
 from ..drivers.tensors import Rows, as_array
-from ..place import Place
+from .serving import on_each_rank
 
 
 def _arguments(case: ServingCase, step: int, sites: list[Site], rows: Rows, device: str) -> HookCall:
@@ -52,15 +51,12 @@ def _call_layer(driver: Driver, step: int, sites: list[Site], seen: Observation)
         seen.overwritten.append(spots[0])
 
 
-def run(case: ServingCase, place: Place, seen: Observation) -> None:
-    hooked = [site for site in targeted_sites(case) if site.experts]
-    layers = [list(sites) for _, sites in itertools.groupby(hooked, lambda site: site.layer)]
+@on_each_rank
+def run(driver: Driver) -> None:
+    hooked = [site for site in targeted_sites(driver.case) if site.experts]
 
-    def observe(driver: Driver) -> None:
-        def call_layers(step: int, into: Observation) -> None:
-            for sites in layers:
-                _call_layer(driver, step, sites, into)
+    def call_layers(step: int, into: Observation) -> None:
+        for _, sites in itertools.groupby(hooked, lambda site: site.layer):
+            _call_layer(driver, step, list(sites), into)
 
-        driver.serve(call_layers)
-
-    drive(case, place, seen, observe)
+    driver.serve(call_layers)

@@ -83,10 +83,6 @@ class HooksDriver(Driver):
     # The pool's buffers, by the names that the hooks know them by.
     _weights: dict[str, torch.Tensor]
 
-    @classmethod
-    def takes(cls, case: ServingCase) -> bool:
-        return case.server.bare
-
     def start(self) -> None:
         case, context = self.case, self.context
         note("bare-buffers")

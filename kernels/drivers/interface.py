@@ -40,11 +40,6 @@ class Driver(ABC):
         """`folder` is for files that SGLang must read. `seen` takes the pool's state after each step."""
         self.case, self.context, self.folder, self.seen = case, context, folder, seen
 
-    @classmethod
-    @abstractmethod
-    def takes(cls, case: ServingCase) -> bool:
-        """Exactly one driver takes each case."""
-
     @abstractmethod
     def start(self) -> None:
         """Starts the server, up to where it would take its first request."""

@@ -11,7 +11,16 @@ from triton.runtime.autotuner import Autotuner
 from ...cases import launch_facts, launches
 from ...cases.types import ArchitectureCase
 from ...models.family import Config
-from ..bridge.features import Absent, find, find_module, need, replace_everywhere, sglang_modules
+from ..bridge.features import (
+    UTILS,
+    Absent,
+    around,
+    find,
+    find_module,
+    need,
+    replace_everywhere,
+    sglang_modules,
+)
 from ..interpreter import loops
 from . import cards
 from .usage import note
@@ -42,9 +51,7 @@ def _attend_in_torch() -> None:
         return lambda *args, sinks=None, **kwargs: stock(*args, **kwargs)
 
     kind.forward_extend, kind.forward_decode = map(without_sinks, (kind.forward_extend, kind.forward_decode))
-    replace_everywhere(
-        {need("support_triton", "sglang.srt.utils", "sglang.srt.utils.common"): lambda _: False}
-    )
+    replace_everywhere({need("support_triton", *UTILS): lambda _: False})
 
 
 def _look_builtins_up_late() -> None:
@@ -93,17 +100,14 @@ def _compute_as_cuda_does() -> None:
 
 def _scale_in_the_runner() -> None:
     """On CUDA the experts' runner applies their scaling factor. Elsewhere the block around it does so too."""
-    runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
-    load = runner.load_model
 
-    def load_model(self: Any) -> None:
-        load(self)
+    @around(need("ModelRunner", "sglang.srt.model_executor.model_runner"), "load_model")
+    def load_model(stock: Any, self: Any) -> None:
+        stock(self)
         for block in self.model.modules():
             config = getattr(getattr(block, "experts", None), "moe_runner_config", None)
             if config and config.routed_scaling_factor and hasattr(block, "routed_scaling_factor"):
                 block.routed_scaling_factor = 1.0
-
-    runner.load_model = load_model
 
 
 def _attend_to_every_token(config: Config) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..bridge.features import find_module, sglang_modules
+from ..bridge.features import around, find_module, sglang_modules
 from .usage import note
 
 _CONTROLLER = "cache_controller"
@@ -36,20 +36,19 @@ class _TurnQueue(queue.Queue[Any]):
 
 def _follow_threads() -> None:
     """A flush stops the storage threads, and starts new ones."""
-    stock_start, stock_join = threading.Thread.start, threading.Thread.join
 
-    def start(thread: threading.Thread) -> None:
+    @around(threading.Thread, "start")
+    def start(stock: Any, thread: threading.Thread) -> None:
         if getattr(vars(thread)["_target"], "__module__", "").endswith(_CONTROLLER):
             _new.append(thread)
-        stock_start(thread)
+        stock(thread)
 
-    def join(thread: threading.Thread, timeout: float | None = None) -> None:
+    @around(threading.Thread, "join")
+    def join(stock: Any, thread: threading.Thread, timeout: float | None = None) -> None:
         with _turns:
             _joined.add(thread)
             _turns.notify_all()
-        stock_join(thread, timeout)
-
-    threading.Thread.start, threading.Thread.join = start, join  # type: ignore[method-assign, assignment]
+        stock(thread, timeout)
 
 
 def _await_its_return(thread: threading.Thread) -> None:

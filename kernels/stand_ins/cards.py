@@ -13,10 +13,9 @@ from unittest import mock
 import torch
 
 from ...cases.launches import CARDS, Card
-from ..bridge.features import find, need_module, parameters, replace_everywhere, sglang_modules
+from ..bridge.features import UTILS, find, need_module, parameters, replace_everywhere, sglang_modules
 from .usage import note
 
-_UTILS = ("sglang.srt.utils", "sglang.srt.utils.common", "sglang.srt.utils.device")
 _ABOUT_FUSION = re.compile(r"(?=.*shared_expert).*fus")
 
 
@@ -49,7 +48,10 @@ def _answers(name: str, card: Card) -> dict[str, Any]:
 def pretending(name: str) -> Iterator[None]:
     note("card")
     card = CARDS[name]
-    found = ((find(question, *_UTILS), answer) for question, answer in _answers(name, card).items())
+    found = (
+        (find(question, *UTILS, "sglang.srt.utils.device"), answer)
+        for question, answer in _answers(name, card).items()
+    )
     answering = {asked: (lambda *_, answer=answer, **__: answer) for asked, answer in found if asked}
     major, minor = card.capability
     properties = SimpleNamespace(major=major, minor=minor, total_memory=card.gigabytes << 30, name=name)

@@ -5,6 +5,7 @@ import functools
 import mmap
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -91,10 +92,8 @@ def adapt_sglang() -> None:
     replace_everywhere(replacements | {rotary.get_rope_wrapper: rotary_as_on_a_gpu})
 
 
-@contextlib.contextmanager
-def lazy_memory(wanted: bool) -> Iterator[None]:
+def lazy_memory(wanted: bool) -> contextlib.AbstractContextManager[object]:
     """Makes large buffers take memory only where they are written to."""
-    stock = {name: getattr(torch, name) for name in ("empty", "zeros") if wanted}
 
     def allocate(factory: Any, *args: Any, **kwargs: Any) -> Any:
         outline = factory(*args, **kwargs | {"device": "meta"})
@@ -104,11 +103,8 @@ def lazy_memory(wanted: bool) -> Iterator[None]:
         memory = mmap.mmap(-1, outline.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         return torch.frombuffer(memory, dtype=outline.dtype).view(outline.shape)
 
-    vars(torch).update({name: functools.partial(allocate, factory) for name, factory in stock.items()})
-    try:
-        yield
-    finally:
-        vars(torch).update(stock)
+    lazy = {name: functools.partial(allocate, getattr(torch, name)) for name in ("empty", "zeros")}
+    return mock.patch.multiple(torch, **lazy) if wanted else contextlib.nullcontext()  # type: ignore[call-overload]
 
 
 class ClaimsCuda(torch.Tensor):

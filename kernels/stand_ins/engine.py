@@ -16,11 +16,10 @@ import torch
 
 from ...models.registry import FAMILIES
 from ..bridge import startup
-from ..bridge.features import find, find_module, need, replace_everywhere
+from ..bridge.features import UTILS, around, find, find_module, need, replace_everywhere
 from . import gpu_engine
 from .usage import note
 
-_UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
 _RUST_TREE = "sglang.srt.mem_cache.rust_tree_core"
 _GIGABYTES_FREE = 8.0
 _ITERATIONS_FOR_A_COPY = 2
@@ -63,28 +62,22 @@ def _leave_threads_unbound() -> None:
 
 def _delay_copies() -> None:
     """Overlap loading asks CUDA whether a copy has ended. Here one ends as the second batch after it is planned."""
-    scheduler, plans = need("Scheduler", "sglang.srt.managers.scheduler"), [0]
-    stock_plan = scheduler.get_next_batch_to_run
+    plans = [0]
 
-    @functools.wraps(stock_plan)
-    def plan(*args: Any, **kwargs: Any) -> Any:
+    @around(need("Scheduler", "sglang.srt.managers.scheduler"), "get_next_batch_to_run")
+    def plan(stock: Any, *args: Any, **kwargs: Any) -> Any:
         plans[0] += 1
-        return stock_plan(*args, **kwargs)
+        return stock(*args, **kwargs)
 
     def query(event: Any) -> bool:
         note("copy-events")
         return bool(plans[0] >= vars(event).setdefault("ends", plans[0] + _ITERATIONS_FOR_A_COPY))
 
-    scheduler.get_next_batch_to_run = plan
-    loader = find_module("sglang.srt.lora.lora_overlap_loader")
-    stock = loader.LoRAOverlapLoader.__init__
-
-    def init(*args: Any, **kwargs: Any) -> None:
+    @around(find_module("sglang.srt.lora.lora_overlap_loader").LoRAOverlapLoader, "__init__")
+    def init(stock: Any, *args: Any, **kwargs: Any) -> None:
         torch.cpu.Event.query = query  # type: ignore[method-assign, assignment]
         torch.cuda.current_stream = torch.cpu.current_stream  # type: ignore[assignment]
         stock(*args, **kwargs)
-
-    loader.LoRAOverlapLoader.__init__ = init
 
 
 def _adapt_attention() -> None:
@@ -138,10 +131,10 @@ def _on_a_cpu() -> None:
     _leave_threads_unbound()
     _delay_copies()
     replacements = {
-        need("get_available_gpu_memory", *_UTILS): _free_memory,
+        need("get_available_gpu_memory", *UTILS): _free_memory,
         find("adjust_config_with_unaligned_cpu_tp", "sglang.srt.configs.update_config"): _unpadded,
     }
-    replace_everywhere({old: new for old, new in replacements.items() if old})
+    replace_everywhere(replacements)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
-from ..bridge.features import Absent, MovedSeam, call, need
+from ..bridge.features import Absent, MovedSeam, around, call, need
 from . import cards, packing
 from .usage import note
 
@@ -45,9 +45,9 @@ def config_for(card: str, model_config: Any, load_config: Any) -> Any:
         )
     if config is None:
         return None
-    stock = type(config).get_quant_method
 
-    def get_quant_method(*args: Any, **kwargs: Any) -> Any:
+    @around(type(config), "get_quant_method")
+    def get_quant_method(stock: Any, *args: Any, **kwargs: Any) -> Any:
         with cards.pretending(card):
             method = stock(*args, **kwargs)
         for name in ("create_weights", "create_moe_runner") if _quantizes(method) else ():
@@ -55,7 +55,6 @@ def config_for(card: str, model_config: Any, load_config: Any) -> Any:
                 setattr(method, name, cards.pretending(card)(getattr(method, name)))
         return method
 
-    type(config).get_quant_method = get_quant_method
     return config
 
 

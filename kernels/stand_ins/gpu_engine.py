@@ -9,7 +9,7 @@ from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any
 
-from ..bridge.features import find, replace_everywhere
+from ..bridge.features import around, find, replace_everywhere
 from ..cuda import forking, gpu
 from . import packages
 
@@ -66,13 +66,12 @@ def allow_compilation() -> None:
 
 def start_cuda_in_schedulers_only() -> None:
     """No fork survives CUDA, so from now on an engine's other processes get their answers from a stand-in."""
-    stock, answering = BaseProcess.run, contextlib.ExitStack()
+    answering = contextlib.ExitStack()
     answering.enter_context(forking.answering_queries())
 
-    def run(process: BaseProcess) -> None:
+    @around(BaseProcess, "run")
+    def run(stock: Any, process: BaseProcess) -> None:
         if "scheduler" in getattr(vars(process)["_target"], "__name__", ""):
             answering.close()
             gpu.share_among_ranks()
         stock(process)
-
-    BaseProcess.run = run  # type: ignore[method-assign, assignment]

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from ..bridge.features import find, replace_everywhere
+from ..bridge.features import around, find, replace_everywhere
 from . import cpu, tiles
 
 
@@ -22,23 +22,23 @@ def install() -> None:
     dense_runner = find("DenseLoraRunner", "sglang.srt.lora.dense.runner")
     if moe_runner is None or dense_runner is None:
         return
-    from_layer, initialize = moe_runner.from_layer, dense_runner.__init__
+    from_layer = moe_runner.from_layer
     architecture_of = find("architecture_for_capability", "sglang.srt.lora.utils")
 
     def from_disguised_layer(layer: Any, **kwargs: Any) -> Any:
-        weight, stock = layer.w2_weight, torch.cuda.get_device_capability
+        weight = layer.w2_weight
         kind, weight.__class__ = type(weight), cpu.ClaimsCuda
-        torch.cuda.get_device_capability = _capability  # type: ignore[assignment]
         try:
-            with cpu.pretend_cuda():
+            with cpu.pretend_cuda(), mock.patch.object(torch.cuda, "get_device_capability", _capability):
                 return from_layer(layer, **kwargs)
         finally:
-            weight.__class__, torch.cuda.get_device_capability = kind, stock
+            weight.__class__ = kind
 
-    def initialize_for_tiles(runner: Any, *args: Any, **kwargs: Any) -> None:
+    @around(dense_runner, "__init__")
+    def initialize_for_tiles(stock: Any, *args: Any, **kwargs: Any) -> None:
         if tiles.card != tiles.OWN:
             kwargs["architecture"] = architecture_of(_capability()[0])
-        initialize(runner, *args, **kwargs)
+        stock(*args, **kwargs)
 
     geometry = find("slice_geometry", "sglang.kernels.ops.lora.common.lora_b")
 
@@ -60,11 +60,11 @@ def install() -> None:
         plan = latent_plan(*args)
         return dataclasses.replace(plan, overlap=type(plan.overlap).NONE)
 
-    if latent_plan:
-        replace_everywhere({latent_plan: latent_plan_on_one_stream})
-    if launch_shape:
-        replace_everywhere({launch_shape: launch_shape_on_hopper})
-    if geometry:
-        replace_everywhere({geometry: geometry_on_cpu})
+    replace_everywhere(
+        {
+            latent_plan: latent_plan_on_one_stream,
+            launch_shape: launch_shape_on_hopper,
+            geometry: geometry_on_cpu,
+        }
+    )
     moe_runner.from_layer = staticmethod(from_disguised_layer)
-    dense_runner.__init__ = initialize_for_tiles

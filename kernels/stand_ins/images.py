@@ -8,7 +8,7 @@ import torch
 
 from ...cases import images, launches
 from ...cases.types import ArchitectureCase
-from ..bridge.features import find, find_module, need
+from ..bridge.features import around, find, find_module, need
 from .packages import supplied
 from .usage import note
 
@@ -51,13 +51,10 @@ def install(case: ArchitectureCase) -> None:
         for name in set(_SET_UP) & vars(module).keys():
             setattr(module, name, lambda *_, **__: None)
     supplied["blake3.blake3"] = lambda data=b"", **_: hashlib.blake2s(data)
-    manager = need("TokenizerManager", _MANAGER)
-    stock = manager._create_tokenized_object
-
-    def with_the_image(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(stock).bind(*args, **kwargs)
-        given.arguments["mm_inputs"] = _processed(case, list(given.arguments["input_ids"]))
-        return stock(*given.args, **given.kwargs)
-
     if case.image:
-        manager._create_tokenized_object = with_the_image
+
+        @around(need("TokenizerManager", _MANAGER), "_create_tokenized_object")
+        def with_the_image(stock: Any, *args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(stock).bind(*args, **kwargs)
+            given.arguments["mm_inputs"] = _processed(case, list(given.arguments["input_ids"]))
+            return stock(*given.args, **given.kwargs)

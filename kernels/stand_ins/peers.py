@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 
@@ -20,23 +21,15 @@ def absent_peers(rank: int, size: int, wanted: bool) -> Iterator[None]:
     def new_fake_group(ranks: list[int], **_: Any) -> Any:
         return stock(ranks, backend="fake") if rank in ranks else None
 
-    dist.new_group = new_fake_group  # type: ignore[assignment]
-    try:
+    with mock.patch.object(dist, "new_group", new_fake_group):
         yield
-    finally:
-        dist.new_group = stock
 
 
-@contextlib.contextmanager
-def plain_collectives(state: Any) -> Iterator[None]:
+def plain_collectives(state: Any) -> contextlib.AbstractContextManager[object]:
     """Groups built inside use torch.distributed alone, and none of SGLang's own communicators."""
     stock = state.GroupCoordinator.__init__
 
     def initialize(group: Any, *args: Any, **kwargs: Any) -> None:
         stock(group, *args, **kwargs | {name: False for name in kwargs if name.startswith("use_")})
 
-    state.GroupCoordinator.__init__ = initialize
-    try:
-        yield
-    finally:
-        state.GroupCoordinator.__init__ = stock
+    return mock.patch.object(state.GroupCoordinator, "__init__", initialize)

@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from ...cases.types import Batch, Mode, Request
-from ..bridge.features import find, need
+from ..bridge.features import UTILS, find, need
 from .attention import CACHE
 from .stubs import Stub, initial_values
 from .usage import note
 
 _FORWARD_BATCH = "sglang.srt.model_executor.forward_batch_info"
-
-
 _BATCH = "sglang.srt.managers.schedule_batch"
 _REQUEST = (_BATCH, "sglang.srt.managers.req")
 
@@ -64,12 +62,7 @@ def model_runner(config: Any, arguments: Any, manager: Any, device: str) -> Stub
     )
     vars(attention)["resolve"] = lambda _: attention
     no_context_parallelism = {"dcp_size": 1, "attn_dcp_size": 1}
-    gathered = find(
-        "require_gathered_buffer",
-        "sglang.srt.layers.dp_attention",
-        "sglang.srt.utils",
-        "sglang.srt.utils.common",
-    )
+    gathered = find("require_gathered_buffer", "sglang.srt.layers.dp_attention", *UTILS)
     return _stub(
         "runner",
         device=device,

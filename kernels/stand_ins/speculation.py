@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..bridge.features import Absent, find, find_module, need
+from ..bridge.features import Absent, around, find, find_module, need
 from .usage import note
 
 _KERNELS = "sglang.kernels.ops.speculative"
@@ -47,10 +47,10 @@ class _Corpus:
 def _attend_to_chains() -> None:
     """This backend knows no verify batch. With one chain for each request, that is a short prefill."""
     backend = need("TorchNativeAttnBackend", "sglang.srt.layers.attention.torch_native_backend")
-    stock = backend.forward_extend
 
-    def forward_extend(
-        self: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *args: Any, **kwargs: Any
+    @around(backend, "forward_extend")
+    def extend(
+        stock: Any, self: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if batch.forward_mode.is_target_verify():
             batch, before = copy.copy(batch), batch.seq_lens
@@ -58,8 +58,6 @@ def _attend_to_chains() -> None:
             batch.extend_seq_lens = torch.full_like(before, batch.spec_info.draft_token_num)
             batch.seq_lens = before + batch.extend_seq_lens
         return stock(self, q, k, v, layer, batch, *args, **kwargs)
-
-    backend.forward_extend = forward_extend
 
 
 def install() -> None:

@@ -10,13 +10,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ....cases import events, folders, noise
+from ....cases import events, folders
 from ....cases.deployment import Deployment
 from ....cases.observations import Call
 from ....cases.server_flags import Flags
 from ....cases.types import Abort, Control, Generate, Load, Unload, Update
-from ...bridge import files
-from ...bridge.features import Absent, call, need, parameters
+from ...bridge import files, runtime
+from ...bridge.features import call, need
 from . import start
 from .answers import Answers
 
@@ -31,10 +31,6 @@ def _count_ids() -> None:
     vars(__import__(registry.__module__, fromlist=["_"]))["uuid4"] = uuid.uuid4
 
 
-def can_pin_tensors() -> bool:
-    return "pinned" in parameters(start.engine_class().load_lora_adapter_from_tensors)
-
-
 def _note_result(result: Any, made: Call) -> None:
     made.error = None if result.success else str(result.error_message or "")
     if result.success:
@@ -45,7 +41,7 @@ class EngineClient:
     def __init__(self, deployment: Deployment, defaults: Flags, folder: Path) -> None:
         self._deployment, self._folder = deployment, folder
         _count_ids()
-        self._engine = start.engine_class()(**start.arguments(deployment, defaults, folder))
+        self._engine = runtime.engine_class()(**start.arguments(deployment, defaults, folder))
         # The engine's blocking methods then hand back what they would have waited for.
         self._engine.loop = SimpleNamespace(run_until_complete=lambda awaitable: awaitable)
         self._manager = self._engine.tokenizer_manager
@@ -102,11 +98,8 @@ class EngineClient:
             path = start.adapter_path(deployment, self._folder, event.adapter, event.flaw)
             _note_result(await engine.load_lora_adapter(name, path, adapter.pinned), made)
             return
-        if adapter.pinned and not can_pin_tensors():
-            raise Absent(
-                "this release's Engine cannot pin an adapter that it sends as tensors",
-                "load_lora_adapter_from_tensors(pinned)",
-            )
+        if adapter.pinned:
+            runtime.require_pinned_tensors()
         folder = deployment.adapter_folder(event.adapter, event.flaw)
         contents = files.in_torch(folder.own_weights), json.loads(folder.texts[folders.ADAPTER_CONFIG])
         loading = call(engine.load_lora_adapter_from_tensors, name, *contents, pinned=adapter.pinned)
@@ -116,19 +109,14 @@ class EngineClient:
         _note_result(await self._engine.unload_lora_adapter(self._deployment.name_of(event.adapter)), made)
 
     async def update(self, step: int, event: Update, made: Call) -> None:
-        engine, updates = (
-            self._engine,
-            sum(isinstance(one, Update) for one in self._deployment.calls[: step + 1]),
-        )
-        newer = files.in_torch(self._deployment.model_folder(updates).own_weights)
-        tensors = noise.reordered(list(newer.items()), event.order)
-        edges = [len(tensors) * edge // event.chunks for edge in range(event.chunks + 1)]
+        engine, deployment = self._engine, self._deployment
+        updates = sum(isinstance(one, Update) for one in deployment.calls[: step + 1])
+        newer = files.in_torch(deployment.model_folder(updates).own_weights)
         has_sessions, results = hasattr(engine, "begin_weight_update"), []
         if has_sessions:
             results.append(await engine.begin_weight_update())
-        for first, end in itertools.pairwise(edges):
-            if first < end:
-                results.append(await engine.update_weights_from_tensor(tensors[first:end], flush_cache=False))
+        for chunk in files.in_chunks(list(newer.items()), event):
+            results.append(await engine.update_weights_from_tensor(chunk, flush_cache=False))
         if has_sessions:
             results.append(await engine.end_weight_update())
         made.error = next((str(message) for success, message in results if not success), None)

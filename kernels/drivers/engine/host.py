@@ -7,18 +7,21 @@ import signal
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ....cases.observations import Locus, Observation, Stop
+from ....cases.types import ArchitectureCase, Case
+from ...bridge.features import Absent
 from ...interpreter import launches
 from ...place import Place
 from ...stand_ins import engine, gpu_engine, usage
 from . import processes
 
 # Starts an engine with its files in the folder, and notes what it does.
-Play = Callable[[Path, processes.Stops, Observation], None]
+Play = Callable[[Any, Path, processes.Stops, Observation], None]
 
 
-def _play(play: Play, place: Place, folder: Path) -> Observation:
+def _play(play: Play, case: Case, place: Place, folder: Path) -> Observation:
     seen = Observation()
     stops = processes.Stops(folder, place.root)
     try:
@@ -27,7 +30,7 @@ def _play(play: Play, place: Place, folder: Path) -> Observation:
             gpu_engine.run_on(place.gpus)
         launches.listeners[:] = [processes.count_launch]
         try:
-            play(folder, stops, seen)
+            play(case, folder, stops, seen)
         finally:
             # Each further process that fails sends one, and it would cut the result short.
             signal.signal(signal.SIGQUIT, signal.SIG_IGN)
@@ -43,7 +46,9 @@ def _reap_all() -> None:
             os.wait()
 
 
-def observe(play: Play, place: Place) -> Observation:
+def observe(play: Play, case: Case, place: Place, seen: Observation) -> None:
+    if isinstance(case, ArchitectureCase) and place.device != "cpu":
+        raise Absent("an architecture's case runs on a CPU only", is_environment=True)
     engine.install(place.device)
     processes.supervise(watches_for_spinning=place.device == "cpu")
     with tempfile.TemporaryDirectory(dir=place.scratch, prefix="e") as name:
@@ -51,16 +56,16 @@ def observe(play: Play, place: Place) -> Observation:
         if not (host := os.fork()):
             try:
                 processes.die_with_parent()
-                result.write_bytes(pickle.dumps(_play(play, place, Path(name))))
+                result.write_bytes(pickle.dumps(_play(play, case, place, Path(name))))
             finally:
                 os._exit(0)
         code = os.waitstatus_to_exitcode(os.waitpid(host, 0)[1])
         # Each of the engine's processes dies with its parent.
         _reap_all()
         if result.exists():
-            seen: Observation = pickle.loads(result.read_bytes())
-            return seen
-    if code in (0, -signal.SIGKILL):
-        return Observation(stop=Stop("error", "the engine's process ended without a result"))
-    locus = Locus(aspect="died", exit_code=code)
-    return Observation(stop=Stop("crash", f"the engine's process ended with {code}", locus=locus))
+            seen.absorb(pickle.loads(result.read_bytes()))
+        elif code in (0, -signal.SIGKILL):
+            seen.stop = Stop("error", "the engine's process ended without a result")
+        else:
+            locus = Locus(aspect="died", exit_code=code)
+            seen.stop = Stop("crash", f"the engine's process ended with {code}", locus=locus)

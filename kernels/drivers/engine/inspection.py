@@ -13,7 +13,7 @@ from ....cases import launches
 from ....cases.observations import Observation, Wrapper
 from ....cases.types import ArchitectureCase
 from ....models.keys import is_elsewhere
-from ...bridge.features import SetUpError, need
+from ...bridge.features import SetUpError, around, need
 from ...stand_ins import formats, usage
 from ..manager import pool
 
@@ -89,25 +89,23 @@ def leave_note(folder: Path, seen: Observation) -> None:
 
 def watch(case: ArchitectureCase, folder: Path) -> None:
     """Call before the engine starts."""
-    kind = manager_class()
-    start, fetch = kind.__init__, kind.fetch_new_loras
     markers = {stray.size for adapter in case.adapters for stray in launches.strays(adapter)}
 
-    def start_and_look(manager: Any, *args: Any, **kwargs: Any) -> None:
+    @around(manager_class(), "__init__")
+    def start_and_look(start: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
         start(manager, *args, **kwargs)
         leave_note(
             folder, Observation(wrappers=list(_wrappers(manager)), unfilled=_unfilled(manager.base_model))
         )
 
-    def fetch_and_look(manager: Any, *args: Any, **kwargs: Any) -> None:
+    @around(manager_class(), "fetch_new_loras")
+    def fetch_and_look(fetch: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
         fetch(manager, *args, **kwargs)
         slots = manager.memory_pool.uid_to_buffer_id.values() if case.checkpoint else ()
         if held := {
             value for value in markers for slot in slots if pool.holds(manager.memory_pool, slot, value)
         }:
             leave_note(folder, Observation(markers=held))
-
-    kind.__init__, kind.fetch_new_loras = start_and_look, fetch_and_look
 
 
 def collect(folder: Path, seen: Observation) -> None:

@@ -20,12 +20,11 @@ import torch
 
 from ....cases.observations import Locus, Stop
 from ...bridge import failures
-from ...bridge.features import find, need, replace_everywhere
+from ...bridge.features import UTILS, around, find, need, replace_everywhere
 from ...interpreter import launches
 from ...monitors import watchdog
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
-_UTILS = ("sglang.srt.utils", "sglang.srt.utils.common")
 # What this process has got done. If none of it changes for long, its code spins.
 work = {"forward passes": 0, "launches": 0, "iterations": 0, "graph replays": 0}
 
@@ -92,13 +91,10 @@ class Stops:
 
 
 def _count(what: str, owner: Any, method: str) -> None:
-    stock = getattr(owner, method)
-
-    def counted(*args: Any, **kwargs: Any) -> Any:
+    @around(owner, method)
+    def counted(stock: Any, *args: Any, **kwargs: Any) -> Any:
         work[what] += 1
         return stock(*args, **kwargs)
-
-    setattr(owner, method, counted)
 
 
 def count_launch(*_: Any) -> None:
@@ -126,16 +122,15 @@ def _kill(pid: int, number: int) -> None:
     posix.kill(pid, number)
 
 
-def _supervised(stock: Any, watches_for_spinning: bool) -> Any:
-    def run(process: BaseProcess) -> None:
+def _supervise_children(watches_for_spinning: bool) -> None:
+    @around(BaseProcess, "run")
+    def run(stock: Any, process: BaseProcess) -> None:
         die_with_parent()
         try:
             with watchdog.watching(_progress) if watches_for_spinning else contextlib.nullcontext():
                 stock(process)
         except (Exception, watchdog.Spinning):
             _give_up()
-
-    return run
 
 
 def fork_for_spawn() -> None:
@@ -149,9 +144,9 @@ def supervise(watches_for_spinning: bool) -> None:
     """Patches the worker that engines are forked from, for good. On a GPU, a compiler would look like spinning."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     fork_for_spawn()
-    BaseProcess.run = _supervised(BaseProcess.run, watches_for_spinning)  # type: ignore[method-assign]
+    _supervise_children(watches_for_spinning)
     os.kill = _kill
-    replace_everywhere({need("kill_process_tree", *_UTILS): _give_up})
+    replace_everywhere({need("kill_process_tree", *UTILS): _give_up})
     if watcher := find("SubprocessWatchdog", "sglang.srt.utils.watchdog"):
         # Its thread would notice a death at a time of its own.
         watcher.start = lambda _: None

@@ -1,6 +1,5 @@
 """Runs a user's script in a process that has imported SGLang, and lets its engines start on this machine."""
 
-import functools
 import multiprocessing
 import os
 import runpy
@@ -15,7 +14,8 @@ from transformers import PretrainedConfig
 
 from ....cases import launches
 from ... import runner
-from ...bridge import models, startup
+from ...bridge import models, runtime, startup
+from ...bridge.features import around
 from ...place import Place
 from ...stand_ins import any_model, engine, gpu_engine
 from . import processes, start
@@ -44,11 +44,8 @@ def _small(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _adapt_engines(root: Path, device: str, home: Path) -> None:
-    kind = start.engine_class()
-    stock = kind.__init__
-
-    @functools.wraps(stock)
-    def init(self: Any, **given: Any) -> None:
+    @around(runtime.engine_class(), "__init__")
+    def init(stock: Any, self: Any, **given: Any) -> None:
         if "model_path" not in given:
             raise TypeError(
                 "under `lora-conformance python`, give Engine its arguments by name, with model_path"
@@ -63,8 +60,6 @@ def _adapt_engines(root: Path, device: str, home: Path) -> None:
         elif ranks > torch.cuda.device_count():
             gpu_engine.run_on([0] * ranks)
         stock(self, **start.on_this_machine(given, defaults, Path(tempfile.mkdtemp(prefix="e", dir=home))))
-
-    kind.__init__ = init
 
 
 def _adapt(root: Path, device: str, home: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import zmq
 
-from ...bridge.features import need
+from ...bridge.features import around, need
 from ...stand_ins import cache_tiers, usage
 from .processes import work
 
@@ -41,22 +41,19 @@ def keep_private(folder: Path) -> None:
     """Turns TCP ports into files, so that nothing listens on the network and engines do not collide."""
     ports = itertools.count(1)
 
-    def private(stock: Any) -> Any:
-        def attach(socket: Any, address: str) -> Any:
-            if address.startswith("tcp://"):
-                address = f"ipc://{folder}/port-{address.rpartition(':')[2]}"
-            return stock(socket, address)
+    def attach(stock: Any, socket: Any, address: str) -> Any:
+        if address.startswith("tcp://"):
+            address = f"ipc://{folder}/port-{address.rpartition(':')[2]}"
+        return stock(socket, address)
 
-        return attach
-
-    def bind_to_random_port(socket: Any, *_: Any, **__: Any) -> int:
+    @around(zmq.Socket, "bind_to_random_port")
+    def bind_to_random_port(_stock: Any, socket: Any, *_: Any, **__: Any) -> int:
         port = next(port for port in ports if not (folder / f"port-{port}").exists())
         socket.bind(f"tcp://*:{port}")
         return port
 
-    replacements = {name: private(getattr(zmq.Socket, name)) for name in ("bind", "connect")}
-    for name, method in (replacements | {"bind_to_random_port": bind_to_random_port}).items():
-        setattr(zmq.Socket, name, method)
+    for name in ("bind", "connect"):
+        around(zmq.Socket, name)(attach)
 
 
 class _Gate:
@@ -102,30 +99,28 @@ class _Gate:
 def hold_children(stepper: Path) -> None:
     """Call in the engine's first process. `stepper` is where that one listens."""
     gate, host = _Gate(stepper), os.getpid()
-    stock_send, stock_recv, stock_poll = zmq.Socket.send, zmq.Socket.recv, zmq.Poller.poll
-    scheduler = need("Scheduler", "sglang.srt.managers.scheduler")
-    stock_init = scheduler.__init__
 
-    def send(socket: Any, data: Any, flags: int = 0, *args: Any, **kwargs: Any) -> Any:
+    @around(zmq.Socket, "send")
+    def send(stock: Any, socket: Any, data: Any, flags: int = 0, *args: Any, **kwargs: Any) -> Any:
         if socket.type != zmq.PUSH:
-            return stock_send(socket, data, flags, *args, **kwargs)
+            return stock(socket, data, flags, *args, **kwargs)
         sent[address_of(socket)] += 1
-        return stock_send(socket, data, flags & ~zmq.NOBLOCK, *args, **kwargs)
+        return stock(socket, data, flags & ~zmq.NOBLOCK, *args, **kwargs)
 
-    def recv(socket: Any, flags: int = 0, *args: Any, **kwargs: Any) -> Any:
+    @around(zmq.Socket, "recv")
+    def recv(stock: Any, socket: Any, flags: int = 0, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != host and gate.guards(socket):
             gate.admit()
             flags &= ~zmq.NOBLOCK
-        return stock_recv(socket, flags, *args, **kwargs)
+        return stock(socket, flags, *args, **kwargs)
 
-    def poll(poller: Any, timeout: int | None = None) -> Any:
+    @around(zmq.Poller, "poll")
+    def poll(stock: Any, poller: Any, timeout: int | None = None) -> Any:
         """A guarded socket is always ready, since reading it is what holds the process."""
         guarded = [entry for entry in poller.sockets if os.getpid() != host and gate.guards(entry[0])]
-        return guarded or stock_poll(poller, timeout)
+        return guarded or stock(poller, timeout)
 
-    def init(*args: Any, **kwargs: Any) -> None:
+    @around(need("Scheduler", "sglang.srt.managers.scheduler"), "__init__")
+    def init(stock: Any, *args: Any, **kwargs: Any) -> None:
         gate.is_scheduler = True
-        stock_init(*args, **kwargs)
-
-    zmq.Socket.send, zmq.Socket.recv, zmq.Poller.poll = send, recv, poll  # type: ignore[method-assign, assignment]
-    scheduler.__init__ = init
+        stock(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -11,14 +10,9 @@ from ....cases.deployment import CACHE_FOLDER, Deployment
 from ....cases.server_flags import Flags
 from ....cases.types import Flaw
 from ...bridge import files, runtime
-from ...bridge.features import need
 from ...monitors import debugger
 from ...stand_ins import cache_tiers, gpu_engine, speculation
 from . import sockets
-
-
-def engine_class() -> Any:
-    return need("Engine", "sglang.srt.entrypoints.engine")
 
 
 def on_this_machine(flags: Flags, defaults: Flags, folder: Path) -> Flags:

@@ -17,8 +17,8 @@ from ....cases.observations import Observation
 from ....cases.types import ArchitectureCase
 from ....models import served
 from ....models.keys import keys_of
-from ...bridge import models
-from ...bridge.features import call, need, need_module
+from ...bridge import models, runtime
+from ...bridge.features import around, call, need, need_module
 from ...stand_ins import any_model, formats, images
 from ...stand_ins.usage import note
 from . import inspection, resolving, start, twins
@@ -78,14 +78,16 @@ def _build_on_meta(case: ArchitectureCase, folder: Path) -> None:
         _note_fusion(model, folder)
         return model.eval()
 
-    def weights(loader: Any, source: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    @around(loaders.DefaultModelLoader, "_get_weights_iterator")
+    def weights(
+        read: Any, loader: Any, source: Any, *args: Any, **kwargs: Any
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         # The files are empty, but SGLang has to find and open them under the launch's load format.
         yield from read(loader, source, *args, **kwargs)
         for file in sorted(loader._prepare_weights(source.model_or_path, None, source.fall_back_to_pt)[1]):
             for key, shape in _in_file_order(Path(file), case):
                 yield key, torch.empty(shape, device="meta")
 
-    read = loaders.DefaultModelLoader._get_weights_iterator
     _keep_offsets_on_the_host()
     for kind in vars(loaders).values():
         if isinstance(kind, type) and issubclass(kind, loaders.BaseModelLoader):
@@ -93,7 +95,6 @@ def _build_on_meta(case: ArchitectureCase, folder: Path) -> None:
     if fallback := sys.modules.get(f"sglang.srt.models.{served.FALLBACK}"):
         # It would allocate every parameter that it finds on the meta device.
         vars(fallback)["get_device"] = lambda *_: "meta"
-    loaders.DefaultModelLoader._get_weights_iterator = weights
 
 
 def _load_late_ones(deployed: Deployment, folder: Path, manager: Any) -> None:
@@ -111,9 +112,9 @@ def _leave_when_ready(deployed: Deployment, folder: Path, has_lora: bool) -> Non
     """Each rank puts each adapter into its pool, as a first request would have it do, and leaves."""
     runner = need("ModelRunner", "sglang.srt.model_executor.model_runner")
     owner, method = (inspection.manager_class(), "__init__") if has_lora else (runner, "load_model")
-    stock = getattr(owner, method)
 
-    def run_and_leave(self: Any, *args: Any, **kwargs: Any) -> None:
+    @around(owner, method)
+    def run_and_leave(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         with formats.doubting_unfinished_weights():
             stock(self, *args, **kwargs)
         Stops.current.note_start()
@@ -124,8 +125,6 @@ def _leave_when_ready(deployed: Deployment, folder: Path, has_lora: bool) -> Non
         torch.distributed.barrier()
         (folder / "ready").touch()
         os._exit(0)
-
-    setattr(owner, method, run_and_leave)
 
 
 def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) -> None:
@@ -145,7 +144,7 @@ def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) 
     for index in range(len(deployed.adapters)):
         start.adapter_path(deployed, folder, index)
     try:
-        start.engine_class()(**start.arguments(deployed, twins.defaults_for(deployed.config), folder))
+        runtime.engine_class()(**start.arguments(deployed, twins.defaults_for(deployed.config), folder))
     except (Exception, Stopped):
         # The engine takes its ranks' leaving for a death.
         if not (folder / "ready").exists():

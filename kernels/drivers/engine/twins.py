@@ -8,9 +8,9 @@ from ....cases.observations import Observation
 from ....cases.server_flags import Flags
 from ....cases.types import ArchitectureCase
 from ....models.family import Config
-from ...bridge import models
+from ...bridge import models, runtime
 from ...stand_ins import any_model, images
-from . import client, inspection, players
+from . import inspection, players
 from .processes import Stops
 
 
@@ -26,7 +26,7 @@ def defaults_for(config: Config) -> Flags:
 
 def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) -> None:
     deployed = deployment.of(case)
-    if not client.can_pin_tensors():
+    if not runtime.can_pin_tensors():
         # That is all that a client of such a release can ask for.
         adapters = (a._replace(pinned=a.pinned and a.loaded != "as-tensors") for a in deployed.adapters)
         deployed = dataclasses.replace(deployed, adapters=tuple(adapters))

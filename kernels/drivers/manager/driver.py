@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ....cases import activations
 from ....cases.adapter_files import stray_value
 from ....cases.observations import Locus, Observation, Stop
-from ....cases.types import Batch, Load, Request, ServingCase, Unload, Update
+from ....cases.types import Batch, Load, Request, Unload, Update
 from ....models.sites import Site
 from ...bridge import failures, load_errors
 from ...bridge.features import Absent
@@ -38,10 +38,6 @@ class ManagerDriver(Driver):
     _started = False
     _takes_requests = False
     _step: int | None = None
-
-    @classmethod
-    def takes(cls, case: ServingCase) -> bool:
-        return not case.server.bare
 
     def start(self) -> None:
         load_errors.kept.clear()

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -42,25 +42,16 @@ def call_each(
             absorbed.call_both_halves(server, graphs, step, batch, site, seen)
 
 
-@contextlib.contextmanager
-def _probed(server: ServerRank, probe: Probe, site: Site, local: Rows, gathered: Rows) -> Iterator[None]:
-    module = server.modules.at(site)
+def _probed(probe: Probe, site: Site, rows: Rows) -> contextlib.AbstractContextManager[object]:
+    module = probe.server.modules.at(site)
     stock = module.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        replaced = ("hidden_states", "topk_output")
-        rest, keywords = (
-            args[2 if site.experts else 1 :],
-            {k: v for k, v in kwargs.items() if k not in replaced},
-        )
-        rows = local if site.group == "attention" else gathered
+        rest = args[2 if site.experts else 1 :]
+        keywords = {name: kwargs[name] for name in kwargs if name not in ("hidden_states", "topk_output")}
         return probe.feed(site, rows, lambda *planted: stock(*planted, *rest, **keywords))
 
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
+    return mock.patch.object(module, "forward", forward)
 
 
 def run_decoder(
@@ -79,7 +70,7 @@ def run_decoder(
     probe = Probe(server, step, seen)
     with contextlib.ExitStack() as stack:
         for site in sites:
-            stack.enter_context(_probed(server, probe, site, local, gathered))
+            stack.enter_context(_probed(probe, site, local if site.group == "attention" else gathered))
         request_lengths = [request.tokens for request in batch.on_rank(server.context.dp_rank)]
         stack.enter_context(batches.forward_pass(server.runner, forward_batch, request_lengths))
         server.model.model(forward_batch.input_ids, forward_batch.positions, forward_batch)

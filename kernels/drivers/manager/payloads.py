@@ -20,7 +20,7 @@ from ....cases.adapter_files import adapter_name
 from ....cases.events import name_index
 from ....cases.types import Load
 from ...bridge import files, runtime
-from ...bridge.features import Absent, call, need, parameters
+from ...bridge.features import UTILS, Absent, call, need
 from ...stand_ins.stubs import without_init
 from ...stand_ins.usage import note
 from .server import ServerRank
@@ -29,7 +29,7 @@ Opened = tuple[int, tuple[int, ...]]
 
 
 def _serializer() -> Any:
-    return need("MultiprocessingSerializer", "sglang.srt.utils", "sglang.srt.utils.common")
+    return need("MultiprocessingSerializer", *UTILS)
 
 
 def _payloads(request: Any) -> list[Any]:
@@ -147,9 +147,7 @@ def _ask_engine(server: ServerRank, load: Load, transport: _Transport, arguments
         pending_lora_unloads={},
     )
     with contextlib.closing(asyncio.new_event_loop()) as loop:
-        engine = without_init(
-            need("Engine", "sglang.srt.entrypoints.engine"), server_args=arguments, loop=loop
-        )
+        engine = without_init(runtime.engine_class(), server_args=arguments, loop=loop)
         engine.tokenizer_manager = manager
         folder = folders.of_adapter(server.case, load.adapter, load.flaw)
         tensors, load_format = _sent_tensors(server, load, folder, transport.sent)
@@ -166,13 +164,8 @@ def _ask_engine(server: ServerRank, load: Load, transport: _Transport, arguments
 
 
 def _require_features(server: ServerRank, load: Load) -> None:
-    engine = need("Engine", "sglang.srt.entrypoints.engine")
-    taken = parameters(engine.load_lora_adapter_from_tensors)
-    if server.case.adapters[load.adapter].pinned and "pinned" not in taken:
-        raise Absent(
-            "this release's Engine cannot pin an adapter that it sends as tensors",
-            "load_lora_adapter_from_tensors(pinned)",
-        )
+    if server.case.adapters[load.adapter].pinned:
+        runtime.require_pinned_tensors()
     if load.flaw == "payload-count" and not _takes_a_list():
         raise Absent("this release takes a single payload", "serialized_named_tensors")
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,11 +27,8 @@ def _noting_reductions() -> Iterator[list[Any]]:
         seen.append(group)
         return stock(group, *args, **kwargs)
 
-    coordinator.all_reduce = all_reduce
-    try:
+    with mock.patch.object(coordinator, "all_reduce", all_reduce):
         yield seen
-    finally:
-        coordinator.all_reduce = stock
 
 
 class Probe:

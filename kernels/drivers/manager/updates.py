@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from ....cases import noise
 from ....cases.types import ServingCase, Update
-from ...bridge import models
+from ...bridge import files, models
 from ...bridge.features import need
 
 _STAGES = {"restore": "restore_weights_before_loading", "post-process": "process_weights_after_loading"}
@@ -52,16 +51,14 @@ def update(case: ServingCase, model: Any, step: Update, device: str) -> Visits:
     }
     methods = list({id(module.quant_method): module.quant_method for module in quantized.values()}.values())
     # A packed model's weights are never read, so its update only restores and repacks.
-    tensors = noise.reordered(models.checkpoint_tensors(case), step.order) if case.live else []
+    tensors = models.checkpoint_tensors(case) if case.live else []
     stages, calls = ["post-process"], Counter[tuple[str, int]]()
     with _counting(methods, calls):
         if hasattr(_loader(), "restore_weights_before_loading"):
             stages.append("restore")
             _loader().restore_weights_before_loading(model, torch.device(device))
-        for chunk in range(step.chunks):
-            start, end = (len(tensors) * edge // step.chunks for edge in (chunk, chunk + 1))
-            if start < end:
-                model.load_weights([(name, tensor.to(device)) for name, tensor in tensors[start:end]])
+        for chunk in files.in_chunks(tensors, step):
+            model.load_weights([(name, tensor.to(device)) for name, tensor in chunk])
         post_process(model, device)
     return tuple(
         (stage, name, hasattr(module, "base_layer"), calls[stage, id(module)])
