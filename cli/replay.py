@@ -51,11 +51,9 @@ def _watching(arguments: argparse.Namespace, case: Case) -> Watching:
 
 def _replay(arguments: argparse.Namespace, run: Run) -> list[str]:
     """Fills in `run`, and returns what to print."""
-    case, entries, device = (
-        limits.load_runnable(arguments.case, run.device),
-        known.load(arguments.known),
-        run.device,
-    )
+    case = limits.load_runnable(arguments.case, run.device)
+    entries = known.load(arguments.known)
+    device = run.device
     if arguments.engine:
         case = through_engine(case)
     run.known = entries

@@ -52,10 +52,8 @@ class Reference:
 
     def experts(self, step: int, first: Site) -> Result:
         """The whole MoE layer, given the site of its first matrices."""
-        x, routing = (
-            activations.site_input(self.case, step, first),
-            activations.routing(self.case, step, first.layer),
-        )
+        x = activations.site_input(self.case, step, first)
+        routing = activations.routing(self.case, step, first.layer)
 
         def mixture(adapters: Ints) -> tuple[Floats, Floats]:
             value = formulas.mixture(self.case, adapters, first, x, routing)
@@ -82,10 +80,8 @@ class Reference:
     def hook(self, step: int, site: Site) -> Result:
         """What a MoE hook leaves in the base layer's output: [tokens, routes, rows]."""
         case, is_down = self.case, site.split == "inputs"
-        routing, before = (
-            activations.routing(case, step, site.layer),
-            activations.hook_output(case, step, site),
-        )
+        routing = activations.routing(case, step, site.layer)
+        before = activations.hook_output(case, step, site)
         inputs = activations.site_input(case, step, site).reshape(len(before), -1, site.inputs)
         value, bound = before.copy(), np.zeros_like(before)
         for adapter, expert, tokens, routes in formulas.routes_of(case, routing, self._adapters(step, site)):

@@ -38,10 +38,8 @@ def _compare_prompt(
     # Written so that NaN counts as different.
     wrong = ~(difference <= prompt.bounds)
     if wrong.any():
-        token, adapter = (
-            int(np.argmax(wrong)),
-            BASE if prompt.request.adapter is None else prompt.request.adapter,
-        )
+        token = int(np.argmax(wrong))
+        adapter = BASE if prompt.request.adapter is None else prompt.request.adapter
         message = (
             f"rank {rank}, step {step}, token {prompt.local_rows.start + token} ({whose(adapter)}): "
             f"logprob {got[token]:.6g}, expected {prompt.logprobs[token]:.6g} within {prompt.bounds[token]:.2g}\n"

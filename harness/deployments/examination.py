@@ -83,11 +83,9 @@ class Examination:
             faults[identity] = Fault(trial, diagnosis, finding)
             result.findings.append(finding)
         else:
-            result.verdict, result.error, result.error_case = (
-                "error",
-                not_recurring(diagnosis.failure),
-                diagnosis.case,
-            )
+            result.verdict = "error"
+            result.error = not_recurring(diagnosis.failure)
+            result.error_case = diagnosis.case
 
     def _run(self, trial: Trial, faults: dict[object, Fault]) -> tuple[Outcome, PropertyResult]:
         with self._progress(trial.name) as tell:

@@ -94,10 +94,8 @@ def _far_slots(examination: Examination, target: KnownOnTarget) -> Iterator[Subs
 
 
 def _far_experts(examination: Examination, target: KnownOnTarget) -> Iterator[Substitute]:
-    resolved, of_experts = (
-        examination.resolved,
-        [shape for *_, shape in _buffers(examination) if len(shape) == 4],
-    )
+    resolved = examination.resolved
+    of_experts = [shape for *_, shape in _buffers(examination) if len(shape) == 4]
     if not any((shape[1] - 1) * math.prod(shape[2:]) >= FAR for shape in of_experts):
         return
     trait = "the last expert's weights start past element 2**31 of their slot"

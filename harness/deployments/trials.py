@@ -161,10 +161,8 @@ class Planner:
         return flags | {"max_device_loras": slots, "max_host_loras": hosted}
 
     def _values(self, flags: dict[str, Any], view: int, image: bool) -> Trial:
-        twin, alike = (
-            self.files.model.narrow(flags.get("tp_size", 1)),
-            dict[SavedAdapter, list[GivenAdapter]](),
-        )
+        twin = self.files.model.narrow(flags.get("tp_size", 1))
+        alike = dict[SavedAdapter, list[GivenAdapter]]()
         for given, named in self._entries():
             if view < len(given.carried.views):
                 alike.setdefault(self._saved(given, named, twin, view), []).append(given)

@@ -101,10 +101,8 @@ class PropertyResult(Totals):
 
     def absorb(self, other: Totals) -> None:
         assert isinstance(other, PropertyResult)
-        verdict, met = (
-            min(self.verdict, other.verdict, key=_PRECEDENCE.index),
-            {f.identity for f in self.findings},
-        )
+        verdict = min(self.verdict, other.verdict, key=_PRECEDENCE.index)
+        met = {f.identity for f in self.findings}
         findings = self.findings + [finding for finding in other.findings if finding.identity not in met]
         super().absorb(other)
         self.verdict, self.findings, self.seconds = verdict, findings, round(self.seconds, 2)

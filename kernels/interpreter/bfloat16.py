@@ -52,11 +52,9 @@ def _computed_in_float32(method: Any, result_like: int) -> Any:
 
 def install() -> None:
     builder = interpreter.InterpreterBuilder
-    stock_cast, stock_atomic, stock_sum = (
-        builder.cast_impl,
-        builder.create_atomic_rmw,
-        interpreter.ReduceOps.sum,
-    )
+    stock_cast = builder.cast_impl
+    stock_atomic = builder.create_atomic_rmw
+    stock_sum = interpreter.ReduceOps.sum
 
     def cast(self: Any, source: Any, target: Any) -> Any:
         source = _widened(source)

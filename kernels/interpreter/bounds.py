@@ -144,10 +144,8 @@ def _table_pointer(address: int) -> int:
 
 
 def install() -> None:
-    stock_convert, stock_to_pointer = (
-        interpreter._implicit_cvt,
-        interpreter.InterpreterBuilder.create_int_to_ptr,
-    )
+    stock_convert = interpreter._implicit_cvt
+    stock_to_pointer = interpreter.InterpreterBuilder.create_int_to_ptr
 
     def convert(argument: Any) -> Any:
         converted = stock_convert(argument)
