@@ -11,17 +11,7 @@ from . import events, folders, launches, server_flags
 from .adapter_files import adapter_name
 from .folders import Folder
 from .server_flags import Flags, Variables
-from .types import (
-    Adapter,
-    ArchitectureCase,
-    EngineCase,
-    Event,
-    Flaw,
-    Generate,
-    Prompt,
-    TimedLoad,
-    Timing,
-)
+from .types import Adapter, ArchitectureCase, EngineCase, Event, Flaw, Generate, Prompt, TimedLoad, Timing
 
 # Names the folder of the hierarchical cache's files, relative to the deployment's own.
 CACHE_FOLDER = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"

@@ -11,18 +11,7 @@ from .checks import kinds
 from .launch_facts import ARCHITECTURE, UNPLACED
 from .limits import has_a_far_expert
 from .sites import targeted_sites
-from .types import (
-    Adapter,
-    Backend,
-    Batch,
-    Case,
-    Dtype,
-    Load,
-    Model,
-    ServingCase,
-    Unload,
-    Update,
-)
+from .types import Adapter, Backend, Batch, Case, Dtype, Load, Model, ServingCase, Unload, Update
 
 
 def _updates(case: ServingCase) -> list[Update]:

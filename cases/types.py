@@ -503,6 +503,12 @@ class MappingStep(Frozen, frozen=True):
     def tokens(self) -> int:
         return sum(segment.tokens for segment in self.segments) + self.foreign
 
+    @property
+    def longest(self) -> int:
+        """SGLang wants a length that, times the number of segments, covers every token."""
+        share = -(-self.tokens // len(self.segments)) if self.segments else 0
+        return max([share, *(segment.tokens for segment in self.segments)])
+
 
 class MappingCase(AnyCase, frozen=True, tag="mapping", tag_field="type"):
     """Calls of the function that gives each token its adapter's slot."""

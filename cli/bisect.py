@@ -12,6 +12,7 @@ from ..harness import errors, suite
 from ..harness.bisection.commits import Commits
 from ..harness.bisection.releases import Releases
 from ..harness.bisection.tester import Conclusion, Mark, Tester, classify, outcomes, telling_fault
+from ..harness.errors import say
 from ..harness.reports.folder import ReportFolder
 from . import flags
 
@@ -31,10 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="for the search with -k")
     flags.add_report_dir(parser)
-
-
-def _show(*lines: str) -> None:
-    print(errors.paragraph(lines), flush=True)
 
 
 def _findings_at_bad_end(history: Commits | Releases, options: list[str]) -> list[Case]:
@@ -78,7 +75,7 @@ def _search_for_a_case(
     obstacle: Exception | None = BadInput("the ends do not differ: the search finds nothing on the bad end")
     # A short search is enough for most faults.
     for scale in (0.1, 1):
-        _show(f"searching {history.bad.label} for a finding")
+        say(f"searching {history.bad.label} for a finding")
         options = [f"-k={arguments.properties}", f"--seed={arguments.seed}", f"--scale={scale}"]
         cases = _findings_at_bad_end(history, options)
         if cases and not (obstacle := _settle_on(history, tester, cases)):
@@ -88,22 +85,22 @@ def _search_for_a_case(
 
 def _tell(conclusion: Conclusion, tester: Tester, unit: str) -> int:
     change = "fixed" if conclusion.is_fix else "broken"
-    _show()
+    say()
     if len(conclusion.candidates) > 1:
-        _show(f"Skipped {unit}s leave a range. The case was {change} by one of:")
+        say(f"Skipped {unit}s leave a range. The case was {change} by one of:")
         for revision in conclusion.candidates:
-            _show(f"  {revision.label}")
+            say(f"  {revision.label}")
             if (answer := tester.progress.answers.get(revision.id)) and answer.reason:
-                _show(f"    skipped: {answer.reason}")
+                say(f"    skipped: {answer.reason}")
         return errors.CANNOT_TEST
     (found,) = conclusion.candidates
     if unit == "release":
-        _show(f"{change} in release {found.label}")
+        say(f"{change} in release {found.label}")
         return errors.CONFORMS
-    _show("files touched:", *conclusion.files[:_MOST_FILES])
+    say("files touched:", *conclusion.files[:_MOST_FILES])
     if len(conclusion.files) > _MOST_FILES:
-        _show(f"  and {len(conclusion.files) - _MOST_FILES} more")
-    _show(f"{change} by commit {found.id} {found.label.partition(' ')[2]}")
+        say(f"  and {len(conclusion.files) - _MOST_FILES} more")
+    say(f"{change} by commit {found.id} {found.label.partition(' ')[2]}")
     return errors.CONFORMS
 
 
@@ -117,10 +114,10 @@ def execute(arguments: argparse.Namespace) -> int:
     if not case:
         folder.create()
     subject = files.case_id(case) if case else [arguments.properties, arguments.seed]
-    tester = Tester([history.good.id, history.bad.id, subject], _show)
+    tester = Tester([history.good.id, history.bad.id, subject], say)
     if tester.progress.case is None:
         if case:
-            _show("checking both ends")
+            say("checking both ends")
         if (
             obstacle := _settle_on(history, tester, [case])
             if case
@@ -129,7 +126,7 @@ def execute(arguments: argparse.Namespace) -> int:
             raise obstacle
     assert tester.progress.case and tester.progress.fault
     path = arguments.case or folder.path / folder.save(tester.progress.case)
-    _show("bisecting {} at {}, in {}".format(*tester.progress.fault, path), *describe(tester.progress.case))
+    say("bisecting {} at {}, in {}".format(*tester.progress.fault, path), *describe(tester.progress.case))
     conclusion = history.search(tester)
     tester.forget()
     return _tell(conclusion, tester, "commit" if arguments.repo else "release")

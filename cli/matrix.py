@@ -131,38 +131,27 @@ def execute(arguments: argparse.Namespace) -> int:
     entries = known.load(arguments.known)
     make_column = _column_maker(arguments, entries, folder, stop)
     releases = targets.releases_between(arguments.first, arguments.last)
-    with folder.taken_over(ownership.OF_A_MATRIX):
-        return _exit_code(_filled(releases, make_column, arguments.jobs, entries, folder, stop))
-
-
-def _filled(
-    releases: list[Version],
-    make_column: columns.Maker,
-    jobs: int | None,
-    entries: known.KnownFindings,
-    folder: ReportFolder,
-    stop: threading.Event,
-) -> page.Table:
     done: dict[Version, dict[str, page.Cell]] = {}
     ending = "the run is still going, or was killed"
-    pool = ThreadPoolExecutor(jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
-    try:
-        _publish(_table(releases, done, ending, entries), folder.path)
-        running = {pool.submit(make_column, version): version for version in releases}
-        for future in as_completed(running):
-            done[running[future]] = future.result()
+    pool = ThreadPoolExecutor(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
+    with folder.taken_over(ownership.OF_A_MATRIX):
+        try:
             _publish(_table(releases, done, ending, entries), folder.path)
-            print(f"[{len(done)}/{len(releases)}] {running[future]}", file=sys.stderr)
-    except BaseException as error:
-        ending = errors.cause_of(error)
-        raise
-    finally:
-        interrupts.hold()
-        stop.set()
-        pool.shutdown(cancel_futures=True)
-        # The releases that were finished are kept, whatever ended the run.
-        table = _table(releases, done, ending, entries)
-        _publish(table, folder.path)
-        if done:
-            _show(done, table, folder.path)
-    return table
+            running = {pool.submit(make_column, version): version for version in releases}
+            for future in as_completed(running):
+                done[running[future]] = future.result()
+                _publish(_table(releases, done, ending, entries), folder.path)
+                print(f"[{len(done)}/{len(releases)}] {running[future]}", file=sys.stderr)
+        except BaseException as error:
+            ending = errors.cause_of(error)
+            raise
+        finally:
+            interrupts.hold()
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+            # The releases that were finished are kept, whatever ended the run.
+            table = _table(releases, done, ending, entries)
+            _publish(table, folder.path)
+            if done:
+                _show(done, table, folder.path)
+    return _exit_code(table)

@@ -33,6 +33,10 @@ def paragraph(lines: Iterable[str]) -> str:
     return "\n  ".join(map(printable, lines))
 
 
+def say(*lines: str) -> None:
+    print(paragraph(lines), flush=True)
+
+
 def how_it_ended(code: int) -> str:
     """Says how a process ended. A negative code is a signal."""
     return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from ...cases.observations import Locus, Observation, Spot
 from ...cases.types import AlignmentCase
 from ...reference import routing
-from ..failures import Failure, Outcome
+from ..failures import Outcome
 from .base import Check
 
 _MOST_SHOWN = 8
@@ -32,7 +32,5 @@ class AlignmentCheck(Check[AlignmentCase]):
             if got != wanted:
                 routes = f"expected routes {wanted[:_MOST_SHOWN]}, got {got[:_MOST_SHOWN]}"
                 locus = Locus(aspect=f"{case.path} aligner")
-                outcome.failures.append(
-                    Failure("wrong-value", locus, f"slot {slot}, expert {expert}: {routes}")
-                )
+                outcome.fail("wrong-value", locus, f"slot {slot}, expert {expert}: {routes}")
                 return

@@ -33,7 +33,7 @@ class Check(ABC, Generic[C]):
                 outcome.environment_mismatch = stop.environment_mismatch
                 outcome.symbol, outcome.bridge = stop.symbol, stop.bridge
             else:
-                outcome.failures.append(Failure(stop.kind, *details, trace=stop.trace))
+                outcome.fail(stop.kind, *details, trace=stop.trace)
             if stop.kind == "refused":
                 outcome.refusal = Failure("refusal", *details, trace=stop.trace)
         # The same fault shows on every rank and in every layer. The first says it all.

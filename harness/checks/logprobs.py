@@ -30,7 +30,7 @@ def _compare_prompt(
     got, rank, step = seen.tensors[spot][prompt.local_rows], spot.rank, spot.step
     if got.shape != prompt.logprobs.shape:
         message = f"rank {rank}: logprobs are missing"
-        outcome.failures.append(Failure("wrong-shape", LOGPROBS, message, rank=rank, step=step))
+        outcome.fail("wrong-shape", LOGPROBS, message, rank=rank, step=step)
         return Drift()
     difference = np.abs(got - prompt.logprobs)
     bounded = difference[np.isfinite(prompt.bounds)]

@@ -29,7 +29,7 @@ def _compare(
     step, name = spot.step, spot.what
     if got.shape != (len(allowed),):
         message = f"step {step}: {name} has {got.size} entries, not {len(allowed)}"
-        outcome.failures.append(Failure("wrong-shape", Locus("mapping", name), message, step=step))
+        outcome.fail("wrong-shape", Locus("mapping", name), message, step=step)
         return
     differs = np.array(
         [value not in options for value, options in zip(got.tolist(), allowed, strict=True)], bool

@@ -1,7 +1,7 @@
 """Checks the state of the manager and its pool after each step against what the history implies."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...cases.history import History
 from ...cases.observations import Locus, Observation, PoolState
@@ -125,6 +125,10 @@ def compare_strays(case: ServingCase, seen: Observation) -> Iterator[Failure]:
     )
     for index in dict.fromkeys(index for index, _ in lost):
         keys = tuple(case.adapters[index].strays[position].key for owner, position in lost if owner == index)
-        more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-        message = f"{whose(index)} was loaded, and no rank's pool holds {printable(keys[0])}{more}"
-        yield Failure("dropped-weights", OTHER_TENSORS, message, index, parts=keys)
+        yield not_in_the_pool(index, keys)
+
+
+def not_in_the_pool(adapter: int | None, keys: Sequence[str]) -> Failure:
+    more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
+    message = f"{whose(adapter)} was loaded, and no rank's pool holds {printable(keys[0])}{more}"
+    return Failure("dropped-weights", OTHER_TENSORS, message, adapter, parts=tuple(keys))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...cases.observations import Locus, Observation
 from ...cases.types import ServingCase
 from ...reference import expected
-from ..failures import Failure, Outcome
+from ..failures import Outcome
 from . import pool_state, tensors
 from .base import Check
 
@@ -22,9 +22,7 @@ class ServingCheck(Check[ServingCase]):
         outcome.effective = any(state.refusal for state in seen.states.values())
         for spot in seen.overwritten:
             message = f"{tensors.place(spot)}: {spot.site} wrote to its input"
-            outcome.failures.append(
-                Failure("wrong-state", Locus(spot.site, "input"), message, rank=spot.rank, step=spot.step)
-            )
+            outcome.fail("wrong-state", Locus(spot.site, "input"), message, rank=spot.rank, step=spot.step)
         self._compare_own(case, seen, outcome)
 
 
@@ -39,9 +37,7 @@ def compare_buffer_shapes(case: ServingCase, seen: Observation, outcome: Outcome
             buffer = f"{tensors.place(spot)}: the {spot.what} buffer of {spot.site}"
             found = f"has shape {list(got)}" if got else "is missing"
             message = f"{buffer} {found}; the layer needs {list(wanted)}"
-            outcome.failures.append(
-                Failure("wrong-shape", Locus(spot.site, spot.what), message, rank=spot.rank)
-            )
+            outcome.fail("wrong-shape", Locus(spot.site, spot.what), message, rank=spot.rank)
 
 
 def compare_slots(case: ServingCase, seen: Observation, outcome: Outcome) -> None:
@@ -60,7 +56,7 @@ def compare_graph_buffers(case: ServingCase, seen: Observation, outcome: Outcome
             message = (
                 f"{name} is {packed.get(name)} over packed weights, and {plain.get(name)} over plain ones"
             )
-            outcome.failures.append(Failure("wrong-shape", Locus(aspect="graph buffers"), message))
+            outcome.fail("wrong-shape", Locus(aspect="graph buffers"), message)
 
 
 def compare_hooks(case: ServingCase, seen: Observation, outcome: Outcome) -> None:

@@ -115,14 +115,14 @@ def _compare(spot: Spot, expected: Expected, seen: Observation, shows_drops: boo
     if spot not in seen.tensors:
         if expected.value.any():
             message = f"{place(spot)}: the pool has no buffer for {spot.site}"
-            outcome.failures.append(Failure("dropped-weights", locus, message, spot.adapter, rank, step))
+            outcome.fail("dropped-weights", locus, message, spot.adapter, rank, step)
         return
     got = _fitted(seen.tensors[spot], spot, expected)
     if got.shape != expected.value.shape:
         message = f"{place(spot)}: {locus} has shape {list(got.shape)}, expected {list(expected.value.shape)}"
         message += _missing_tail(got, expected)
         # A slot has the pool's shape, whichever adapter it holds.
-        outcome.failures.append(Failure("wrong-shape", locus, message, None, rank, step))
+        outcome.fail("wrong-shape", locus, message, None, rank, step)
         return
     # Written so that NaN counts as different.
     differs = ~(np.abs(got - expected.value) <= expected.bound)

@@ -12,6 +12,7 @@ from ...cases.types import Case
 from ...models.derived import configs
 from ...models.published import CannotBuild, PublishedConfig
 from .. import errors, interrupts
+from ..errors import say
 from ..evaluate import Evaluator
 from ..known.on_target import KnownOnTarget
 from ..reports import text
@@ -24,10 +25,6 @@ from .answer import Answer, Examiner
 from .command import Command
 from .examination import Examination, Fault
 from .substitutes import Substitute
-
-
-def _say(*lines: str) -> None:
-    print(errors.paragraph(lines), flush=True)
 
 
 @dataclass
@@ -61,11 +58,11 @@ class CheckRun:
         model = planner.files.model
         layers = len(model.whole.layer_kinds)
         if planner.pins:
-            _say("SGLang declines the adapters unpinned, so they are pinned")
+            say("SGLang declines the adapters unpinned, so they are pinned")
             return
-        _say(f"{self.judge.target.name}: {configs.architecture_of(model.config)}, {layers} layers")
+        say(f"{self.judge.target.name}: {configs.architecture_of(model.config)}, {layers} layers")
         if planner.completes_the_command:
-            _say("  the flags leave LoRA off, so the adapters are loaded as by --lora-paths")
+            say("  the flags leave LoRA off, so the adapters are loaded as by --lora-paths")
 
     def _replay(self, case: Case, device: str = "cpu") -> str:
         path = self.folder.path / self.folder.save(case)
@@ -80,8 +77,8 @@ class CheckRun:
             notes = [f"note: {note}" for note in (given.folder.notes if given.folder else ())]
             if given.others:
                 notes.append(f"note: SGLang takes {given.others.file} for a part of the adapter")
-            _say()
-            _say(
+            say()
+            say(
                 f"adapter: {given.name}",
                 *notes,
                 *map(wording.tensors, examination.statuses[given.name].lines()),
@@ -98,21 +95,21 @@ class CheckRun:
             self.run.results.append(
                 PropertyResult(one.trait, "known" if name else "finding", 1, findings=[finding])
             )
-            _say(
+            say(
                 f"{text.title(found)}  {one.trait}, and a small case that does so fails",
                 *about,
                 self._replay(case),
             )
         else:
-            _say(f"ON RECORD  {one.trait}; only a GPU can run its case", *about, self._replay(case, "cuda"))
+            say(f"ON RECORD  {one.trait}; only a GPU can run its case", *about, self._replay(case, "cuda"))
 
     def _show_faults(self, answer: Answer) -> None:
         for fault in answer.examination.faults.values():
-            _say()
-            _say(*self._lines_of(fault))
+            say()
+            say(*self._lines_of(fault))
         for one in answer.substitutes:
             if one.case:
-                _say()
+                say()
                 self._show_substitute(one, one.case)
 
     def _warn(self, examination: Examination, target: KnownOnTarget) -> list[dict[str, Any]]:
@@ -128,21 +125,21 @@ class CheckRun:
             if entry.has_appeared_by(self.judge.target.version):
                 warnings.append((path, entry.id, wording.about(entry, self.judge.target)))
         for path, _, lines in warnings:
-            _say()
-            _say(f"warning: {path} would go wrong", *lines)
+            say()
+            say(f"warning: {path} would go wrong", *lines)
         return [{"path": path, "known": name, "text": lines} for path, name, lines in warnings]
 
     def _advise(self, examiner: Examiner, answer: Answer) -> bool:
         def announce(changes: str) -> None:
-            _say()
-            _say(f"trying a workaround: {changes}")
+            say()
+            say(f"trying a workaround: {changes}")
 
         if passing := examiner.way_out(answer, announce):
-            _say()
+            say()
             hides = (
                 f", with your secrets in place of {secrets.HIDDEN}" if secrets.HIDDEN in passing.text else ""
             )
-            _say(f"this has passed{hides}:", passing.text)
+            say(f"this has passed{hides}:", passing.text)
         return bool(passing)
 
     def carry_out(
@@ -160,8 +157,8 @@ class CheckRun:
         warnings = self._warn(examination, target)
         flags = asked.sorted_flags(overridden, coverage.flags_run(examination))
         resolved = {name: examination.resolved[name] for name in launches.DECIDED if examination.resolved}
-        _say()
-        _say(
+        say()
+        say(
             "flags",
             *(f"{label}: {', '.join(names)}" for label, names in flags.items() if names),
             *([f"SGLang resolves: {' '.join(f'{k}={v}' for k, v in resolved.items())}"] if resolved else []),

@@ -13,7 +13,7 @@ def _call(case: MappingCase, step: MappingStep) -> dict[str, object]:
     return {
         "starts": [0, *itertools.accumulate(lengths)],
         "slots": [segment.slot for segment in step.segments],
-        "longest": max([-(-step.tokens // len(lengths)), *lengths]) if lengths else 0,
+        "longest": step.longest,
         "allowed": [sorted(slots) for slots in routing.allowed_slots(case, step)],
     }
 

@@ -20,7 +20,7 @@ from ..known import NONE, KnownFindings
 from ..search.results import Finding, PropertyResult
 from ..targets import Target
 from ..targets.base import Base
-from . import changes, ownership, run_page, run_summary, timeline
+from . import changes, ownership, run_summary, timeline
 from .disk import write_together, write_whole
 from .story import Story
 
@@ -103,9 +103,13 @@ class Run:
             self.exit_code = errors.FINDING
 
 
-def _described(target: Target) -> dict[str, str | None]:
-    version = str(target.version) if target.version else None
-    return {"version": version, "path": str(target.root), "spec": target.spec}
+def _described(target: Target | None, spec: str | None = None) -> dict[str, str | None]:
+    version = str(target.version) if target and target.version else None
+    return {
+        "version": version,
+        "path": str(target.root) if target else None,
+        "spec": target.spec if target else spec,
+    }
 
 
 def _notes(run: Run) -> list[str]:
@@ -198,9 +202,7 @@ class ReportFolder:
             "verdict": run.verdict,
             "interrupted": run.exit_code is None or run.error is not None,
             "error": run.error,
-            "target": _described(run.target)
-            if run.target
-            else {"version": None, "path": None, "spec": run.spec},
+            "target": _described(run.target, run.spec),
             "base": _described(run.base.target) if run.base.target and not run.base_obstacle else None,
             "base_obstacle": run.base_obstacle,
             "counts": changes.totals(results),
@@ -222,7 +224,7 @@ class ReportFolder:
             ],
         } | run.extra
         story = Story(report, _notes(run), self.path)
-        page = run_page.as_html(story).encode(errors="backslashreplace")
+        page = story.as_html().encode(errors="backslashreplace")
         write_together(
             {
                 self.path / "report.json": json.dumps(report, indent=1).encode() + b"\n",

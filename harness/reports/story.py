@@ -6,7 +6,9 @@ from typing import Any
 
 from .. import errors
 from ..known import EFFECTS
-from . import text
+from . import text, timeline
+from .changes import counted
+from .page import PAGES
 
 Record = dict[str, Any]
 # For a finding with no entry, its kind is all that tells of its effect.
@@ -33,6 +35,12 @@ def summary_of(finding: Record) -> str:
     )
 
 
+def _set_up(finding: Record) -> list[str]:
+    """The case's description, without the steps that its timeline shows."""
+    in_the_timeline = ("step ", "from step ") if finding["timeline"] else ()
+    return [line for line in finding["description"] if not line.startswith(in_the_timeline)]
+
+
 @dataclass(frozen=True)
 class Story:
     report: Record
@@ -55,7 +63,7 @@ class Story:
         if report["error"] and report["exit_code"] != errors.INTERRUPTED:
             notes.append(f"The run was cut short: {report['error']}")
         if report["unfinished"]:
-            notes.append(f"{text.unfinished(len(report['unfinished']))}.")
+            notes.append(f"{counted(len(report['unfinished']), 'property', 'properties')} did not finish.")
         causes = dict.fromkeys(entry["error"] for entry in report["properties"] if entry["error"])
         notes += [f"Could not test: {errors.one_line(cause)}" for cause in causes]
         return notes + [
@@ -74,6 +82,11 @@ class Story:
             effect: [found for found in ordered if effect_of(found) == effect] for effect in _WORST_FIRST
         }
         return {effect: findings for effect, findings in groups.items() if findings}
+
+    def as_html(self) -> str:
+        """One self-contained page, with no script."""
+        helpers = {"counted": counted, "label_of": label_of, "summary_of": summary_of, "set_up": _set_up}
+        return PAGES.get_template("report.html").render(story=self, server_lane=timeline.SERVER, **helpers)
 
     def replay(self, finding: Record) -> str:
         report = self.report

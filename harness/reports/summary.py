@@ -72,7 +72,7 @@ def lines(run: Run, folder: ReportFolder, verbose: bool = False) -> Iterator[str
     for cause in dict.fromkeys(result.error for result in results if result.error and not result.lost):
         yield f"could not test: {errors.one_line(cause)}"
     if run.unfinished:
-        yield text.unfinished(len(run.unfinished))
+        yield f"{changes.counted(len(run.unfinished), 'property', 'properties')} did not finish"
     if not any(result.outcomes.keys() & {"pass", "finding"} for result in results):
         yield "nothing was checked"
     kernel_cases, where = sum(r.kernel_cases for r in results), str(folder.path / "report.html")

@@ -62,10 +62,6 @@ def against_the_base(found: Finding) -> list[str]:
     )
 
 
-def unfinished(count: int) -> str:
-    return "1 property did not finish" if count == 1 else f"{count} properties did not finish"
-
-
 def drift(measured: Drift) -> str:
     return f"logprob drift: largest {measured.largest:.1e}, mean {measured.mean:.1e}"
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from .. import known
@@ -56,7 +55,7 @@ class PropertyRunner:
 
         def evaluator_of(served: Served) -> Evaluator:
             hello = Hello(collectives=settings.collectives)
-            made = Evaluator(served.target, settings.device, Path(served.home), index, hello)
+            made = Evaluator(served.target, settings.device, served.home, index, hello)
             return stack.enter_context(contextlib.closing(made))
 
         target = evaluator_of(servers.target)

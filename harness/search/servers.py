@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 from pathlib import Path
-
-import msgspec
+from typing import NamedTuple
 
 from .. import targets
 from ..targets import base as bases
@@ -13,20 +12,13 @@ from ..workers.messages import Watching
 from .settings import Settings
 
 
-class Served(msgspec.Struct):
-    """An SGLang, and the folder of the fork server that has imported it."""
-
-    root: str
-    version: str | None
-    spec: str
-    home: str
-
-    @property
-    def target(self) -> targets.Target:
-        return targets.Target(Path(self.root), targets.as_release(self.version or ""), self.spec)
+class Served(NamedTuple):
+    target: targets.Target
+    # The folder of the fork server that has imported it.
+    home: Path
 
 
-class Servers(msgspec.Struct):
+class Servers(NamedTuple):
     target: Served
     base: Served | None = None
     floor: Served | None = None
@@ -37,7 +29,7 @@ def start_servers(
 ) -> Servers:
     def serve(tree: targets.Target, shows_output: bool = False) -> Served:
         home = stack.enter_context(fork_server(tree.root, settings.device, watching=Watching(shows_output)))
-        return Served(str(tree.root), str(tree.version) if tree.version else None, tree.spec, str(home))
+        return Served(tree, home)
 
     if base.target and not base.is_the_same:
         return Servers(serve(target, settings.shows_output), base=serve(base.target))

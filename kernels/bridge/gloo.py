@@ -10,6 +10,8 @@ from typing import Any
 
 import torch.distributed
 
+from .features import around
+
 _Group: Any = torch.distributed.ProcessGroupGloo
 
 
@@ -20,9 +22,8 @@ def _device_of(process_id: int) -> Any:
 
 
 def share_one_device() -> None:
-    stock = _Group.__init__
-
-    def init(self: Any, *place: Any, **given: Any) -> None:
+    @around(_Group, "__init__")
+    def init(stock: Any, self: Any, *place: Any, **given: Any) -> None:
         """The options are private to torch, so any other kind of call is left as it is."""
         options: Any = getattr(_Group, "_Options", object)()
         if hasattr(options, "_devices") and {name for name in given if given[name]} == {"timeout"}:
@@ -30,5 +31,3 @@ def share_one_device() -> None:
             stock(self, *place, options)
         else:
             stock(self, *place, **given)
-
-    _Group.__init__ = init

@@ -11,15 +11,12 @@ from ...cases.activations import alignment_routes
 from ...cases.observations import Observation, Spot
 from ...cases.types import AlignmentCase
 from ..bridge.features import Absent, find, modules_named, need
+from ..drivers.tensors import integers
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
 from ..place import Place
 
 Blocks = Iterator[list[int]]
-
-
-def _integers(values: Any, device: str) -> torch.Tensor:
-    return torch.tensor(np.asarray(values), dtype=torch.int32, device=device)
 
 
 def _blocks(
@@ -38,15 +35,15 @@ def _by_adapter(case: AlignmentCase, device: str) -> Blocks:
     align = find(name, "sglang.srt.lora.lora_moe_runners")
     if align is None:
         raise Absent(f"this release has no {case.path} aligner", name)
-    routes = _integers(alignment_routes(case), device)
+    routes = integers(alignment_routes(case), device)
     groups = case.experts
     if case.path == "naive":
         # It gives blocks to stray ids too. SGLang's own count of experts has room for those.
         groups += [case.remote_routes, case.routes_past_end].count(True)
     blocks = -(-(routes.numel() + groups * (case.block - 1)) // case.block)
-    starts = _integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)], device)
-    slots = _integers([segment.slot for segment in case.segments], device)
-    enabled = _integers([1] * case.slots, device)
+    starts = integers([0, *itertools.accumulate(segment.tokens for segment in case.segments)], device)
+    slots = integers([segment.slot for segment in case.segments], device)
+    enabled = integers([1] * case.slots, device)
     given = (routes, starts, slots, case.experts, case.block, case.slots, blocks * case.block, blocks)
     if case.path == "naive":
         order, experts, counts = align(*given, enabled, device)
@@ -55,7 +52,7 @@ def _by_adapter(case: AlignmentCase, device: str) -> Blocks:
             torch.empty(case.slots * size, dtype=torch.int32, device=device)
             for size in (blocks * case.block, blocks, 1)
         )
-        align(*given, order, experts, counts, enabled, _integers(range(case.slots), device))
+        align(*given, order, experts, counts, enabled, integers(range(case.slots), device))
     for slot, count in enumerate(counts.tolist()):
         own = _blocks(order.view(case.slots, -1)[slot], experts.view(case.slots, -1)[slot], count, case.block)
         yield from ([slot, expert, *members] for expert, members in own)
@@ -86,12 +83,12 @@ def _virtual(case: AlignmentCase, device: str) -> Blocks:
             raise Absent("this release has no torch aligner", "_align_block_size_torch")
         # This one is written to take an id past the last expert.
         shifted = np.where(routes < case.experts, routes + slots[:, None] * case.experts, total)
-        virtual = _integers(np.where(routes < 0, -1, shifted), device)
+        virtual = integers(np.where(routes < 0, -1, shifted), device)
     else:
         align = _cuda_aligner(module, total)
         # SGLang decides which ids its CUDA aligners meet.
         virtual, *_ = need("_fused_virtual_topk_ids", module.__name__)(
-            _integers(routes, device), _integers(slots, device), case.experts, False, case.slots
+            integers(routes, device), integers(slots, device), case.experts, False, case.slots
         )
         if device != "cuda" and (virtual >= total).any():
             raise Absent("only a GPU can show what a CUDA aligner does with an id that it has no bucket for")

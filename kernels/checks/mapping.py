@@ -10,18 +10,9 @@ import torch
 from ...cases.observations import Observation, Spot
 from ...cases.types import MappingCase, MappingStep
 from ..bridge.features import Absent, SetUpError, call, find
+from ..drivers.tensors import integers
 from ..place import Place
 from ..stand_ins import cpu
-
-
-def _integers(values: Any, device: str) -> torch.Tensor:
-    return torch.tensor(list(values), dtype=torch.int32, device=device)
-
-
-def _longest(step: MappingStep) -> int:
-    """The wrapper wants a length that, times the segment count, covers every token."""
-    share = -(-step.tokens // len(step.segments)) if step.segments else 0
-    return max([share, *(segment.tokens for segment in step.segments)])
 
 
 def _call_early_wrapper(
@@ -44,14 +35,14 @@ def run(case: MappingCase, place: Place, seen: Observation) -> None:
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.as_subclass(cpu.ClaimsCuda) if disguised else tensor
 
-    ranks = placed(_integers(case.slot_ranks, device))
-    buffer = placed(_integers([-1] * case.buffer, device)) if case.buffer else None
-    enabled_buffer = placed(_integers([0] * len(case.slot_ranks), device)) if case.buffer else None
+    ranks = placed(integers(case.slot_ranks, device))
+    buffer = placed(integers([-1] * case.buffer, device)) if case.buffer else None
+    enabled_buffer = placed(integers([0] * len(case.slot_ranks), device)) if case.buffer else None
     for index, step in enumerate(case.steps):
         starts = placed(
-            _integers([0, *itertools.accumulate(segment.tokens for segment in step.segments)], device)
+            integers([0, *itertools.accumulate(segment.tokens for segment in step.segments)], device)
         )
-        slots = placed(_integers((segment.slot for segment in step.segments), device))
+        slots = placed(integers([segment.slot for segment in step.segments], device))
         launches = seen.launches
         if wrapper is None:
             results = _call_early_wrapper(case, step, starts, slots)
@@ -59,9 +50,7 @@ def run(case: MappingCase, place: Place, seen: Observation) -> None:
             with cpu.pretend_cuda() if disguised else contextlib.nullcontext():
                 arguments = (step.tokens, starts, ranks, slots, enabled_buffer, buffer)
                 bucket = case.buffer if index % 2 else None
-                enabled, mapping = call(
-                    wrapper, *arguments, max_len=_longest(step), bucket_len=bucket or None
-                )
+                enabled, mapping = call(wrapper, *arguments, max_len=step.longest, bucket_len=bucket or None)
             results = {"tokens": mapping, "enabled": enabled}
             if buffer is not None:
                 results["tail"] = buffer[step.tokens :]

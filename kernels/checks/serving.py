@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,7 +13,6 @@ from ...cases.sites import observed_sites, targeted_sites
 from ...cases.types import ServingCase
 from ..bridge.runtime import RankContext
 from ..drivers.hooks import HooksDriver
-from ..drivers.interface import Driver
 from ..drivers.manager.driver import ManagerDriver
 from ..drivers.tensors import as_array
 from ..place import Place
@@ -20,7 +20,7 @@ from ..place import Place
 Run = Callable[[ServingCase, Place, Observation], None]
 
 
-def on_each_rank(observe: Callable[[Driver], None]) -> Run:
+def on_each_rank(observe: Callable[[Any], None]) -> Run:
     """A live case has a worker for each rank. In any other, one worker plays the sampled ranks in turn."""
 
     def run(case: ServingCase, place: Place, seen: Observation) -> None:
@@ -43,14 +43,14 @@ def on_each_rank(observe: Callable[[Driver], None]) -> Run:
 
 
 @on_each_rank
-def sizing(driver: Driver) -> None:
+def sizing(driver: ManagerDriver) -> None:
     for site in targeted_sites(driver.case):
         for side, shape in driver.buffer_shapes(site).items():
             driver.seen.shapes[Spot(driver.context.rank, 0, site.layer, site.name, side)] = shape
 
 
 @on_each_rank
-def slicing(driver: Driver) -> None:
+def slicing(driver: ManagerDriver) -> None:
     for adapter in range(len(driver.case.adapters)):
         for site, held in driver.slot_weights(adapter, targeted_sites(driver.case)).items():
             for side, tensor in held.items():
@@ -59,7 +59,7 @@ def slicing(driver: Driver) -> None:
 
 
 @on_each_rank
-def _graph_buffers(driver: Driver) -> None:
+def _graph_buffers(driver: ManagerDriver) -> None:
     # Such a case has no batch.
     driver.serve(lambda step, into: None)
     driver.seen.buffers[driver.case.model.packing] = driver.graph_buffers()
@@ -72,11 +72,11 @@ def packing(case: ServingCase, place: Place, seen: Observation) -> None:
 
 
 @on_each_rank
-def layers(driver: Driver) -> None:
+def layers(driver: ManagerDriver) -> None:
     sites = observed_sites(driver.case)
     driver.serve(lambda step, into: driver.feed_layers(step, sites, into))
 
 
 @on_each_rank
-def logprobs(driver: Driver) -> None:
+def logprobs(driver: ManagerDriver) -> None:
     driver.serve(driver.score)

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
@@ -15,7 +14,6 @@ from ...cases.observations import Observation, Stop
 from ...cases.types import ServingCase
 from ...models.sites import Site
 from ..bridge import failures
-from ..bridge.features import SetUpError
 from ..bridge.runtime import RankContext
 
 # Called with the number of a batch's step once the server is ready for it, and where to note what is seen.
@@ -34,7 +32,7 @@ class HookCall:
 
 
 class Driver(ABC):
-    """Of the questions that are not abstract, a driver answers those that its depth allows."""
+    """What the MoE hooks need. The `manager` driver answers further questions."""
 
     def __init__(self, case: ServingCase, context: RankContext, folder: Path, seen: Observation) -> None:
         """`folder` is for files that SGLang must read. `seen` takes the pool's state after each step."""
@@ -52,33 +50,10 @@ class Driver(ABC):
         """What an exception from any of the other methods means."""
         return failures.stop_for(error, root, self.context.rank, None, may_refuse=False)
 
-    def _cannot(self, what: str) -> NoReturn:
-        raise SetUpError(f"{type(self).__name__} cannot {what}")
-
-    def buffer_shapes(self, site: Site) -> dict[str, tuple[int, ...]]:
-        """The room for "A" and "B", as far as there is any: [slots, experts if any, rows, columns], parts stacked."""
-        self._cannot("show a pool")
-
-    def slot_weights(self, adapter: int, sites: tuple[Site, ...]) -> dict[Site, dict[str, torch.Tensor]]:
-        """The adapter's "A" and "B" at its own rank, parts stacked. An expert's B comes times the scale."""
-        self._cannot("show a pool")
-
-    def graph_buffers(self) -> dict[str, str]:
-        """After `serve`: a description of each buffer that graphs use for the experts."""
-        self._cannot("capture graphs")
-
+    @abstractmethod
     def rows(self, step: int) -> int:
         """How many rows the layers see, padding included."""
-        self._cannot("call the MoE hooks")
 
+    @abstractmethod
     def call_hooks(self, step: int, given: HookCall) -> list[torch.Tensor]:
         """Returns the outputs, with the adapters' updates added."""
-        self._cannot("call the MoE hooks")
-
-    def feed_layers(self, step: int, sites: tuple[Site, ...], seen: Observation) -> None:
-        """Gives each site the case's input, and notes its output."""
-        self._cannot("run layers")
-
-    def score(self, step: int, seen: Observation) -> None:
-        """Notes each token's logprob, and the residual stream after each layer."""
-        self._cannot("run a whole model")

@@ -27,6 +27,10 @@ class Rows:
         return spread
 
 
+def integers(values: Any, device: str) -> torch.Tensor:
+    return torch.tensor(np.asarray(values), dtype=torch.int32, device=device)
+
+
 def as_array(tensor: torch.Tensor) -> NDArray[np.float32]:
     """float32 holds every dtype under test exactly."""
     return tensor.detach().to("cpu", torch.float32, copy=True).numpy()

@@ -6,6 +6,7 @@ from typing import Any
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
+from ..bridge.features import around
 from . import bfloat16, bounds, loops, quirks
 
 Listener = Callable[[Any, dict[str, Any]], None]
@@ -45,12 +46,12 @@ def install() -> None:
     bfloat16.install()
     bounds.install()
     loops.install()
-    stock_run = interpreter.InterpretedFunction.run
 
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    @around(interpreter.InterpretedFunction, "run")
+    def run(stock: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         bounds.begin_launch(announce(kernel, args, kwargs))
         try:
-            return stock_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            return stock(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         except interpreter.InterpreterError as error:
             cause: BaseException = error
             while isinstance(cause, interpreter.InterpreterError) and cause.__cause__:
@@ -58,5 +59,3 @@ def install() -> None:
             raise KernelError(kernel.fn.__name__) from cause
         finally:
             bounds.end_launch()
-
-    interpreter.InterpretedFunction.run = run

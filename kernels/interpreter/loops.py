@@ -7,6 +7,7 @@ from typing import Any
 
 from triton.runtime import interpreter
 
+from ..bridge.features import around
 from ..stand_ins.usage import note
 
 
@@ -26,10 +27,9 @@ def for_plain_ranges_too() -> None:
 
 
 def install() -> None:
-    stock_patch = interpreter._patch_lang_core
-
-    def patch(language: Any, *scope: Any) -> None:
-        stock_patch(language, *scope)
+    @around(interpreter, "_patch_lang_core")
+    def patch(stock: Any, language: Any, *scope: Any) -> None:
+        stock(language, *scope)
         integers = language.static_range
 
         def indices(*bounds: Any, **hints: Any) -> Iterator[Any]:
@@ -37,5 +37,3 @@ def install() -> None:
             return map(interpreter._implicit_cvt, integers(*bounds, **hints))
 
         language.range = indices
-
-    interpreter._patch_lang_core = patch

@@ -11,6 +11,8 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import KernelInterface
 
+from ..bridge.features import around
+
 _FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
@@ -36,25 +38,21 @@ def _make_comparisons_boolean() -> None:
 
 def _let_scalars_bound_loops() -> None:
     """A scalar is an array of one element. Before 3.7 it goes to `int`, which NumPy refuses from 2.4 on."""
-    stock_patch = interpreter._patch_lang_tensor
 
-    def patch(tensor: Any, *scope: Any) -> None:
-        stock_patch(tensor, *scope)
+    @around(interpreter, "_patch_lang_tensor")
+    def patch(stock: Any, tensor: Any, *scope: Any) -> None:
+        stock(tensor, *scope)
         tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
-
-    interpreter._patch_lang_tensor = patch
 
 
 def _wrap_masks(handle: Any) -> None:
     """Some releases pass on a block pointer's or a TMA descriptor's mask as a bare array, whose `data` is none."""
-    stock = handle.materialize_pointers
 
-    def materialize(*args: Any) -> Any:
+    @around(handle, "materialize_pointers")
+    def materialize(stock: Any, *args: Any) -> Any:
         pointers, mask = stock(*args)
         is_wrapped = isinstance(mask, interpreter.TensorHandle)
         return pointers, mask if is_wrapped else interpreter.TensorHandle(mask, tl.int1)
-
-    handle.materialize_pointers = materialize
 
 
 def _launch_through_run() -> None:
@@ -80,17 +78,15 @@ def _supply_division() -> None:
 
 def _round_to_fp8_as_a_gpu_does() -> None:
     """The interpreter loses the carry of a value that rounds up to a power of two, and so may halve it."""
-    stock = interpreter.InterpreterBuilder.create_fp_to_fp
 
-    def convert(builder: Any, source: Any, target: Any, rounding: Any) -> Any:
+    @around(interpreter.InterpreterBuilder, "create_fp_to_fp")
+    def convert(stock: Any, builder: Any, source: Any, target: Any, rounding: Any) -> Any:
         dtype = _FP8.get(target.scalar.name)
         if dtype is None or rounding != interpreter._ir.ROUNDING_MODE.RTNE:
             return stock(builder, source, target, rounding)
         values, largest = torch.tensor(builder.cast_impl(source, tl.float32).data), torch.finfo(dtype).max
         stored = values.clamp(-largest, largest).to(dtype).view(torch.uint8)
         return interpreter.TensorHandle(stored.numpy(), target.scalar)
-
-    interpreter.InterpreterBuilder.create_fp_to_fp = convert
 
 
 def _skip_assertions() -> None:

@@ -14,7 +14,8 @@ from ....models.keys import module_name
 from ....models.published import CannotBuild
 from ....reference.scores import Scores, distance
 from ...errors import printable
-from ...failures import LOGPROBS, OTHER_TENSORS, Drift, Failure, Outcome, WrongValues
+from ...failures import LOGPROBS, Drift, Failure, Outcome, WrongValues
+from ..pool_state import not_in_the_pool
 
 # The engine's own rounding may take from a lost module's effect as much as the bound.
 _CLEAR_EFFECT = 1.5
@@ -52,7 +53,7 @@ def _compare(
     replies, adapter = [call.replies[0] for call in calls], BASE if asker is None else asker
     if any(len(reply.table) != launches.SCORED + launches.NEW_TOKENS for reply in replies):
         message = f"the {whose(asker)} gets logprobs for {len(replies[0].table)} places"
-        outcome.failures.append(Failure("wrong-shape", LOGPROBS, message, adapter))
+        outcome.fail("wrong-shape", LOGPROBS, message, adapter)
         return
     prompts = launches.prompts(case, asker)
     scores = Scores(
@@ -99,9 +100,7 @@ def _compare(
 def _note_error(call: Call, adapter: int | None, outcome: Outcome) -> None:
     message = f"a call for the {whose(adapter)} fails: {call.error}"
     if call.exception or adapter is None:
-        outcome.failures.append(
-            Failure("crash", Locus(aspect=call.exception or "generate fails"), message, adapter)
-        )
+        outcome.fail("crash", Locus(aspect=call.exception or "generate fails"), message, adapter)
     else:
         outcome.verdict, outcome.reason = "refused", str(call.error)
         outcome.refusal = Failure("refusal", Locus(aspect="load"), message, adapter)
@@ -123,8 +122,4 @@ def judge_answers(case: ArchitectureCase, seen: Observation, outcome: Outcome) -
                 return
             strays = [] if asker is None else launches.strays(case.adapters[asker])
             if lost := [stray.key for stray in strays if stray.size not in seen.markers]:
-                more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
-                message = f"{whose(asker)} was loaded, and no rank's pool holds {printable(lost[0])}{more}"
-                outcome.failures.append(
-                    Failure("dropped-weights", OTHER_TENSORS, message, asker, parts=tuple(lost))
-                )
+                outcome.failures.append(not_in_the_pool(asker, lost))

@@ -62,7 +62,7 @@ class Replies:
         self._sequences = functools.cache(functools.partial(Sequences, obligations.case))
 
     def _wrong_shape(self, step: int, message: str) -> None:
-        self._outcome.failures.append(Failure("wrong-shape", LOGPROBS, f"step {step}: {message}", step=step))
+        self._outcome.fail("wrong-shape", LOGPROBS, f"step {step}: {message}", step=step)
 
     def _compare(self, step: int, position: int, served: _Served, allowed: list[int]) -> None:
         outcome, adapter = self._outcome, min(allowed, key=served.distance)
@@ -111,9 +111,7 @@ class Replies:
                 )
             elif not (allowed := obligations.adapters_for(step, prompt)):
                 message = f"step {step}: the {whose(prompt.adapter)} is served, and was never loaded"
-                self._outcome.failures.append(
-                    Failure("wrong-state", Locus(aspect="generate succeeds"), message, step=step)
-                )
+                self._outcome.fail("wrong-state", Locus(aspect="generate succeeds"), message, step=step)
             elif updates is not None:
                 served = _Served(
                     self._sequences(updates), events.token_ids(self._case, prompt), reply, self._share

@@ -130,9 +130,11 @@ class ManagerDriver(Driver):
         return self._server.manager.memory_pool
 
     def buffer_shapes(self, site: Site) -> dict[str, tuple[int, ...]]:
+        """The room for "A" and "B", as far as there is any: [slots, experts if any, rows, columns], parts stacked."""
         return {side: tuple(tensor.shape) for side, tensor in pool.buffers(self._pool, site).items()}
 
     def slot_weights(self, adapter: int, sites: tuple[Site, ...]) -> dict[Site, dict[str, torch.Tensor]]:
+        """The adapter's "A" and "B" at its own rank, parts stacked. An expert's B comes times the scale."""
         # As the adapter's first request would.
         self._takes_requests = True
         self._server.manager.fetch_new_loras({self._server.lora_id(adapter)})
@@ -140,6 +142,7 @@ class ManagerDriver(Driver):
         return {site: pool.held_weights(self._pool, site, slot, rank) for site in sites}
 
     def graph_buffers(self) -> dict[str, str]:
+        """After `serve`: a description of each buffer that graphs use for the experts."""
         buffers = getattr(self._server.manager.lora_backend, "moe_cg_buffers", None)
         if not buffers:
             raise Absent("this release keeps no graph buffers for MoE LoRA", "moe_cg_buffers")
