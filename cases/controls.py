@@ -18,13 +18,11 @@ from .limits import excess
 from .sites import targeted_sites
 from .types import (
     Adapter,
-    AlignmentCase,
     ArchitectureCase,
     Batch,
     Case,
     Layout,
     Load,
-    MappingCase,
     Request,
     ServingCase,
     Unload,
@@ -208,14 +206,6 @@ def _without_idle_ranks(case: ServingCase) -> Case:
     return _batches(case, filled)
 
 
-def _without_foreign_tokens(case: MappingCase) -> Case:
-    return replace(case, steps=tuple(replace(step, foreign=0) for step in case.steps))
-
-
-def _without_routes_past_end(case: AlignmentCase) -> Case:
-    return replace(case, routes_past_end=False)
-
-
 CONTROLS: dict[str, Edit] = {
     **{fact: _for_each_adapter(fact) for fact in _OF_ADAPTERS},
     **engine_controls.CONTROLS,
@@ -232,7 +222,7 @@ CONTROLS: dict[str, Edit] = {
     "far-expert": lambda case: _server(max_rank=max(adapter.rank for adapter in case.adapters))(case),
     "far-slot": _server(slots_before=0),
     "far-token": _server(tokens_before=0),
-    "foreign-tokens": _without_foreign_tokens,
+    "foreign-tokens": lambda case: replace(case, steps=tuple(replace(s, foreign=0) for s in case.steps)),
     "full-pool": lambda case: _server(slots=case.server.slots + 1)(case),
     "fused-shared-expert": _model(fused_shared_expert=False),
     "graph": _server(graph_batch=0, graph_tokens=0),
@@ -245,7 +235,7 @@ CONTROLS: dict[str, Edit] = {
     "routed-scale": _model(routed_scale=1.0),
     "replicated-kv": lambda case: _model(kv_heads=case.layout.attention_tp)(case),
     "reused-buffer": lambda case: replace(case, buffer=0),
-    "routes-past-end": _without_routes_past_end,
+    "routes-past-end": lambda case: replace(case, routes_past_end=False),
     "strict-loading": _server(strict_loading=False),
     "ungated-up-proj-listed": _with_all_targets,
     "unload": _up_to_the_first_unload,

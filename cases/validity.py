@@ -166,10 +166,7 @@ def _adapter_rules(case: ServingCase, adapter: Adapter) -> Rules:
         or (adapter.shared_outer and not plain and family_of(model).shared_expert_bank),
         "flat_shared is for a packed, shared-outer adapter of a model with a bank of shared experts",
     )
-    yield (
-        not adapter.plain_up_name or not family_of(model).gated,
-        "plain_up_name is for non-gated experts",
-    )
+    yield (not adapter.plain_up_name or not family_of(model).gated, "plain_up_name is for non-gated experts")
     yield (
         all(old.count("{}") == new.count("{}") for old, new in adapter.renames),
         "a rename loses an expert's number",
@@ -197,10 +194,7 @@ def _batch_rules(case: ServingCase, batch: Batch) -> Rules:
         all(request.tokens == 1 for request in batch.requests if batch.mode_on(request.dp_rank) == "decode"),
         "a decode has one token a request",
     )
-    yield (
-        all(request.tokens for request in batch.requests) or dp == 1,
-        "empty requests need one DP rank",
-    )
+    yield (all(request.tokens for request in batch.requests) or dp == 1, "empty requests need one DP rank")
     if batch.mode == "verify":
         widths = {
             request.tokens for other in case.batches if other.mode == "verify" for request in other.requests

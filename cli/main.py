@@ -13,10 +13,7 @@ _ONLY_INFORMS = {
     *("-h", "--help", "-V", "--version", "--co", "--collect-only", "--collectonly"),
     *("--markers", "--fixtures", "--fixtures-per-test", "--setup-plan", "--setup-only"),
 }
-_WRITES = {
-    **dict.fromkeys(("run", "check", "replay"), ownership.OF_A_RUN),
-    "matrix": ownership.OF_A_MATRIX,
-}
+_WRITES = {**dict.fromkeys(("run", "check", "replay"), ownership.OF_A_RUN), "matrix": ownership.OF_A_MATRIX}
 
 
 def _earlier_folder(words: list[str]) -> contextlib.AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from ..cases.observations import Observation, ParsedFlags, Stop
 from ..cases.types import ArchitectureCase, Case, Compilation
 from ..models.family import Config
 from .checks import CHECKS
+from .checks.base import Blame
 from .errors import CannotTest
 from .failures import Outcome, not_recurring
 from .targets import Target
@@ -122,11 +123,7 @@ class Evaluator:
         return seen
 
     def evaluate(
-        self,
-        case: Case,
-        fresh: bool = False,
-        sped_up: bool = False,
-        is_due_to_lora: Callable[[Case, Outcome], bool] = lambda *_: False,
+        self, case: Case, fresh: bool = False, sped_up: bool = False, is_due_to_lora: Blame = lambda *_: False
     ) -> Outcome:
         """A case that goes wrong runs again without LoRA, unless the caller knows the answer."""
         seen = self.observe(case, fresh, sped_up)

@@ -75,15 +75,8 @@ def run(words: Sequence[str]) -> int:
 
 
 def run_command(options: Sequence[str], folder: Path) -> list[str]:
-    return [
-        sys.executable,
-        "-P",
-        "-m",
-        "lora_conformance.cli.main",
-        "run",
-        f"--report-dir={folder}",
-        *options,
-    ]
+    command = [sys.executable, "-P", "-m", "lora_conformance.cli.main", "run"]
+    return [*command, f"--report-dir={folder}", *options]
 
 
 def report_of(options: Sequence[str], folder: Path, stop: threading.Event | None = None) -> dict[str, Any]:

@@ -23,14 +23,8 @@ from ..models.published import CannotBuild
 Update = tuple[torch.Tensor, torch.Tensor]
 # These only choose what is adapted, or add tensors that are no LoRA matrices.
 _CHOICES = (
-    *(
-        "exclude_modules",
-        "layers_to_transform",
-        "layers_pattern",
-        "modules_to_save",
-        "trainable_token_indices",
-    ),
-    *("ensure_weight_tying", "lora_dropout", "base_model_name_or_path", "megatron_config"),
+    *("exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "megatron_config"),
+    *("trainable_token_indices", "ensure_weight_tying", "lora_dropout", "base_model_name_or_path"),
 )
 
 

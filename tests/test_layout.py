@@ -127,9 +127,11 @@ def test_only_workers_import_the_code_that_runs_in_them():
     assert importers <= {"fork_server.py", "script_host.py", "environment.py"}
 
 
-def test_checks_in_a_worker_know_no_driver():
-    drivers = {name for _, name in imports("kernels/checks") if ".drivers." in name}
-    assert {name.split(".")[3] for name in drivers} == {"interface", "registry", "tensors"}
+def test_each_file_that_the_source_names_is_there():
+    """Whose fault an exception is depends on such names."""
+    named = {name for path in sources("kernels") for name in re.findall(r'"(\w+/\w+\.py)"', path.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / "kernels" / name).exists()] == []
 
 
 def test_each_kind_of_check_is_run_and_judged():

@@ -2,23 +2,19 @@
 
 from typing import Any
 
-from . import logprobs, serving
-from .alignment import AlignmentCheck
-from .architecture import ArchitectureCheck, StartUpCheck
+from . import alignment, architecture, history, logprobs, mapping, serving
 from .base import Check
-from .history import HistoryCheck
-from .mapping import MappingCheck
 
 CHECKS: dict[str, Check[Any]] = {
-    "mapping": MappingCheck(),
-    "alignment": AlignmentCheck(),
-    "sizing": serving.ServingCheck(serving.compare_buffer_shapes),
-    "slicing": serving.ServingCheck(serving.compare_slots),
-    "packing": serving.ServingCheck(serving.compare_graph_buffers),
-    "moe-kernels": serving.ServingCheck(serving.compare_hooks),
-    "layers": serving.ServingCheck(serving.compare_layers),
-    "logprobs": serving.ServingCheck(logprobs.compare),
-    "history": HistoryCheck(),
-    "architecture": ArchitectureCheck(),
-    "start-up": StartUpCheck(),
+    "mapping": Check(mapping.compare),
+    "alignment": Check(alignment.compare),
+    "sizing": Check(serving.compare_state, serving.compare_buffer_shapes),
+    "slicing": Check(serving.compare_state, serving.compare_slots),
+    "packing": Check(serving.compare_state, serving.compare_graph_buffers),
+    "moe-kernels": Check(serving.compare_state, serving.compare_hooks),
+    "layers": Check(serving.compare_state, serving.compare_layers),
+    "logprobs": Check(serving.compare_state, logprobs.compare),
+    "history": history.HistoryCheck(history.compare),
+    "architecture": architecture.AnyModelCheck(architecture.compare_answers),
+    "start-up": architecture.AnyModelCheck(architecture.compare_start_up),
 }

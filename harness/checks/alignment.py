@@ -6,7 +6,6 @@ from ...cases.observations import Locus, Observation, Spot
 from ...cases.types import AlignmentCase
 from ...reference import routing
 from ..failures import Outcome
-from .base import Check
 
 _MOST_SHOWN = 8
 
@@ -21,16 +20,15 @@ def _routes_in_blocks(case: AlignmentCase, seen: Observation) -> dict[tuple[int,
     return {key: sorted(routes) for key, routes in grouped.items()}
 
 
-class AlignmentCheck(Check[AlignmentCase]):
-    def compare(self, case: AlignmentCase, seen: Observation, outcome: Outcome) -> None:
-        if seen.stop:
+def compare(case: AlignmentCase, seen: Observation, outcome: Outcome) -> None:
+    if seen.stop:
+        return
+    outcome.effective = True
+    all_got, all_wanted = _routes_in_blocks(case, seen), routing.routes_by_expert(case)
+    for slot, expert in sorted(all_wanted.keys() | all_got.keys()):
+        got, wanted = all_got.get((slot, expert), []), all_wanted.get((slot, expert), [])
+        if got != wanted:
+            routes = f"expected routes {wanted[:_MOST_SHOWN]}, got {got[:_MOST_SHOWN]}"
+            locus = Locus(aspect=f"{case.path} aligner")
+            outcome.fail("wrong-value", locus, f"slot {slot}, expert {expert}: {routes}")
             return
-        outcome.effective = True
-        all_got, all_wanted = _routes_in_blocks(case, seen), routing.routes_by_expert(case)
-        for slot, expert in sorted(all_wanted.keys() | all_got.keys()):
-            got, wanted = all_got.get((slot, expert), []), all_wanted.get((slot, expert), [])
-            if got != wanted:
-                routes = f"expected routes {wanted[:_MOST_SHOWN]}, got {got[:_MOST_SHOWN]}"
-                locus = Locus(aspect=f"{case.path} aligner")
-                outcome.fail("wrong-value", locus, f"slot {slot}, expert {expert}: {routes}")
-                return

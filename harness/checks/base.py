@@ -1,9 +1,8 @@
 """What every check does with what a worker saw."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic
+from typing import Any, Generic
 
 from msgspec.structs import replace
 
@@ -14,16 +13,21 @@ from ..failures import Failure, Outcome
 
 # transformers patches its own classes while it loads a model, and `matrix` judges in several threads.
 USING_TRANSFORMERS = threading.Lock()
+# Runs a control, and judges it.
+Run = Callable[[Any], Outcome]
+# Whether a case's outcome is known to be LoRA's doing, so that it needs no control.
+Blame = Callable[[Any, Outcome], bool]
 
 
-class Check(ABC, Generic[C]):
-    @abstractmethod
-    def compare(self, case: C, seen: Observation, outcome: Outcome) -> None:
-        """Adds the failures in what was seen, even before a stop, and says whether the case could have failed."""
+class Check(Generic[C]):
+    def __init__(self, *comparisons: Callable[[C, Observation, Outcome], None]) -> None:
+        """Each adds the failures in what was seen, even before a stop, and says if the case could have failed."""
+        self._comparisons = comparisons
 
     def judge(self, case: C, seen: Observation) -> Outcome:
         outcome = Outcome(launches=seen.launches, specialisations=seen.specialisations, **seen.totals())
-        self.compare(case, seen, outcome)
+        for compare in self._comparisons:
+            compare(case, seen, outcome)
         if stop := seen.stop:
             when = "" if stop.step is None else f", step {stop.step}"
             message = f"rank {stop.rank}{when}: {one_line(stop.message)}"
@@ -47,13 +51,7 @@ class Check(ABC, Generic[C]):
             outcome.verdict = "finding"
         return outcome
 
-    def judge_with_controls(
-        self,
-        case: C,
-        seen: Observation,
-        run: Callable[[C], Outcome],
-        is_due_to_lora: Callable[[C, Outcome], bool],
-    ) -> Outcome:
+    def judge_with_controls(self, case: C, seen: Observation, run: Run, is_due_to_lora: Blame) -> Outcome:
         """Like `judge`. But where more than LoRA's code runs, a check may `run` the case without LoRA too."""
         return self.judge(case, seen)
 

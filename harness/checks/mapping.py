@@ -9,7 +9,6 @@ from ...cases.observations import Locus, Observation, Spot
 from ...cases.types import MappingCase
 from ...reference import routing
 from ..failures import Failure, Outcome, WrongValues
-from .base import Check
 from .tensors import picture
 
 # What a message calls one entry, by the aspect of the failure.
@@ -48,21 +47,20 @@ def _compare(
             outcome.add(found, spot, WrongValues(got, wrong, np.zeros(len(got))))
 
 
-class MappingCheck(Check[MappingCase]):
-    def compare(self, case: MappingCase, seen: Observation, outcome: Outcome) -> None:
-        outcome.effective = any(step.tokens for step in case.steps) and not seen.stop
-        for index, step in enumerate(case.steps):
-            # With no segment SGLang takes a path of its own, which a known fault of the others must not excuse.
-            foreign, local = "foreign" if step.segments else "without segments", step.tokens - step.foreign
-            tail = [{routing.NO_ADAPTER}] * (case.buffer - step.tokens)
-            wanted = {
-                "tokens": (
-                    routing.allowed_slots(case, step),
-                    {"tokens": range(local), foreign: range(local, step.tokens)},
-                ),
-                "enabled": (routing.allowed_flags(case, step), {"enabled": range(len(case.slot_ranks))}),
-                "tail": (tail, {"tail": range(len(tail))}),
-            }
-            for name, (allowed, stretches) in wanted.items():
-                if (spot := Spot(0, index, None, "mapping", name)) in seen.tensors:
-                    _compare(seen.tensors[spot], spot, allowed, stretches, outcome)
+def compare(case: MappingCase, seen: Observation, outcome: Outcome) -> None:
+    outcome.effective = any(step.tokens for step in case.steps) and not seen.stop
+    for index, step in enumerate(case.steps):
+        # With no segment SGLang takes a path of its own, which a known fault of the others must not excuse.
+        foreign, local = "foreign" if step.segments else "without segments", step.tokens - step.foreign
+        tail = [{routing.NO_ADAPTER}] * (case.buffer - step.tokens)
+        wanted = {
+            "tokens": (
+                routing.allowed_slots(case, step),
+                {"tokens": range(local), foreign: range(local, step.tokens)},
+            ),
+            "enabled": (routing.allowed_flags(case, step), {"enabled": range(len(case.slot_ranks))}),
+            "tail": (tail, {"tail": range(len(tail))}),
+        }
+        for name, (allowed, stretches) in wanted.items():
+            if (spot := Spot(0, index, None, "mapping", name)) in seen.tensors:
+                _compare(seen.tensors[spot], spot, allowed, stretches, outcome)

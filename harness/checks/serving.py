@@ -1,29 +1,20 @@
 """The checks that look into a LoRAManager: its pool, its hooks and its wrapped layers."""
 
-from collections.abc import Callable
-
 from ...cases.observations import Locus, Observation
 from ...cases.types import ServingCase
 from ...reference import expected
 from ..failures import Outcome
 from . import pool_state, tensors
-from .base import Check
 
 
-class ServingCheck(Check[ServingCase]):
-    """Whatever else it compares, the pool's state must be right, and inputs must stay as they were."""
-
-    def __init__(self, compare_own: Callable[[ServingCase, Observation, Outcome], None]) -> None:
-        self._compare_own = compare_own
-
-    def compare(self, case: ServingCase, seen: Observation, outcome: Outcome) -> None:
-        outcome.failures += [*pool_state.compare(case, seen), *pool_state.compare_strays(case, seen)]
-        # A flawed load that was turned down has had its effect.
-        outcome.effective = any(state.refusal for state in seen.states.values())
-        for spot in seen.overwritten:
-            message = f"{tensors.place(spot)}: {spot.site} wrote to its input"
-            outcome.fail("wrong-state", Locus(spot.site, "input"), message, rank=spot.rank, step=spot.step)
-        self._compare_own(case, seen, outcome)
+def compare_state(case: ServingCase, seen: Observation, outcome: Outcome) -> None:
+    """The pool's state must be right, and inputs must stay as they were."""
+    outcome.failures += [*pool_state.compare(case, seen), *pool_state.compare_strays(case, seen)]
+    # A flawed load that was turned down has had its effect.
+    outcome.effective = any(state.refusal for state in seen.states.values())
+    for spot in seen.overwritten:
+        message = f"{tensors.place(spot)}: {spot.site} wrote to its input"
+        outcome.fail("wrong-state", Locus(spot.site, "input"), message, rank=spot.rank, step=spot.step)
 
 
 def compare_buffer_shapes(case: ServingCase, seen: Observation, outcome: Outcome) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from ...cases.types import Case
+from ..checks.base import Blame
 from ..evaluate import Evaluator
 from ..failures import Failure, Outcome
 from . import Entry, KnownFindings
@@ -30,7 +31,7 @@ class KnownOnTarget:
         self.known, self.evaluator = known, evaluator
         self.entries = [entry for entry in known.entries if entry.applies_to(evaluator.target.version)]
         self.before_run: Callable[[Case], None] = lambda _: None
-        self.is_due_to_lora: Callable[[Case, Outcome], bool] = lambda *_: False
+        self.is_due_to_lora: Blame = lambda *_: False
         self._recent = functools.lru_cache(_OUTCOMES_KEPT)(self.run)
         # A pinned case is asked for again and again: as a test, as a witness, and to see if its fault is there.
         self._pinned = {case for cases in known.pinned.values() for case in cases}

@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +58,8 @@ _IMPORTED_LATE = (
     ),
 )
 
-# The ways back from the stand-ins that an engine does without.
-layer_level_only: list[Callable[[], None]] = []
+# Closing it undoes the stand-ins that an engine does without.
+layer_level_only = contextlib.ExitStack()
 
 
 class CannotImport(Exception):
@@ -155,11 +154,11 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
             find_module(name)
     with contextlib.suppress(Exception):
         scheduler.read_defaults()
-    layer_level_only.append(attention.install())
-    for family in families:
-        if family.vision_tower:
-            layer_level_only.append(vision.install(family.vision_tower))
-    undo_collectives = collectives.install()
+    attention.install(layer_level_only)
+    for tower in filter(None, (family.vision_tower for family in families)):
+        vision.install(tower, layer_level_only)
+    # On a GPU, an engine has SGLang's own NCCL wrapper.
+    collectives.install(layer_level_only if device == "cuda" else contextlib.ExitStack())
     tiles.install(device)
     load_errors.keep()
     if device == "cpu":
@@ -169,8 +168,6 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
         native_experts.install()
         hopper.install()
     else:
-        # An engine has SGLang's own NCCL wrapper.
-        layer_level_only.append(undo_collectives)
         gpu.adapt_sglang()
         native_ops.install()
     # This fills every `torch.empty` with NaN or the largest integer, so reading it cannot go unseen.

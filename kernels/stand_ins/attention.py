@@ -1,7 +1,8 @@
 """Plain causal attention, in place of an attention backend and its KV cache."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -59,8 +60,7 @@ def choose_latent_form(model: Any, home: str, absorb_prefill: bool) -> None:
             )
 
 
-def install() -> Callable[[], None]:
-    """Returns the way back, for an engine, which has a real attention backend."""
+def install(undo: ExitStack) -> None:
     from sglang.srt.layers.radix_attention import RadixAttention
 
     def forward(layer: Any, query: Any, key: Any, *args: Any, positions: Any = None, **kwargs: Any) -> Any:
@@ -69,14 +69,9 @@ def install() -> Callable[[], None]:
             query, key = layer.rotary_emb(positions, query, key)
         return _attend(layer, query, key, *args, **kwargs)
 
-    stock, RadixAttention.forward = RadixAttention.forward, forward
+    undo.enter_context(mock.patch.object(RadixAttention, "forward", forward))
     contexts = find_module("sglang.srt.model_executor.forward_context")
     getters = [getattr(contexts, name, None) for name in ("get_kv_layers", "get_token_to_kv_pool")]
     sinks = {getter: _Sink() for getter in getters if getter}
     replace_everywhere(sinks)
-
-    def uninstall() -> None:
-        RadixAttention.forward = stock
-        replace_everywhere({sink: getter for getter, sink in sinks.items()})
-
-    return uninstall
+    undo.callback(replace_everywhere, {sink: getter for getter, sink in sinks.items()})

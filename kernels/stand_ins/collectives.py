@@ -1,6 +1,6 @@
 """The collectives over uneven shares, which SGLang has for its own NCCL wrapper alone."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
@@ -34,11 +34,8 @@ def _all_gatherv(group: Any, input_: Any, sizes: list[int] | None = None, output
     return gathered
 
 
-def install() -> Callable[[], None]:
-    """Returns the way back."""
+def install(undo: ExitStack) -> None:
     from sglang.srt.distributed.parallel_state import GroupCoordinator
 
-    replacements = {"reduce_scatterv": _reduce_scatterv, "all_gatherv": _all_gatherv}
-    patch = mock.patch.multiple(GroupCoordinator, create=True, **replacements)  # type: ignore[call-overload]
-    patch.start()
-    return lambda: patch.stop()
+    for name, method in {"reduce_scatterv": _reduce_scatterv, "all_gatherv": _all_gatherv}.items():
+        undo.enter_context(mock.patch.object(GroupCoordinator, name, method, create=True))

@@ -140,8 +140,7 @@ def _on_a_cpu() -> None:
 @functools.cache
 def install(device: str = "cpu") -> None:
     """For good: a worker that has done this runs engines only."""
-    for uninstall in startup.layer_level_only:
-        uninstall()
+    startup.layer_level_only.close()
     _register_described_models_only()
     _never_build_rust()
     importlib.import_module("sglang.srt.entrypoints.engine")

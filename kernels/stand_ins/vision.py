@@ -1,7 +1,6 @@
 """An empty module in place of a vision tower, which no case for the layers runs or adapts."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -18,11 +17,8 @@ class _NoTower(torch.nn.Module):
         self.deepstack_visual_indexes: list[int] = []
 
 
-def install(tower: str) -> Callable[[], None]:
-    """Returns the way back, for an engine, which has real towers."""
-    undo = contextlib.ExitStack()
+def install(tower: str, undo: contextlib.ExitStack) -> None:
     module, _, name = tower.rpartition(".")
     # A case that needs the model meets any failure to import it again, and reports it.
     with contextlib.suppress(Exception):
         undo.enter_context(mock.patch.object(find_module(module), name, _NoTower))
-    return undo.close

@@ -1,32 +1,25 @@
 """The checks of any architecture. SGLang may be unable to serve its base model, which says nothing of LoRA."""
 
 import dataclasses
-from collections.abc import Callable
 
 from ....cases import launches
 from ....cases.observations import Observation
 from ....cases.types import ArchitectureCase
 from ...failures import Outcome
-from ..base import USING_TRANSFORMERS, Check, failing_without_lora
+from ..base import USING_TRANSFORMERS, Blame, Check, Run, failing_without_lora
 from .wiring import wiring_failures
 
 
-class _AnyModelCheck(Check[ArchitectureCase]):
-    # The verdicts without LoRA which say that the model cannot run here.
-    cannot_run: tuple[str, ...]
-
+class AnyModelCheck(Check[ArchitectureCase]):
     def judge_with_controls(
-        self,
-        case: ArchitectureCase,
-        seen: Observation,
-        run: Callable[[ArchitectureCase], Outcome],
-        is_due_to_lora: Callable[[ArchitectureCase, Outcome], bool],
+        self, case: ArchitectureCase, seen: Observation, run: Run, is_due_to_lora: Blame
     ) -> Outcome:
         outcome, plain = self.judge(case, seen), launches.without_lora(case)
         if outcome.verdict in ("pass", "absent") or plain == case or is_due_to_lora(case, outcome):
             return outcome
         control = run(plain)
-        if control.verdict in self.cannot_run:
+        # Of a start-up, a refusal without LoRA is the answer for these flags.
+        if control.verdict == "error" or (control.verdict == "refused" and not case.kind.allocates_only):
             reason = f"the model cannot run here without LoRA either: {control.reason}"
             return dataclasses.replace(
                 control, verdict="absent", reason=reason, refusal=None, resolved=outcome.resolved
@@ -40,28 +33,18 @@ class _AnyModelCheck(Check[ArchitectureCase]):
         return outcome
 
 
-class ArchitectureCheck(_AnyModelCheck):
+def compare_answers(case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
     """The real engine, on a small twin, gives PEFT's logprobs or turns the adapter down."""
+    outcome.failures += wiring_failures(case, seen)
+    if seen.calls:
+        with USING_TRANSFORMERS:
+            # Imported here because it brings in torch, transformers and PEFT.
+            from .tables import judge_answers
 
-    cannot_run = ("error", "refused")
-
-    def compare(self, case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
-        outcome.failures += wiring_failures(case, seen)
-        if seen.calls:
-            with USING_TRANSFORMERS:
-                # Imported here because it brings in torch, transformers and PEFT.
-                from .tables import judge_answers
-
-                judge_answers(case, seen, outcome)
+            judge_answers(case, seen, outcome)
 
 
-class StartUpCheck(_AnyModelCheck):
+def compare_start_up(case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
     """SGLang takes the flags for their card, and at the model's true widths every rank's buffers fit."""
-
-    # A refusal without LoRA is the answer for these flags.
-    cannot_run = ("error",)
-
-    def compare(self, case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
-        outcome.failures += wiring_failures(case, seen)
-        outcome.effective, outcome.resolved = bool(seen.wrappers), seen.resolved
-        outcome.wrappers = seen.wrappers
+    outcome.failures += wiring_failures(case, seen)
+    outcome.effective, outcome.resolved, outcome.wrappers = bool(seen.wrappers), seen.resolved, seen.wrappers

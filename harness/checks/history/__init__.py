@@ -1,37 +1,32 @@
 """The real engine stays alive, answers every call, and gives the trainer's logprobs, in any history."""
 
-from collections.abc import Callable
-
 from ....cases import events
 from ....cases.observations import Observation
 from ....cases.types import EngineCase, Generate
 from ...failures import Outcome
-from ..base import USING_TRANSFORMERS, Check, failing_without_lora
+from ..base import USING_TRANSFORMERS, Blame, Check, Run, failing_without_lora
 from .calls import Obligations
 
 
+def compare(case: EngineCase, seen: Observation, outcome: Outcome) -> None:
+    if not seen.calls:
+        return
+    with USING_TRANSFORMERS:
+        # Imported here because it brings in torch and transformers.
+        from .replies import Replies
+
+        obligations = Obligations(case, seen.calls)
+        replies = Replies(obligations, outcome, seen.base_share_of_bound)
+        for step, call in seen.calls.items():
+            if call.ended is not None:
+                outcome.failures += obligations.failures(step)
+            if isinstance(event := obligations.history[step], Generate):
+                replies.judge(step, event)
+
+
 class HistoryCheck(Check[EngineCase]):
-    def compare(self, case: EngineCase, seen: Observation, outcome: Outcome) -> None:
-        if not seen.calls:
-            return
-        with USING_TRANSFORMERS:
-            # Imported here because it brings in torch and transformers.
-            from .replies import Replies
-
-            obligations = Obligations(case, seen.calls)
-            replies = Replies(obligations, outcome, seen.base_share_of_bound)
-            for step, call in seen.calls.items():
-                if call.ended is not None:
-                    outcome.failures += obligations.failures(step)
-                if isinstance(event := obligations.history[step], Generate):
-                    replies.judge(step, event)
-
     def judge_with_controls(
-        self,
-        case: EngineCase,
-        seen: Observation,
-        run: Callable[[EngineCase], Outcome],
-        is_due_to_lora: Callable[[EngineCase, Outcome], bool],
+        self, case: EngineCase, seen: Observation, run: Run, is_due_to_lora: Blame
     ) -> Outcome:
         if case.engine.without_lora:
             return self.judge(case, seen)
