@@ -42,7 +42,8 @@ PLAIN = EngineCase(
 # Runs in the worker. A case's seed says which fault its engine has.
 FAULTS = """
 import os
-from lora_conformance.kernels.drivers.engine import histories
+from lora_conformance.kernels.checks import RUNS
+from lora_conformance.kernels.drivers.engine import histories, host
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARegistry
@@ -87,15 +88,15 @@ FAULTS = {
     10: (LoRAManager, "unload_lora_adapter", dies_late),
 }
 
-def play(case, *rest, stock=histories.play):
+def play(case, *rest):
     if case.seed == 9:
         __import__("sys").modules["uvicorn"] = None
     if case.seed in FAULTS:
         owner, name, wrap = FAULTS[case.seed]
         setattr(owner, name, wrap(getattr(owner, name)))
-    stock(case, *rest)
+    histories.play(case, *rest)
 
-histories.play = play
+RUNS["history"] = lambda *given: host.observe(play, *given)
 """
 
 
