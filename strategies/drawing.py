@@ -11,6 +11,7 @@ from unittest import mock
 import hypothesis
 from hypothesis.database import ExampleDatabase
 from hypothesis.errors import StopTest, UnsatisfiedAssumption
+from packaging.version import Version
 
 from ..cases.inputs import BadInput
 from ..cases.recipes import Recipe
@@ -20,7 +21,7 @@ from ..cases.types import Case
 _ROUND = 400
 # Hypothesis opens a run with its simplest examples. A short profile would see nothing else.
 _OPENING = 50
-_FIRST_TO_READ_LOCAL_FILES = (6, 131, 9)
+_FIRST_TO_READ_LOCAL_FILES = Version("6.131.9")
 _SETTINGS, _SEED = "_hypothesis_internal_use_settings", "_hypothesis_internal_use_seed"
 _HAS_SETTINGS = "_hypothesis_internal_settings_applied"
 _REFUSED_SETTINGS = {
@@ -137,9 +138,10 @@ def _without_variations() -> AbstractContextManager[object]:
 def _without_local_constants() -> AbstractContextManager[object]:
     """Hypothesis also draws the numbers that it finds in loaded source files, unless they are in site-packages.
 
-    A seed would then give other cases in a checkout than from a wheel.
+    A seed would then give other cases in a checkout than from a wheel. Its pytest plugin has read the files that
+    collection loads before this applies, and their numbers from 100 to 255 still steer a state machine's rules.
     """
-    if hypothesis.__version_info__ < _FIRST_TO_READ_LOCAL_FILES:
+    if Version(hypothesis.__version__) < _FIRST_TO_READ_LOCAL_FILES:
         return nullcontext()
     return _patched("providers", "is_local_module_file", lambda _: False)
 
