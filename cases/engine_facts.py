@@ -15,12 +15,14 @@ def _prompts(case: EngineCase) -> list[Prompt]:
     return [prompt for request in requests(case) for prompt in request.prompts]
 
 
+def room_for_a_request(context: int, kv_tokens: int, page_size: int) -> int:
+    """The most tokens that surely fit the context and the KV pool. SGLang keeps a few positions to itself."""
+    return min(context, kv_tokens - 2 * page_size) - 8
+
+
 def is_too_long(case: EngineCase, request: Generate, prompt: Prompt) -> bool:
-    """Whether the prompt fills, or nearly fills, the context or the KV pool. SGLang keeps a few positions."""
-    engine = case.engine
-    return (
-        prompt.tokens + request.new_tokens > min(engine.context, engine.kv_tokens - 2 * engine.page_size) - 8
-    )
+    room = room_for_a_request(case.engine.context, case.engine.kv_tokens, case.engine.page_size)
+    return prompt.tokens + request.new_tokens > room
 
 
 def _has(case: EngineCase, action: str) -> bool:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from ...cases import events
 from ...cases.adapter_files import adapter_name
 from ...cases.deployment import Deployment
+from ...cases.engine_facts import room_for_a_request
 from ...cases.types import Abort, Control, Event, Generate, Load, Timing, Unload, Update
 from .source import literal
 
 _SECONDS_FOR_AN_ITERATION = 0.01
-# SGLang keeps a few positions of the context to itself.
-_RESERVED_POSITIONS = 8
 
 
 class Calls:
@@ -60,8 +59,10 @@ class Calls:
         flags = self._deployment.flags
         if "context_length" not in flags:
             return False
-        room = min(flags["context_length"], flags["max_total_tokens"] - 2 * flags.get("page_size", 1))
-        return any(one.tokens + call.new_tokens > room - _RESERVED_POSITIONS for one in call.prompts)
+        room = room_for_a_request(
+            flags["context_length"], flags["max_total_tokens"], flags.get("page_size", 1)
+        )
+        return any(one.tokens + call.new_tokens > room for one in call.prompts)
 
     def _generate(self, call: Generate) -> list[str]:
         asked = [prompt.adapter for prompt in call.prompts]
