@@ -38,6 +38,14 @@ def _trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _answer(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """The function's result, or what it raised."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return CannotTest(f"{type(error).__name__}: {one_line(error)[:300]}")
+
+
 class ForkServer:
     def __init__(self, home: Path, root: Path, device: str, bytecode: Path) -> None:
         self.home, self.root, self.device, self.bytecode = home, root, device, bytecode
@@ -109,27 +117,21 @@ class ForkServer:
             runpy.run_path(hello.prelude[0], run_name="__main__")
         return Ready(os.getpid(), environment=environment)
 
-    def _carry_out(self, job: Job) -> object:
+    def _functions(self) -> dict[str, Callable[..., object]]:
         from ...kernels import runner
         from ...kernels.bridge import parser, reading
         from ...kernels.cuda import compiler
         from ...kernels.drivers.engine import script
 
         place = functools.partial(Place, self.root, self.device, self.home)
-        functions: dict[str, Callable[..., object]] = {
+        return {
             "observe": lambda case, *world: runner.observe(case, place(*world)),
             "compile": compiler.compile_one,
-            "parse flags": parser.parse,
-            "weight files": reading.weight_files,
-            "override": reading.overridden,
-            "run script": functools.partial(script.run_in_a_fork, place=place()),
+            "parse flags": functools.partial(_answer, parser.parse),
+            "weight files": functools.partial(_answer, reading.weight_files),
+            "override": functools.partial(_answer, reading.overridden),
+            "run script": functools.partial(_answer, script.run_in_a_fork, place=place()),
         }
-        try:
-            return functions[job.function](*job.arguments)
-        except Exception as error:
-            if job.function in ("observe", "compile"):
-                raise
-            return CannotTest(f"{type(error).__name__}: {one_line(error)[:300]}")
 
     def _work(self, connection: Connection) -> None:
         log = os.open(self.home / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -142,15 +144,15 @@ class ForkServer:
         connection.send(ready)
         if ready.failure:
             return
-        trimmed = time.monotonic()
+        functions, trimmed = self._functions(), time.monotonic()
         while True:
             if time.monotonic() - trimmed > _SECONDS_BETWEEN_TRIMS:
                 _trim_heap()
                 trimmed = time.monotonic()
-            job = connection.recv()
+            job: Job = connection.recv()
             # The log is only read for the job that a worker dies in.
             os.ftruncate(log, 0)
-            connection.send(self._carry_out(job))
+            connection.send(functions[job.function](*job.arguments))
 
     def _fork(self, listener: socket.socket) -> None:
         accepted, _ = listener.accept()
