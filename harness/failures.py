@@ -118,8 +118,17 @@ class Outcome(Totals):
     # By a failure's locus and adapter, and then by where the tensor was seen.
     wrong_values: dict[tuple[Locus, int | None], dict[object, WrongValues]] = field(default_factory=dict)
 
-    def fail(self, kind: Kind, locus: Locus, message: str, *where: int | None, **fields: Any) -> None:
-        self.failures.append(Failure(kind, locus, message, *where, **fields))  # type: ignore[arg-type]
+    def fail(
+        self,
+        kind: Kind,
+        locus: Locus,
+        message: str,
+        adapter: int | None = None,
+        rank: int | None = None,
+        step: int | None = None,
+        trace: str = "",
+    ) -> None:
+        self.failures.append(Failure(kind, locus, message, adapter, rank, step, trace=trace))
 
     def add(self, found: Failure, where: object, values: WrongValues) -> None:
         self.failures.append(found)

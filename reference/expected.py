@@ -45,7 +45,7 @@ def _is_shared(case: ServingCase, site: Site, side: str) -> bool:
 
 
 def buffer_shapes(case: ServingCase) -> Iterator[tuple[Spot, tuple[int, ...]]]:
-    """The shapes that `Driver.buffer_shapes` must give."""
+    """The shapes that `ManagerDriver.buffer_shapes` must give."""
     slots, max_rank = case.server.slots, case.max_rank
     for rank in case.layout.ranks:
         for site in targeted_sites(case):

@@ -14,7 +14,7 @@ from ..failures import Failure, Outcome
 # transformers patches its own classes while it loads a model, and `matrix` judges in several threads.
 USING_TRANSFORMERS = threading.Lock()
 # Runs a control, and judges it.
-Run = Callable[[Any], Outcome]
+Rerun = Callable[[Any], Outcome]
 # Whether a case's outcome is known to be LoRA's doing, so that it needs no control.
 Blame = Callable[[Any, Outcome], bool]
 
@@ -51,7 +51,7 @@ class Check(Generic[C]):
             outcome.verdict = "finding"
         return outcome
 
-    def judge_with_controls(self, case: C, seen: Observation, run: Run, is_due_to_lora: Blame) -> Outcome:
+    def judge_with_controls(self, case: C, seen: Observation, run: Rerun, is_due_to_lora: Blame) -> Outcome:
         """Like `judge`. But where more than LoRA's code runs, a check may `run` the case without LoRA too."""
         return self.judge(case, seen)
 

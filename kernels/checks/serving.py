@@ -17,22 +17,19 @@ from ..drivers.manager.driver import ManagerDriver
 from ..drivers.tensors import as_array
 from ..place import Place
 
-Run = Callable[[ServingCase, Place, Observation], None]
 
-
-def on_each_rank(observe: Callable[[Any], None]) -> Run:
+def on_each_rank(observe: Callable[[Any], None]) -> Callable[[ServingCase, Place, Observation], None]:
     """A live case has a worker for each rank. In any other, one worker plays the sampled ranks in turn."""
 
     def run(case: ServingCase, place: Place, seen: Observation) -> None:
+        kind = HooksDriver if case.server.bare else ManagerDriver
         layout = replace(case.layout, sampled_ranks=())
         for rank in (place.rank,) if case.live else case.layout.ranks:
             if seen.stop:
                 return
             context = RankContext(**vars(dataclasses.replace(place, rank=rank)), layout=layout)
             with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
-                driver = (HooksDriver if case.server.bare else ManagerDriver)(
-                    case, context, Path(folder), seen
-                )
+                driver = kind(case, context, Path(folder), seen)
                 try:
                     driver.start()
                     observe(driver)

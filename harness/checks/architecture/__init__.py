@@ -6,13 +6,13 @@ from ....cases import launches
 from ....cases.observations import Observation
 from ....cases.types import ArchitectureCase
 from ...failures import Outcome
-from ..base import USING_TRANSFORMERS, Blame, Check, Run, failing_without_lora
+from ..base import USING_TRANSFORMERS, Blame, Check, Rerun, failing_without_lora
 from .wiring import wiring_failures
 
 
 class AnyModelCheck(Check[ArchitectureCase]):
     def judge_with_controls(
-        self, case: ArchitectureCase, seen: Observation, run: Run, is_due_to_lora: Blame
+        self, case: ArchitectureCase, seen: Observation, run: Rerun, is_due_to_lora: Blame
     ) -> Outcome:
         outcome, plain = self.judge(case, seen), launches.without_lora(case)
         if outcome.verdict in ("pass", "absent") or plain == case or is_due_to_lora(case, outcome):

@@ -4,7 +4,7 @@ from ....cases import events
 from ....cases.observations import Observation
 from ....cases.types import EngineCase, Generate
 from ...failures import Outcome
-from ..base import USING_TRANSFORMERS, Blame, Check, Run, failing_without_lora
+from ..base import USING_TRANSFORMERS, Blame, Check, Rerun, failing_without_lora
 from .calls import Obligations
 
 
@@ -26,7 +26,7 @@ def compare(case: EngineCase, seen: Observation, outcome: Outcome) -> None:
 
 class HistoryCheck(Check[EngineCase]):
     def judge_with_controls(
-        self, case: EngineCase, seen: Observation, run: Run, is_due_to_lora: Blame
+        self, case: EngineCase, seen: Observation, run: Rerun, is_due_to_lora: Blame
     ) -> Outcome:
         if case.engine.without_lora:
             return self.judge(case, seen)
