@@ -192,5 +192,7 @@ class Observation(Totals):
     markers: set[float] = field(default_factory=set)
     # What SGLang has made of the flags for the case's card, by the fields of ServerArgs.
     resolved: dict[str, Any] = field(default_factory=dict)
+    # By a watched statement and one side of a comparison in it, the largest number that stood there.
+    operands: dict[tuple[int, int], int] = field(default_factory=dict)
     # What SGLang has logged.
     warnings: list[str] = field(default_factory=list)

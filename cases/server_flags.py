@@ -65,6 +65,7 @@ def of_model(case: ServingCase) -> Flags:
             "attn_dp_size": layout.dp if layout.dp > 1 else None,
             "moe_dense_tp_size": 1 if case.server.whole_dense_mlps else None,
             "disable_shared_experts_fusion": True,
+            **{name: True for name in case.server.switches if not name.isupper()},
         }
     )
 
@@ -174,6 +175,10 @@ def of_architecture(case: ArchitectureCase) -> Flags:
     return small | _given(_of_graphs(Server())) | own
 
 
+def switched_on(server: Server) -> dict[str, str]:
+    return {name: "1" for name in server.switches if name.isupper()}
+
+
 def variables_of(server: Server) -> Variables:
     chunk = str(server.logit_chunk) if server.logit_chunk else None
     return {
@@ -182,4 +187,5 @@ def variables_of(server: Server) -> Variables:
         "SGLANG_LOGITS_PROCESSER_CHUNK_SIZE": chunk,
         "SGLANG_ENABLE_LOGITS_PROCESSER_CHUNK": "1" if chunk else None,
         "SGLANG_ENABLE_LORA_CSGMV_SPLIT_K": "1" if server.split_k else None,
+        **switched_on(server),
     }

@@ -41,13 +41,13 @@ _COARSE_SIZES = (0, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _fields = functools.cache(msgspec.structs.fields)
 
 
-def _with(value: Any, path: Path, new: Any) -> Any:
+def with_value(value: Any, path: Path, new: Any) -> Any:
     if not path:
         return new
     head, rest = path[0], path[1:]
     if isinstance(head, int):
-        return (*value[:head], _with(value[head], rest, new), *value[head + 1 :])
-    return replace(value, **{head: _with(getattr(value, head), rest, new)})
+        return (*value[:head], with_value(value[head], rest, new), *value[head + 1 :])
+    return replace(value, **{head: with_value(getattr(value, head), rest, new)})
 
 
 def _edits(value: Any, path: Path, default: Any) -> Iterator[Edit]:
@@ -104,7 +104,7 @@ def _without_adapter(case: S, gone: int) -> S:
     return replace(case, adapters=case.adapters[:gone] + case.adapters[gone + 1 :], steps=tuple(steps))
 
 
-def _fitted(case: ServingCase) -> ServingCase:
+def fitted(case: ServingCase) -> ServingCase:
     """Drops whatever refers to a part of the model or the layout that is gone."""
     model, layout = case.model, case.layout
     if not any(layer.ffn == "moe" for layer in model.layers):
@@ -168,12 +168,12 @@ def _leaps(case: ServingCase) -> Iterator[ServingCase]:
         yield _without_adapter(case, index)
     for index, step in enumerate(case.steps):
         if isinstance(step, Load) and not step.flaw:
-            early = _with(case, ("adapters", step.adapter, "at_startup"), True)
+            early = with_value(case, ("adapters", step.adapter, "at_startup"), True)
             yield replace(early, steps=case.steps[:index] + case.steps[index + 1 :])
         if isinstance(step, Batch):
             for adapter in dict.fromkeys(request.adapter for request in step.requests):
                 if step != (single := case.kind.simplest_batch(adapter)):
-                    yield _with(case, ("steps", index), single)
+                    yield with_value(case, ("steps", index), single)
     yield replace(case, server=Server(max_rank=server.max_rank, slots=server.slots), seed=0, tier="exact")
     counts = {name: getattr(model, name) for name in ("family", "layers", "experts", "top_k")}
     yield replace(case, model=Model(**counts, shared_inner=min(model.shared_inner, 16)))
@@ -217,13 +217,13 @@ def _candidates(case: Case) -> Iterator[tuple[object, Case]]:
         yield from launch_controls.simpler(case)
         return
     if isinstance(case, EngineCase):
-        yield from ((edit, _fitted(leap)) for edit, leap in _engine_leaps(case))
+        yield from ((edit, fitted(leap)) for edit, leap in _engine_leaps(case))
     elif isinstance(case, ServingCase):
         for position, leap in enumerate(_leaps(case)):
-            yield (position, case), _fitted(leap)
+            yield (position, case), fitted(leap)
     for path, new in _edits(case, (), msgspec.NODEFAULT):
-        edited = _with(case, path, new)
-        yield (path, new), _fitted(edited) if isinstance(edited, ServingCase) else edited
+        edited = with_value(case, path, new)
+        yield (path, new), fitted(edited) if isinstance(edited, ServingCase) else edited
 
 
 def reduce(

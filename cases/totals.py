@@ -23,6 +23,8 @@ class Totals:
     stand_ins: set[str] = dataclasses.field(default_factory=set)
     # How often SGLang's own graph runners replayed a CUDA graph.
     graph_replays: int = 0
+    # The watched statements that ran, by their numbers.
+    reached: set[int] = dataclasses.field(default_factory=set)
 
     def totals(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Totals)}

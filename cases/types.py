@@ -134,6 +134,8 @@ class Server(Frozen, frozen=True):
     # Each batch starts with a further request of this many tokens, for the base model, whose outputs are not
     # looked at. Enough of them put the case's own rows past element 2**31 of a layer's input or output.
     tokens_before: Index = 0
+    # Further switches of SGLang's that are on: variables of the environment, or in lower case fields of ServerArgs.
+    switches: tuple[Annotated[str, Meta(pattern=r"\A[A-Za-z]\w{0,99}\Z")], ...] = ()
 
     @property
     def all_slots(self) -> int:

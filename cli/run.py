@@ -5,9 +5,9 @@ import argparse
 from ..harness import suite
 
 _OPTIONS = (
-    "--sglang SPEC, --base SPEC|none, --device cpu|cuda, --profile smoke|ci|nightly|gpu, --seed N, "
+    "--sglang SPEC, --base SPEC|none, --device cpu|cuda, --profile smoke|ci|change|nightly|gpu, --seed N, "
     "--report-dir DIR, --no-known, --no-pinned, --known FILE, --shapes FILE, --minutes N, --scale N, "
-    "--compile-for ARCH, "
+    "--compile-for ARCH, --allow-unreached, --annotations, "
     "--lf, files with your own properties, and pytest's own, such as -n, -k, -x, -s, -v and --junitxml"
 )
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from ..cases import limits
+from ..cases import limits, server_flags
 from ..cases.observations import Observation, ParsedFlags, Stop
-from ..cases.types import ArchitectureCase, Case, Compilation
+from ..cases.types import ArchitectureCase, Case, Compilation, ServingCase
 from ..models.family import Config
 from .checks import CHECKS
 from .checks.base import Blame
@@ -19,10 +19,16 @@ from .targets import Target
 from .workers import compilation
 from .workers.gpus import GpuPool, locks_of_this_machine, visible
 from .workers.launcher import Variables, fork_server
-from .workers.messages import UNWATCHED, Hello, Job, Watching
+from .workers.messages import PROBES, UNWATCHED, Hello, Job, Swap, Watching
 from .workers.pool import WorkerPool
 
 _CONTROLS_KEPT = 64
+
+
+def _variables_of(case: Case) -> Variables:
+    if isinstance(case, ServingCase):
+        return tuple(server_flags.switched_on(case.server).items())
+    return case.variables if isinstance(case, ArchitectureCase) else ()
 
 
 def judge(case: Case, seen: Observation) -> Outcome:
@@ -45,15 +51,19 @@ class Evaluator:
         self._home, self._hello = home, hello or Hello()
         self._gpus = GpuPool(locks_of_this_machine(), index, visible()) if device == "cuda" else None
         self._stack, self._watching = contextlib.ExitStack(), watching
-        self._pool = self._new_pool(home, self._hello, self._gpus)
         self._script_pool = self._new_pool(home, Hello(forks_engines=True))
-        self._engine_pool = functools.cache(self._new_engine_pool)
+        self._lasting_pool = functools.cache(lambda home, hello: self._new_pool(home, hello, self._gpus))
+        self._home_with = functools.cache(self._new_server)
+        self._pool = self._lasting_pool(home, self._hello)
         self._compiler = self._stack.enter_context(contextlib.closing(compilation.Compiler(target.root)))
         # While a case shrinks, many of its relatives have one control.
         self._controls = functools.lru_cache(_CONTROLS_KEPT)(lambda case: judge(case, self.observe(case)))
 
     def environment(self) -> dict[str, str]:
         return self._pool.take(1)[0].environment
+
+    def reached_on_import(self) -> frozenset[int]:
+        return self._pool.take(1)[0].reached_on_import
 
     def _ask(self, pool: WorkerPool, job: Job, what: str) -> Any:
         (worker,) = pool.take(1)
@@ -86,31 +96,32 @@ class Evaluator:
     def _new_pool(self, home: Path, hello: Hello, gpus: GpuPool | None = None) -> WorkerPool:
         return self._stack.enter_context(contextlib.closing(WorkerPool(home, hello, gpus)))
 
-    def _new_engine_pool(self, stock: bool, variables: Variables) -> WorkerPool:
-        """A worker that has started an engine has undone stand-ins that other cases need."""
-        hello = dataclasses.replace(self._hello, stock=stock or self._hello.stock, forks_engines=True)
+    def _new_server(self, variables: Variables) -> Path:
+        """SGLang reads many variables as it is imported, so each set of them needs an import of its own."""
         if not variables:
-            return self._new_pool(self._home, hello, self._gpus)
-        # SGLang reads many variables as it is imported, so each set of them needs an import of its own.
-        server = fork_server(self.target.root, self.device, watching=self._watching, variables=variables)
-        return self._new_pool(self._stack.enter_context(server), hello)
+            return self._home
+        probes = (self._home / PROBES).read_bytes()
+        server = fork_server(self.target.root, self.device, (), self._watching, variables, probes)
+        return self._stack.enter_context(server)
+
+    def _run(self, case: Case, is_fresh: bool, **greeting: Any) -> Observation:
+        # A worker that has started an engine has undone stand-ins that other cases need.
+        hello = dataclasses.replace(self._hello, forks_engines=case.kind.starts_engine, **greeting)
+        home = self._home_with(_variables_of(case))
+        if not is_fresh:
+            return self._lasting_pool(home, hello).run(case)
+        with contextlib.closing(WorkerPool(home, hello, self._gpus)) as pool:
+            return pool.run(case)
 
     def observe(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Observation:
         """`fresh` runs the case in new workers: unless `sped_up`, on Triton's interpreter as it ships."""
         if reason := limits.excess(case, self.device):
             return Observation(stop=Stop("error", f"the case cannot be run: {reason}"))
-        stock = fresh and not sped_up
+        stock = self._hello.stock or (fresh and not sped_up)
         if case.kind.starts_engine:
             # Every engine is a fresh process.
-            variables = case.variables if isinstance(case, ArchitectureCase) else ()
-            return self._engine_pool(stock and not variables, variables).run(case)
-        hello = dataclasses.replace(self._hello, stock=True) if stock else self._hello
-        pool = WorkerPool(self._home, hello, self._gpus) if fresh else self._pool
-        try:
-            seen = pool.run(case)
-        finally:
-            if fresh:
-                pool.close()
+            return self._run(case, is_fresh=False, stock=stock)
+        seen = self._run(case, fresh, stock=stock)
         wanted = getattr(case, "compilation", None)
         if wanted and not seen.stop:
             seen.stop = self._compiler.first_failure(seen.specialisations, wanted)
@@ -132,6 +143,12 @@ class Evaluator:
     def once(self, case: Case) -> Outcome:
         """Runs the case in a fresh worker, and with no control."""
         return judge(case, self.observe(case, fresh=True))
+
+    def with_swap(self, case: Case, swap: Swap) -> Outcome | None:
+        """Runs the case with other code in one function. None if that code does not fit."""
+        with contextlib.suppress(CannotTest):
+            return judge(case, self._run(case, is_fresh=True, swap=swap))
+        return None
 
     def confirmed(self, case: Case) -> Outcome:
         """Like `evaluate`, but a finding counts only as far as a fresh worker shows it too."""

@@ -99,6 +99,7 @@ class Outcome(Totals):
     effective: bool = False
     launches: int = 0
     specialisations: set[str] = field(default_factory=set)
+    operands: dict[tuple[int, int], int] = field(default_factory=dict)
     drift: Drift | None = None
     # The case is absent for want of a newer Triton, not of something in SGLang.
     environment_mismatch: bool = False

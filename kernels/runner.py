@@ -14,7 +14,7 @@ from .bridge.features import modules_named
 from .checks import RUNS
 from .cuda import compiler, gpu
 from .interpreter import launches, releases
-from .monitors import logs, watchdog
+from .monitors import logs, tracer, watchdog
 from .place import Place
 from .stand_ins import aligners, usage
 
@@ -46,6 +46,7 @@ def prepare(device: str, stock: bool) -> dict[str, str]:
     # After a fork torch rebuilds its thread pool on first use, and two loader threads would race to do so.
     torch.set_num_threads(1)
     logs.keep_warnings()
+    tracer.begin()
     environment = {"torch": str(torch.__version__), "triton": triton.__version__}
     if device == "cuda":
         return environment | gpu.description()
@@ -88,6 +89,7 @@ def observe(case: Case, place: Place) -> Observation:
         seen.stop = failures.stop_for(error, place.root, place.rank, None, may_refuse=False)
     seen.stand_ins |= usage.used
     seen.warnings = logs.take_warnings()
+    tracer.take(seen)
     if uses_gpu:
         gpu.finish_case(seen, place.rank)
     seen.spoiled |= bool(seen.stop and seen.stop.kind == "hang")
@@ -102,6 +104,7 @@ def warm_up(place: Place) -> None:
         layer = family.layer_kinds[0]
         experts = 1 if layer.ffn == "moe" else 0
         model = Model(name, (layer,), experts=experts, top_k=experts)
-        observe(ServingCase("slicing", model, adapters=(Adapter(targets=("o_proj",)),)), place)
+        seen = observe(ServingCase("slicing", model, adapters=(Adapter(targets=("o_proj",)),)), place)
+        tracer.keep_imports_of(seen)
     runtime.leave()
     launches.parse_ahead(module for name in _BUSIEST_KERNELS for module in modules_named(name))

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -135,15 +135,18 @@ def _without_variations() -> AbstractContextManager[object]:
     return _patched("engine:ConjectureRunner", "generate_mutations_from", lambda *_: None)
 
 
-def _without_local_constants() -> AbstractContextManager[object]:
+@contextmanager
+def _without_local_constants() -> Iterator[None]:
     """Hypothesis also draws the numbers that it finds in loaded source files, unless they are in site-packages.
 
-    A seed would then give other cases in a checkout than from a wheel. Its pytest plugin has read the files that
-    collection loads before this applies, and their numbers from 100 to 255 still steer a state machine's rules.
+    A seed would then give other cases in a checkout than from a wheel.
     """
-    if Version(hypothesis.__version__) < _FIRST_TO_READ_LOCAL_FILES:
-        return nullcontext()
-    return _patched("providers", "is_local_module_file", lambda _: False)
+    with ExitStack() as stack:
+        if Version(hypothesis.__version__) >= _FIRST_TO_READ_LOCAL_FILES:
+            none = pkgutil.resolve_name("hypothesis.internal.constants_ast:Constants")()
+            stack.enter_context(_patched("providers", "_get_local_constants", lambda: none))
+            stack.enter_context(_patched("providers", "CONSTANTS_CACHE", {}))
+        yield
 
 
 class Drawer:

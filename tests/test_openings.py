@@ -47,7 +47,7 @@ def test_the_first_cases_and_the_rest_are_the_whole():
     "path",
     [
         "hypothesis.internal.conjecture.engine.ConjectureRunner.generate_mutations_from",
-        "hypothesis.internal.conjecture.providers.is_local_module_file",
+        "hypothesis.internal.conjecture.providers._get_local_constants",
     ],
 )
 def test_a_private_name_of_hypothesis_that_has_gone_is_named(monkeypatch, path):

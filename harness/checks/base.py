@@ -26,6 +26,7 @@ class Check(Generic[C]):
 
     def judge(self, case: C, seen: Observation) -> Outcome:
         outcome = Outcome(launches=seen.launches, specialisations=seen.specialisations, **seen.totals())
+        outcome.operands = seen.operands
         for compare in self._comparisons:
             compare(case, seen, outcome)
         if stop := seen.stop:

@@ -31,6 +31,7 @@ class KnownOnTarget:
         self.known, self.evaluator = known, evaluator
         self.entries = [entry for entry in known.entries if entry.applies_to(evaluator.target.version)]
         self.before_run: Callable[[Case], None] = lambda _: None
+        self.as_run: Callable[[Case], Case] = lambda case: case
         self.is_due_to_lora: Blame = lambda *_: False
         self._recent = functools.lru_cache(_OUTCOMES_KEPT)(self.run)
         # A pinned case is asked for again and again: as a test, as a witness, and to see if its fault is there.
@@ -40,7 +41,7 @@ class KnownOnTarget:
 
     def run(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
         self.before_run(case)
-        return self.evaluator.evaluate(case, fresh, sped_up, self.is_due_to_lora)
+        return self.evaluator.evaluate(self.as_run(case), fresh, sped_up, self.is_due_to_lora)
 
     def outcome(self, case: Case) -> Outcome:
         """Like `run`, but remembers the pinned cases and the last few others."""

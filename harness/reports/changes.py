@@ -13,12 +13,23 @@ def counted(count: int, one: str, many: str = "") -> str:
     return f"{count} {one if count == 1 else many or one + 's'}"
 
 
+def faults(results: Sequence[PropertyResult]) -> list[list[Finding]]:
+    """The findings of each fault, however many properties met it. The one to work on comes first."""
+    groups: list[list[Finding]] = []
+    findings = (finding for result in results for finding in result.findings)
+    # A finding with many suspects must not join two faults that others tell apart.
+    for finding in sorted(findings, key=lambda finding: len(finding.suspects)):
+        if group := next((group for group in groups if finding.shares_a_fault_with(group[0])), None):
+            group.append(finding)
+        else:
+            groups.append([finding])
+    return [
+        sorted(group, key=lambda f: (not f.confirmed, f.standing == "changed", f.weight)) for group in groups
+    ]
+
+
 def distinct_findings(results: Sequence[PropertyResult]) -> list[Finding]:
-    """A fault once, however many properties met it."""
-    distinct: dict[object, Finding] = {}
-    for finding in (finding for result in results for finding in result.findings):
-        distinct.setdefault(finding.known or (finding.identity, finding.standing), finding)
-    return list(distinct.values())
+    return [first for first, *_ in faults(results)]
 
 
 def lost(results: Sequence[PropertyResult]) -> dict[str, int]:

@@ -16,6 +16,8 @@ from ...cases.inputs import BadInput
 from ...cases.types import Case
 from ...cases.wording import describe
 from .. import errors, interrupts
+from ..change import Change
+from ..change.reach import Reach, where
 from ..known import NONE, KnownFindings
 from ..search.results import Finding, PropertyResult
 from ..targets import Target
@@ -43,6 +45,9 @@ _OF_THE_RUN = (
     "stand_ins",
     "compiled",
     "environment",
+    "reached",
+    "tested",
+    "untested_models",
 )
 
 
@@ -67,6 +72,18 @@ class Run:
     extra: dict[str, Any] = field(default_factory=dict)
     base: Base = field(default_factory=Base)
     known: KnownFindings = NONE
+    change: Change = field(default_factory=Change)
+    seeks_all_of_lora: bool = False
+    # Changed statements that never ran are all that keeps it from passing.
+    fails_on_unreached: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        """It is for a change, and that is to nothing that runs."""
+        return self.profile == "change" and self.base.target is not None and not self.change.files
+
+    def reach(self) -> Reach:
+        return Reach(self.change, self.results, self.target.root if self.target else Path(), self.device)
 
     @property
     def base_obstacle(self) -> str | None:
@@ -79,6 +96,11 @@ class Run:
         is_allowed = all(finding.is_allowed for result in self.results for finding in result.findings)
         if self.exit_code == errors.FINDING and is_allowed and any(r.assertion for r in self.results):
             return "Failed: an assertion in a test does not hold."
+        if self.fails_on_unreached and not self.error:
+            missed = changes.counted(self.reach().own_missed, "changed statement")
+            return f"Not tested: {missed} of LoRA's own code never ran, so this is no pass."
+        if self.exit_code == errors.CONFORMS and self.is_idle:
+            return "Passed. Nothing that runs has changed, so no case was run."
         if self.exit_code == errors.CONFORMS and self.profile != "replay":
             return f"{_ENDINGS[self.exit_code]} {changes.allowed_line(self.results, self.known)}"
         return _ENDINGS[self.exit_code]
@@ -89,9 +111,13 @@ class Run:
             return f"The base cannot be had, so the known findings alone decide: {self.base_obstacle}"
         if self.base.target is None:
             return self.base.floor_obstacle
+        if self.is_idle:
+            return None
         if self.base.is_the_same:
             return "The target is the same as its base, so the known findings alone decide."
-        return changes.headline(self.results, self.base.target.name)
+        reach = self.reach()
+        ran = f"{reach.run} of {changes.counted(reach.counted, 'changed statement')} ran."
+        return f"{changes.headline(self.results, self.base.target.name)} {ran}"
 
     def cut_short(self, error: BaseException) -> None:
         """The first cause stands. What fails after it is its effect."""
@@ -123,6 +149,8 @@ def _notes(run: Run) -> list[str]:
 class ReportFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        # What was published last.
+        self.story: Story | None = None
 
     def create(self) -> None:
         try:
@@ -163,8 +191,8 @@ class ReportFolder:
                 break
         return name
 
-    def _finding(self, name: str, finding: Finding, known: KnownFindings) -> dict[str, Any]:
-        found, entry = finding.failure, known.entry(finding.known)
+    def _finding(self, name: str, finding: Finding, run: Run) -> dict[str, Any]:
+        found, entry = finding.failure, run.known.entry(finding.known)
         return {
             "property": name,
             "kind": found.kind,
@@ -187,7 +215,19 @@ class ReportFolder:
             "warnings": found.warnings,
             "summary": entry and entry.summary,
             "timeline": msgspec.to_builtins(timeline.of(finding.case, found.step)),
+            "changed_statements": [where(run.change.statements[number]) for number in finding.statements],
+            "suspects": finding.suspects,
         }
+
+    def _findings(self, run: Run) -> list[dict[str, Any]]:
+        found = [(result.name, finding) for result in run.results for finding in result.findings]
+        positions = {id(finding): position for position, (_, finding) in enumerate(found)}
+        firsts = {
+            id(other): positions[id(first)]
+            for first, *others in changes.faults(run.results)
+            for other in others
+        }
+        return [self._finding(name, one, run) | {"same_fault_as": firsts.get(id(one))} for name, one in found]
 
     def _property(self, result: PropertyResult) -> dict[str, Any]:
         own = {name: value for name, value in vars(result).items() if name not in _OF_THE_RUN}
@@ -195,7 +235,7 @@ class ReportFolder:
         return entry | {"error_case": result.error_case and self.save(result.error_case)}
 
     def publish(self, run: Run) -> None:
-        results, fixes = run.results, changes.fixes(run.results)
+        results, fixes, reach = run.results, changes.fixes(run.results), run.reach()
         report = {
             "format": FORMAT,
             "exit_code": run.exit_code,
@@ -217,13 +257,11 @@ class ReportFolder:
             "fixed_in_part": [fix.id for fix in fixes if fix.in_part],
             "properties": [self._property(result) for result in results],
             "unfinished": run.unfinished,
-            "findings": [
-                self._finding(result.name, finding, run.known)
-                for result in results
-                for finding in result.findings
-            ],
+            "findings": self._findings(run),
+            "change": reach.as_record() if run.base.target and not run.base_obstacle else None,
+            "never_entered": reach.never_entered() if run.seeks_all_of_lora else None,
         } | run.extra
-        story = Story(report, _notes(run), self.path)
+        story = self.story = Story(report, _notes(run), self.path)
         page = story.as_html().encode(errors="backslashreplace")
         write_together(
             {

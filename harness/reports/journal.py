@@ -29,6 +29,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._read: dict[Path, tuple[object, PropertyResult]] = {}
 
     @classmethod
     def started_in(cls, folder: Path) -> "Journal":
@@ -54,10 +55,11 @@ class Journal:
             write_whole(self.path / f"{name}.result", msgspec.json.encode(result))
 
     def results(self) -> dict[str, PropertyResult]:
-        found = [
-            msgspec.json.decode(path.read_bytes(), type=PropertyResult) for path in self.path.glob("*.result")
-        ]
-        return {result.name: result for result in found}
+        for path in self.path.glob("*.result"):
+            version = (stat := path.stat()).st_ino, stat.st_mtime_ns, stat.st_size
+            if path not in self._read or self._read[path][0] != version:
+                self._read[path] = version, msgspec.json.decode(path.read_bytes(), type=PropertyResult)
+        return {result.name: result for _, result in self._read.values()}
 
     def remove(self) -> None:
         """Removes the folder, unless it holds anything that is not a journal's."""

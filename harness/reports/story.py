@@ -1,8 +1,9 @@
 """What both pages of a run tell, in their order: the verdict, what changed, and the findings by effect."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import errors
 from ..known import EFFECTS
@@ -41,6 +42,19 @@ def _set_up(finding: Record) -> list[str]:
     return [line for line in finding["description"] if not line.startswith(in_the_timeline)]
 
 
+class Stretch(NamedTuple):
+    """Changed statements that did not run, and that follow each other for one reason."""
+
+    file: str
+    first: int
+    last: int
+    reason: str
+
+    def __str__(self) -> str:
+        lines = str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
+        return f"{self.file}:{lines}: {self.reason}"
+
+
 @dataclass(frozen=True)
 class Story:
     report: Record
@@ -70,14 +84,37 @@ class Story:
             f"{p['name']} fails: {p['assertion']}" for p in report["properties"] if p["assertion"]
         ]
 
+    @property
+    def unreached(self) -> list[Stretch]:
+        # While the run goes on, they may yet be reached.
+        records = [] if self.is_running else (self.report["change"] or {}).get("unreached", [])
+        groups = itertools.groupby(records, key=lambda one: (one["file"], one["reason"]))
+        lines = [(file, [one["line"] for one in alike], reason) for (file, reason), alike in groups]
+        return [Stretch(file, own[0], own[-1], reason) for file, own, reason in lines]
+
+    @property
+    def never_entered(self) -> dict[str, list[str]]:
+        """Functions, by their file."""
+        groups = itertools.groupby(self.report["never_entered"] or (), key=lambda one: one["file"])
+        return {} if self.is_running else {file: [one["function"] for one in own] for file, own in groups}
+
+    def blame(self, finding: Record) -> list[str]:
+        """What ties a finding to the change."""
+        every = self.report["findings"]
+        others = [
+            one
+            for one in every
+            if one["same_fault_as"] is not None and every[one["same_fault_as"]] is finding
+        ]
+        ran = [(one["file"], one["line"]) for one in finding["changed_statements"]]
+        return text.blame(ran, finding["suspects"], [one["property"] for one in others])
+
     def by_effect(self, allowed: bool) -> dict[str, list[Record]]:
         """Each fault once, with its smallest case. Any finding fails `check` and `replay`."""
         can_allow = self.report["profile"] not in ("check", "replay")
-        distinct: dict[object, Record] = {}
-        for found in sorted(self.report["findings"], key=lambda found: len("".join(found["description"]))):
-            if (found["allowed"] and can_allow) == allowed:
-                distinct.setdefault(found["known"] or (found["case"], found["signature"]), found)
-        ordered = sorted(distinct.values(), key=lambda found: (label_of(found), summary_of(found)))
+        distinct = [found for found in self.report["findings"] if found["same_fault_as"] is None]
+        distinct = [found for found in distinct if (found["allowed"] and can_allow) == allowed]
+        ordered = sorted(distinct, key=lambda found: (label_of(found), summary_of(found)))
         groups = {
             effect: [found for found in ordered if effect_of(found) == effect] for effect in _WORST_FIRST
         }

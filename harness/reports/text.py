@@ -1,11 +1,12 @@
 """Findings and results as the terminal shows them."""
 
+import itertools
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ...cases.types import Case
-from ...cases.wording import describe
+from ...cases.wording import describe, listed
 from ..errors import paragraph, printable
 from ..failures import Drift, Failure
 from ..known import EFFECTS, Entry
@@ -62,6 +63,18 @@ def against_the_base(found: Finding) -> list[str]:
     )
 
 
+def blame(ran: Sequence[tuple[str, int]], suspects: Sequence[str], also_in: Sequence[str]) -> list[str]:
+    """`ran` has the file and the line of each changed statement, and `also_in` the properties of further findings."""
+    by_file = itertools.groupby(sorted(set(ran)), key=lambda place: place[0])
+    places = [f"{file}:{listed([str(line) for _, line in own], ',')}" for file, own in by_file]
+    lines = [f"changed statements that it ran: {listed(places, '; ')}"] if ran else []
+    if len(suspects) == 1 and (function := suspects[0].partition(":")[2]):
+        lines.append(f"the change to blame is in {function}")
+    if also_in:
+        lines.append(f"the same fault also shows in {listed(sorted(set(also_in)))}")
+    return lines
+
+
 def drift(measured: Drift) -> str:
     return f"logprob drift: largest {measured.largest:.1e}, mean {measured.mean:.1e}"
 
@@ -74,7 +87,7 @@ def _details(result: PropertyResult) -> str:
     if result.drift:
         notes.append(drift(result.drift))
     if result.verdict in ("absent", "refused"):
-        notes = [max(result.reasons, key=lambda reason: result.reasons[reason])]
+        notes = [max(result.reasons, key=lambda reason: result.reasons[reason], default="")]
     if known:
         notes.append(f"{len(known)} known")
     return "; ".join(notes)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +30,6 @@ _PLAINEST = FAMILIES[SIMPLEST_DENSE].architectures[0]
 def registered(root: Path) -> list[str]:
     """The target's architectures that transformers has too."""
     return sorted(name for name in served.entry_classes(root) if configs.is_known(name) or name == FALLBACK)
-
-
-def changed(root: Path, base: Path) -> list[str]:
-    """The classes whose file differs from the base's, or is new."""
-    classes = served.entry_classes(root).items()
-    return sorted(
-        name for name, module in classes if served.differs(root, base, Path(served.FOLDER, f"{module}.py"))
-    )
 
 
 @functools.lru_cache(maxsize=2)
@@ -124,22 +116,14 @@ def plainest(recipe: Recipe) -> ArchitectureCase:
     return case_of(_PLAINEST, Recipe(recipe.check))
 
 
-def cases(
-    recipes: Iterable[Recipe], root: Path, base: Path | None, seed: str, skip: Callable[[str], None]
-) -> Iterator[ArchitectureCase]:
-    """First the changed models, each with a plain recipe and a drawn one. Then all in turn, in the seed's order."""
-    order, drawn = registered(root), iter(recipes)
+def pairs(
+    recipes: Iterable[Recipe], root: Path, changed: Sequence[str], seed: str, stays_with_them: bool = False
+) -> Iterator[tuple[str, Recipe]]:
+    """First the `changed` models, each with a plain recipe and a drawn one. Then all in turn, in the seed's order."""
+    order, drawn = list(changed) if changed and stays_with_them else registered(root), iter(recipes)
     random.Random(seed).shuffle(order)
-
-    def pairs() -> Iterator[tuple[str, Recipe]]:
-        first = next(drawn)
-        plain = Recipe(first.check, (AdapterRecipe("usual-and-vocabulary"),), backend=first.backend)
-        for name in changed(root, base) if base else ():
-            yield from ((name, plain), (name, first))
-        yield from zip(itertools.cycle(order), itertools.chain([first], drawn), strict=False)
-
-    for name, recipe in pairs():
-        try:
-            yield case_of(name, recipe)
-        except CannotBuild as reason:
-            skip(f"{name}: {reason}")
+    first = next(drawn)
+    plain = Recipe(first.check, (AdapterRecipe("usual-and-vocabulary"),), backend=first.backend)
+    for name in changed:
+        yield from ((name, plain), (name, first))
+    yield from zip(itertools.cycle(order), itertools.chain([first], drawn), strict=False)

@@ -32,6 +32,8 @@ class Effort:
     stop_at_first: bool = False
     # Known and inherited failures do not fail the property.
     excuse_known: bool = True
+    # No time goes to what the base has too, and that fails nothing.
+    minds_only_the_change: bool = False
 
 
 def _without_particulars(reason: str) -> str:
@@ -59,6 +61,16 @@ class Search:
         # Cases that are absent, and for which neither the environment nor an odd architecture accounts.
         self._missing = 0
         self._looked_at: set[str] = set()
+        # The findings of the property's earlier turns.
+        self.earlier: list[Finding] = []
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self._started, 2)
+
+    @property
+    def _told(self) -> list[Finding]:
+        return [*self.earlier, *self.result.findings]
 
     @property
     def finished(self) -> bool:
@@ -118,12 +130,15 @@ class Search:
     def _excuses(self, diagnosis: Diagnosis) -> bool:
         return diagnosis.is_excusable and self._effort.excuse_known
 
-    def _note_obstacles(self, case: Case, assessed: Assessment) -> None:
+    def _note_obstacles(self, case: Case, assessed: Assessment, is_varied: bool) -> None:
         outcome, lost = assessed.outcome, self.result.lost
         for reason, untested in assessed.lost:
             lost[reason] = lost.get(reason, 0) + 1
             other = "the base" if self.verdicts.base else f"SGLang {PINNED}"
             self._fail(f"{other} runs a case that cannot be tested here: {reason}", untested)
+        if is_varied or self._effort.minds_only_the_change:
+            # No strategy promises that a varied case can run. If the base runs it, it is lost.
+            return
         if outcome.verdict == "error":
             self._fail(outcome.reason, case)
         elif outcome.verdict == "refused" and self._is_unaided and not may_be_refused(case):
@@ -139,7 +154,7 @@ class Search:
 
     def _is_reported(self, diagnosis: Diagnosis) -> bool:
         if diagnosis.ids:
-            return any(finding.known == diagnosis.ids[0] for finding in self.result.findings)
+            return any(finding.known == diagnosis.ids[0] for finding in self._told)
         # One signature can have several causes. A case that lacks a trait of the smallest one has another.
         return any(
             not finding.known
@@ -147,12 +162,12 @@ class Search:
             and finding.is_excused == self._excuses(diagnosis)
             and traits(finding.case, finding.failure.adapter)
             <= facts(diagnosis.case, diagnosis.failure.adapter)
-            for finding in self.result.findings
+            for finding in self._told
         )
 
     def _has_room_for(self, diagnosis: Diagnosis) -> bool:
         """Inherited faults have a count of their own, so that they cannot crowd a regression out."""
-        unnamed = [finding for finding in self.result.findings if not finding.known]
+        unnamed = [finding for finding in self._told if not finding.known]
         alike = sum(finding.is_excused == self._excuses(diagnosis) for finding in unnamed)
         return alike < self._effort.findings
 
@@ -164,7 +179,7 @@ class Search:
             known,
             pinned,
             confirmed=False,
-            seconds=round(time.monotonic() - self._started, 2),
+            seconds=self.seconds,
             after_cases=self.result.cases,
             standing=diagnosis.standing,
             on_base=diagnosis.on_base,
@@ -172,8 +187,9 @@ class Search:
         )
         findings.append(finding)
         self._on_change(self.result)
-        if not pinned:
-            self._reducer.reduce(finding)
+        self._reducer.blame_and_reduce(
+            finding, pinned or (finding.is_allowed and self._effort.minds_only_the_change)
+        )
         if any(
             (other.case, other.failure.key) == (finding.case, diagnosis.failure.key)
             for other in findings[:-1]
@@ -188,17 +204,23 @@ class Search:
                 self._fail(not_recurring(diagnosis.failure), diagnosis.case)
         self._on_change(self.result)
 
+    def _may_show_a_fix(self, entry: Entry, case: Case) -> bool:
+        if self._effort.minds_only_the_change:
+            return self.verdicts.target.known.is_pinned(case, entry.id)
+        return entry.has_its_cause(case)
+
     def look_for_fix(self, entry: Entry) -> None:
         if entry.id not in self._looked_at:
             self._looked_at.add(entry.id)
             if fix := self.verdicts.fix_of(entry):
                 self.result.fixes.append(fix)
 
-    def run(self, case: Case, pinned: bool = False) -> Outcome:
+    def run(self, case: Case, pinned: bool = False, is_varied: bool = False) -> Outcome:
         assessed = self.verdicts.assess(case)
         self._count(case, assessed.outcome)
         self._count_as(assessed)
-        self._note_obstacles(case, assessed)
+        self._note_obstacles(case, assessed, is_varied)
+        self.result.tested = self.result.tested | assessed.tested
         self.result.known_faults |= {name for diagnosis in assessed.diagnoses for name in diagnosis.ids}
         pursued_unnamed = False
         for diagnosis in sorted(assessed.diagnoses, key=self._excuses):
@@ -210,7 +232,7 @@ class Search:
                 self._pursue(diagnosis, pinned and diagnosis.case == case)
         if self.verdicts.base or assessed.outcome.failures:
             for entry in self.verdicts.entries:
-                if entry.id not in self._looked_at and entry.has_its_cause(case):
+                if entry.id not in self._looked_at and self._may_show_a_fix(entry, case):
                     self.look_for_fix(entry)
         if time.monotonic() - self._last_told > _SECONDS_BETWEEN_COUNTS:
             self._last_told = time.monotonic()
@@ -230,9 +252,9 @@ class Search:
 
     def conclude(self, needs_hardware: bool = False, is_a_fair_sample: bool = True) -> PropertyResult:
         result, counts = self.result, self.result.outcomes
-        result.seconds = round(time.monotonic() - self._started, 2)
+        result.seconds = self.seconds
         ran = self.cases_that_ran
-        if not result.cases:
+        if is_a_fair_sample and not result.cases:
             self._fail("no case was run", None)
         elif is_a_fair_sample and self._is_vacuous:
             self._fail(

@@ -13,6 +13,7 @@ from ...cases.types import Case, ServingCase
 from ..failures import Failure
 from ..known import Entry, KnownFindings
 from ..known.on_target import controlled
+from .blame import Blamer
 from .results import Finding
 from .verdicts import Diagnosis, Verdicts
 
@@ -46,12 +47,18 @@ def _stays_the_same(finding: Finding, diagnosis: Diagnosis, fresh: bool) -> bool
 
 class Reducer:
     def __init__(
-        self, verdicts: Verdicts, on_record: KnownFindings, reductions: int, deadline: float | None = None
+        self,
+        verdicts: Verdicts,
+        on_record: KnownFindings,
+        reductions: int,
+        deadline: float | None = None,
+        blamer: Blamer | None = None,
     ) -> None:
         """A case keeps clear of every fault `on_record`, fixed ones too, so that it can be bisected."""
         self._verdicts, self._entries = verdicts, on_record.entries
         self._pinned = on_record.pinned
         self._reductions, self._deadline = reductions, deadline
+        self._blamer = blamer
         # Of the failures that the finding's case has so far.
         self._keys: set[tuple[str, str]] = set()
 
@@ -72,6 +79,7 @@ class Reducer:
             if diagnosis and _stays_the_same(finding, diagnosis, fresh):
                 finding.case, finding.failure, self._keys = case, found, keys
                 finding.standing, finding.on_base = diagnosis.standing, diagnosis.on_base
+                finding.statements = self._blamer.changed(outcome) if self._blamer else []
                 return True
         return False
 
@@ -129,6 +137,17 @@ class Reducer:
         self._keys = {found.key for found in self._verdicts.target.outcome(finding.case).faults}
         with contextlib.suppress(_OutOfTime):
             self._reduce(finding)
+
+    def blame_and_reduce(self, finding: Finding, is_small: bool) -> None:
+        """Only the first finding of a fault is worth shrinking, and its blame tells whether it is the first."""
+        blamer = None if finding.is_allowed else self._blamer
+        if blamer:
+            finding.statements = blamer.changed(self._verdicts.target.outcome(finding.case))
+            finding.suspects, before = blamer.suspects(finding), finding.statements
+        if not (is_small or (blamer and blamer.has_a_smaller_case(finding))):
+            self.reduce(finding)
+            if blamer and len(finding.suspects) > 1 and finding.statements != before:
+                finding.suspects = blamer.suspects(finding)
 
     def confirm(self, finding: Finding, original: Case) -> bool:
         attempts = dict.fromkeys((finding.case, original))

@@ -1,5 +1,6 @@
 """What came of one property. It travels between pytest's processes as JSON."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from ...cases.totals import Totals
 from ...cases.types import Case
+from ...cases.wording import describe
 from ..failures import Drift, Failure, Outcome
 
 Verdict = Literal["pass", "finding", "known", "refused", "absent", "error", "interrupted"]
@@ -28,6 +30,15 @@ COUNTED_AS = {
     "absent": "absent",
     "error": "errors",
 }
+
+
+def part_name(round: int) -> str:
+    """What a property's name ends with, in a pytest item that runs a part of it. Round 0 is its first cases."""
+    return f"-round-{round}" if round else "-first-cases"
+
+
+def property_of(name: str) -> str:
+    return re.sub(r"-(first-cases|round-\d)$", "", name)
 
 
 class Fix(Struct, frozen=True):
@@ -51,6 +62,19 @@ class Finding(Struct):
     on_base: str = ""
     # The run lets inherited failures pass.
     is_excused: bool = False
+    # The changed statements that its case ran, and the changed functions that it is blamed on.
+    statements: list[int] = []
+    suspects: list[str] = []
+
+    @property
+    def weight(self) -> tuple[bool, int]:
+        """The less, the better its case is to work on."""
+        return self.case.kind.starts_engine, len("".join(describe(self.case)))
+
+    def shares_a_fault_with(self, other: "Finding") -> bool:
+        if self.known or other.known or not {self.standing, other.standing} <= {"regression", "changed"}:
+            return self.identity == other.identity and (bool(self.known) or self.standing == other.standing)
+        return self.suspects == other.suspects or not set(self.suspects).isdisjoint(other.suspects)
 
     @property
     def takes_a_wait(self) -> bool:
@@ -91,6 +115,10 @@ class PropertyResult(Totals):
     known_faults: set[str] = field(default_factory=set)
     # Known findings whose pinned cases no longer fail.
     fixes: list[Fix] = field(default_factory=list)
+    # Of `reached`, the statements that ran in a case that could have failed.
+    tested: set[int] = field(default_factory=set)
+    # By a changed model's class, why no case of it could run.
+    untested_models: dict[str, str] = field(default_factory=dict)
     # Why there was no base after all.
     base_obstacle: str | None = None
     # A short hash of each distinct kernel specialisation that was compiled.

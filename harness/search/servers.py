@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import json
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import targets
+from ..change import Change
 from ..targets import base as bases
 from ..workers.launcher import fork_server
 from ..workers.messages import Watching
@@ -19,21 +21,26 @@ class Served(NamedTuple):
 
 
 class Servers(NamedTuple):
+    # What the target's workers trace.
+    change: Change
     target: Served
     base: Served | None = None
     floor: Served | None = None
 
 
 def start_servers(
-    target: targets.Target, base: bases.Base, settings: Settings, stack: contextlib.ExitStack
+    target: targets.Target, base: bases.Base, change: Change, settings: Settings, stack: contextlib.ExitStack
 ) -> Servers:
-    def serve(tree: targets.Target, shows_output: bool = False) -> Served:
-        home = stack.enter_context(fork_server(tree.root, settings.device, watching=Watching(shows_output)))
-        return Served(tree, home)
+    def serve(tree: targets.Target, shows_output: bool = False, probes: object = ()) -> Served:
+        server = fork_server(
+            tree.root, settings.device, (), Watching(shows_output), (), json.dumps(probes or {}).encode()
+        )
+        return Served(tree, stack.enter_context(server))
 
-    if base.target and not base.is_the_same:
-        return Servers(serve(target, settings.shows_output), base=serve(base.target))
-    if base.target and not target.version:
+    if base.is_the_same and base.target and not target.version:
         # A checkout of a release has the faults that are on record for that release.
         target = dataclasses.replace(target, version=base.target.version)
-    return Servers(serve(target, settings.shows_output), floor=serve(base.floor) if base.floor else None)
+    traced = serve(target, settings.shows_output, change.probes())
+    if base.target and not base.is_the_same:
+        return Servers(change, traced, base=serve(base.target))
+    return Servers(change, traced, floor=serve(base.floor) if base.floor else None)

@@ -34,6 +34,14 @@ class Settings(Struct, frozen=True):
     failed_last: dict[str, list[Case]] = {}
     only_last_failed: bool = False
 
+    @property
+    def is_for_a_change(self) -> bool:
+        return self.profile == "change"
+
+    @property
+    def seeks_all_of_lora(self) -> bool:
+        return bool(self.minutes) and not self.is_for_a_change
+
     def known(self) -> known.KnownFindings:
         return known.load(Path(self.known_file)) if self.known_file else known.load()
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ...cases.types import Case
+from ...cases.variations import switches_of, with_switches
 from ..errors import one_line
 from ..failures import Failure, Outcome
 from ..known import Entry
@@ -33,6 +34,8 @@ class Assessment:
     diagnoses: list[Diagnosis] = field(default_factory=list)
     # Why a case, or a control of it, could not be tested although the base or the floor runs it.
     lost: list[tuple[str, Case]] = field(default_factory=list)
+    # The watched statements that the case and its controls ran, as far as they could have failed.
+    tested: set[int] = field(default_factory=set)
 
 
 def _told(base: Outcome) -> str:
@@ -61,6 +64,8 @@ class Verdicts:
         self.entries = list(target.known.entries) if has_any else self._holder.entries
         if base:
             # The target's failure has had its run without LoRA. That spares the base an engine.
+            # The search only turns on switches that the base lacks.
+            base.as_run = lambda case: with_switches(case, ())
             base.is_due_to_lora = lambda case, on_base: fail_alike(target.outcome(case), on_base)
 
     def causes(self, case: Case) -> list[Entry]:
@@ -87,7 +92,7 @@ class Verdicts:
         """Judges a failure by this case alone. None for a refusal that says nothing against the target."""
         if found is outcome.refusal:
             base = self.base.outcome(case) if self.base else None
-            is_new = base and base.verdict == "pass" and not self.causes(case)
+            is_new = base and base.verdict == "pass" and not (self.causes(case) or switches_of(case))
             if is_new:
                 return Diagnosis(case, found, "regression", on_base="passes")
             # A launch that ought to work, and that SGLang turns down, can be on record too.
@@ -114,7 +119,9 @@ class Verdicts:
         return [one for one in dict.fromkeys(alone) if one != case] if is_parted else None
 
     def _is_lost(self, case: Case, outcome: Outcome) -> bool:
-        """Against a base, a new refusal is a regression instead."""
+        """Against a base, a new refusal is a regression instead. A new switch may need what is not here."""
+        if switches_of(case):
+            return False
         if outcome.verdict in ("absent", "error") and (other := self.base or self.floor):
             return other.outcome(case).verdict in ("pass", "finding")
         if outcome.verdict == "refused" and self.floor:
@@ -124,6 +131,8 @@ class Verdicts:
     def _assess(self, case: Case, into: Assessment, done: set[Case]) -> None:
         done.add(case)
         outcome = self.target.outcome(case)
+        if outcome.effective and outcome.verdict in ("pass", "finding"):
+            into.tested |= outcome.reached
         if outcome.verdict == "pass":
             return
         if self._is_lost(case, outcome):
@@ -131,6 +140,8 @@ class Verdicts:
         if outcome.verdict in ("absent", "error"):
             return
         own = [diagnosis for found in outcome.faults if (diagnosis := self.diagnose(case, found, outcome))]
+        if not all(diagnosis.is_excusable for diagnosis in own):
+            into.tested |= outcome.reached
         causes, before = self.causes(case), len(into.diagnoses)
         changed = [diagnosis for diagnosis in own if diagnosis.standing == "changed"]
         parted = self._one_cause_at_a_time(case, causes) if changed else None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import filecmp
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,30 +26,35 @@ class Base:
     is_asked_for: bool = False
     # Why there is none, although `--base none` was not given.
     obstacle: str | None = None
-    # The target has the base's files. Every failure would be inherited, so there is nothing to compare.
-    is_the_same: bool = False
+    # The files that differ, relative to the `sglang` package.
+    differing: tuple[str, ...] = ()
     # With nothing to compare, the pinned release still says which cases a later target must run.
     floor: Target | None = None
     floor_obstacle: str | None = None
 
-
-def _sources(folder: Path) -> dict[str, Path]:
-    return {path.name: path for path in folder.iterdir() if not _NOT_SOURCE.fullmatch(path.name)}
-
-
-def _are_alike(first: Path, second: Path) -> bool:
-    if first.is_dir() and second.is_dir():
-        ours, theirs = _sources(first), _sources(second)
-        names = ours.keys() | theirs.keys()
-        return all(_are_alike(first / name, second / name) for name in names)
-    if first.is_dir() or second.is_dir():
-        # A change of branch leaves folders with nothing but bytecode in them.
-        return not any(_sources(one) if one.is_dir() else one.exists() for one in (first, second))
-    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+    @property
+    def is_the_same(self) -> bool:
+        """Every failure would be inherited, so there is nothing to compare."""
+        return self.target is not None and not self.differing
 
 
-def _have_the_same_source(first: Target, second: Target) -> bool:
-    return first.root == second.root or _are_alike(first.root / "sglang", second.root / "sglang")
+def source_files(root: Path) -> list[str]:
+    """Relative to the `sglang` package."""
+    package, found = root / "sglang", []
+    for folder, folders, files in os.walk(package, followlinks=True):
+        folders[:] = [name for name in folders if not _NOT_SOURCE.fullmatch(name)]
+        inside = Path(folder).relative_to(package)
+        found += [str(inside / name) for name in files if not _NOT_SOURCE.fullmatch(name)]
+    return sorted(name for name in found if (package / name).is_file())
+
+
+def _differing(first: Target, second: Target) -> Iterator[str]:
+    if first.root != second.root:
+        ours, theirs = set(source_files(first.root)), set(source_files(second.root))
+        for name in sorted(ours | theirs):
+            one, other = (f"{tree.root}/sglang/{name}" for tree in (first, second))
+            if name not in ours or name not in theirs or not filecmp.cmp(one, other, shallow=False):
+                yield name
 
 
 def _release_behind(version: Version | None) -> Version:
@@ -106,14 +112,12 @@ def _with_a_floor(base: Base, target: Target) -> Base:
     except (BadInput, CannotTest) as error:
         obstacle = f"SGLang {PINNED} cannot be had to say which cases must run: {one_line(error)}"
         return dataclasses.replace(base, floor_obstacle=obstacle)
-    return base if _have_the_same_source(target, floor) else dataclasses.replace(base, floor=floor)
+    return dataclasses.replace(base, floor=floor) if any(_differing(target, floor)) else base
 
 
 @contextlib.contextmanager
 def of(target: Target, spec: str | None) -> Iterator[Base]:
     """A git revision lasts as long as the block."""
     with _named(target, spec) as base:
-        if base.target and not _have_the_same_source(target, base.target):
-            yield base
-        else:
-            yield _with_a_floor(dataclasses.replace(base, is_the_same=bool(base.target)), target)
+        differing = tuple(_differing(target, base.target)) if base.target else ()
+        yield dataclasses.replace(base, differing=differing) if differing else _with_a_floor(base, target)

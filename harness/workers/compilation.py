@@ -22,6 +22,11 @@ def kernel_of(specialisation: str) -> str:
     return str(json.loads(specialisation)["kernel"])
 
 
+def file_of(specialisation: str) -> str:
+    """Relative to the `sglang` package."""
+    return f"{json.loads(specialisation)['module'].partition('.')[2].replace('.', '/')}.py"
+
+
 def branches_of(specialisation: str) -> tuple[object, ...]:
     """What decides which of a kernel's lines are compiled: its switches and the type of its first pointer."""
     record = json.loads(specialisation)

@@ -25,7 +25,7 @@ from pathlib import Path
 
 from ...kernels.place import Place
 from ..errors import CannotTest, one_line
-from .messages import Hello, Job, Ready
+from .messages import PROBES, Hello, Job, Ready
 
 _IMPORT_LATE = "LORA_CONFORMANCE_IMPORT_IN_EACH_WORKER"
 
@@ -56,10 +56,12 @@ class ForkServer:
     def _import(self) -> None:
         try:
             from ...kernels.bridge import startup
-            from ...kernels.monitors import debugger
+            from ...kernels.monitors import debugger, tracer
 
             debugger.install(self.home, self.shows_output, self._terminal, self._rank)
+            tracer.install(self.root, json.loads((self.home / PROBES).read_bytes()))
             startup.import_sglang(self.root, self.device, self.bytecode)
+            tracer.end_import()
             # The warm-up's cases would print, and stop at breakpoints.
             if self.device == "cpu" and not self.shows_output:
                 from ...kernels import runner
@@ -108,6 +110,8 @@ class ForkServer:
         if self.failure:
             return Ready(os.getpid(), self.failure)
         from ...kernels import runner
+        from ...kernels.bridge import swapping
+        from ...kernels.monitors import tracer
 
         environment = runner.prepare(self.device, hello.stock)
         if self.imports_in_each_worker:
@@ -115,7 +119,9 @@ class ForkServer:
         if hello.prelude:
             sys.argv = list(hello.prelude)
             runpy.run_path(hello.prelude[0], run_name="__main__")
-        return Ready(os.getpid(), environment=environment)
+        if hello.swap and (error := _answer(swapping.swap, self.root, *hello.swap)):
+            return Ready(os.getpid(), f"cannot swap {hello.swap.function}: {error}")
+        return Ready(os.getpid(), environment=environment, reached=frozenset(tracer.on_import))
 
     def _functions(self) -> dict[str, Callable[..., object]]:
         from ...kernels import runner

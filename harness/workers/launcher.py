@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..targets import cache
-from .messages import UNWATCHED, Watching
+from .messages import PROBES, UNWATCHED, Watching
 
 Variables = tuple[tuple[str, str], ...]
 _EVERYWHERE = {
@@ -72,9 +72,11 @@ def fork_server(
     launcher: Sequence[str] = (),
     watching: Watching = UNWATCHED,
     variables: Variables = (),
+    probes: bytes = b"{}",
 ) -> Iterator[Path]:
     """Yields at once, with the private folder that holds the server's socket. The import goes on behind it."""
     bytecode, home = cache.folder("bytecode"), new_home()
+    (home / PROBES).write_bytes(probes)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(str(home / "socket"))

@@ -45,6 +45,7 @@ class Worker:
         self._home = home
         self._process: psutil.Process | None = None
         self.environment: dict[str, str] = {}
+        self.reached_on_import = frozenset[int]()
         try:
             self.connection = Client(str(home / "socket"))
             self.connection.send(hello)
@@ -79,6 +80,7 @@ class Worker:
         if ready.failure:
             raise CannotTest(ready.failure)
         self._process, self.environment = psutil.Process(ready.pid), ready.environment or {}
+        self.reached_on_import = ready.reached
 
     def activity(self) -> tuple[float, bool]:
         """CPU seconds used so far by the process and those that it has started, and whether any wants more."""

@@ -13,6 +13,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
 
+from ..monitors import tracer
+
 
 def _moved(code: CodeType, filename: str) -> CodeType:
     constants = tuple(
@@ -23,12 +25,13 @@ def _moved(code: CodeType, filename: str) -> CodeType:
 
 def _compiled(filename: str, cache: Path) -> CodeType:
     source = Path(filename).read_bytes()
-    entry = cache / f"{hashlib.sha256(source).hexdigest()[:32]}.{sys.implementation.cache_tag}"
+    digest = hashlib.sha256(source + tracer.probes_in(filename).encode()).hexdigest()
+    entry = cache / f"{digest[:32]}.{sys.implementation.cache_tag}"
     # zlib's checksum turns a damaged entry into a miss.
     with contextlib.suppress(OSError, zlib.error):
         code: CodeType = marshal.loads(zlib.decompress(entry.read_bytes()))
         return code if code.co_filename == filename else _moved(code, filename)
-    code = compile(source, filename, "exec", dont_inherit=True, optimize=0)
+    code = compile(tracer.instrumented(source, filename), filename, "exec", dont_inherit=True, optimize=0)
     with contextlib.suppress(OSError):
         partial = entry.with_suffix(f".{os.getpid()}")
         partial.write_bytes(zlib.compress(marshal.dumps(code), 1))

@@ -13,6 +13,7 @@ from ...cases.observations import Locus, Observation, Stop
 from ..bridge import failures
 from ..bridge.features import modules_named, need, sglang_modules
 from ..interpreter import launches
+from ..monitors import tracer
 from . import guard_bands
 
 _JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
@@ -46,6 +47,7 @@ def prepare_torch() -> None:
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         launches.announce(kernel, args, kwargs)
+        tracer.note_launch(kernel)
         try:
             return stock_run(kernel, *args, **kwargs)
         except triton.TritonError as error:

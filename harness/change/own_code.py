@@ -1,0 +1,34 @@
+"""LoRA's own code: a file, class or function with LoRA in its name, and the methods that it calls on a model."""
+
+import functools
+import re
+from pathlib import Path
+
+from ...models import served
+
+# Latent attention has a q_lora and a kv_lora, which are no adapters.
+_LORA = re.compile(
+    r"(?<![a-z])(?<!\bq_)(?<!_q_)(?<!kv_)(?<!\bo_)lora|(?<![A-Z])(?<!KV_)(?<!Q_)LORA|LoRA|Lora"
+)
+_ON_A_MODEL = re.compile(r'base_model\.(\w+)|attr\(\s*(?:self\.)?(?:base_)?model,\s*"(\w+)"')
+
+
+def names_lora(text: str) -> bool:
+    return bool(_LORA.search(text))
+
+
+@functools.cache
+def methods_called_on_models(root: Path) -> frozenset[str]:
+    sources = (path.read_text(errors="replace") for path in (root / "sglang/srt/lora").rglob("*.py"))
+    return frozenset("".join(names) for source in sources for names in _ON_A_MODEL.findall(source))
+
+
+def is_own(root: Path, file: str, function: str) -> bool:
+    is_called_on_a_model = function.rpartition(".")[2] in methods_called_on_models(root)
+    return names_lora(f"{file} {function}") or (file.startswith(served.FOLDER) and is_called_on_a_model)
+
+
+def may_have_own_code(root: Path, file: str) -> bool:
+    """Spares parsing the file."""
+    names = re.findall(r"(?:def|class) (\w+)", (root / "sglang" / file).read_text(errors="replace"))
+    return any(is_own(root, file, name) for name in names)
