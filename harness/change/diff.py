@@ -44,9 +44,9 @@ def _around(scope: Scope, gap: int, path: tuple[str, ...]) -> Iterator[Statement
 
 def _mark(old: Scope, new: Scope) -> list[Statement]:
     """Returns the old statements that are gone."""
-    if old.texts == new.texts:
+    sides = old.keys(new), new.keys(old)
+    if sides[0] == sides[1]:
         return []
-    sides = (old.syntax, new.syntax) if old.nodes and new.nodes else (old.texts, new.texts)
     gone: list[Statement] = []
     edits = [
         edit

@@ -4,6 +4,7 @@ import ast
 import copy
 import importlib.util
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
@@ -18,7 +19,7 @@ _LOGGING = re.compile(
 )
 
 
-class Statement(Struct):
+class Statement(Struct, gc=False):
     """Of a compound statement, only the head."""
 
     # Relative to the `sglang` package.
@@ -87,16 +88,18 @@ class Scope:
         self.statements: list[Statement] = []
         # For each statement, the blocks that it lies in.
         self.paths: list[tuple[str, ...]] = []
+        # For each statement, a hash of its lines as they are written, and its syntax tree.
+        self.written: list[int] = []
         self.nodes: list[ast.stmt] = []
 
-    @property
-    def texts(self) -> list[object]:
-        """Where two scopes agree in these, they agree in the slower `syntax` too."""
-        return [(path, statement.text) for path, statement in zip(self.paths, self.statements, strict=True)]
-
-    @property
-    def syntax(self) -> list[object]:
-        return [(path, _head(node)) for path, node in zip(self.paths, self.nodes, strict=True)]
+    def keys(self, other: "Scope") -> list[object]:
+        """What to compare with the other's. Syntax is slow to compare, so what both write alike is spared that."""
+        ours, theirs = Counter(self.written), Counter(other.written)
+        has_syntax = self.nodes and other.nodes
+        return [
+            (path, _head(self.nodes[position]) if has_syntax and ours[lines] != theirs[lines] else lines)
+            for position, (path, lines) in enumerate(zip(self.paths, self.written, strict=True))
+        ]
 
 
 def scopes_of(file: str, source: bytes) -> dict[str, Scope]:
@@ -104,11 +107,10 @@ def scopes_of(file: str, source: bytes) -> dict[str, Scope]:
     tree, lines = ast.parse(source), importlib.util.decode_source(source).split("\n")
     scopes = {"": Scope()}
 
-    def text_of(node: ast.stmt) -> str:
+    def lines_of(node: ast.stmt) -> list[str]:
         first = min([node.lineno, *(one.lineno for one in getattr(node, "decorator_list", ()))])
         body = getattr(node, "body", None)
-        last = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno
-        return " ".join(line.partition("  # ")[0].strip() for line in lines[first - 1 : last]).strip()
+        return lines[first - 1 : max(node.lineno, body[0].lineno - 1) if body else node.end_lineno]
 
     def add(
         block: list[ast.stmt], function: str, owner: str, path: tuple[str, ...], after: int | None
@@ -116,7 +118,12 @@ def scopes_of(file: str, source: bytes) -> dict[str, Scope]:
         for node in (node for node in block if not _is_inert(node)):
             opens = not function and isinstance(node, Function)
             name = owner + node.name if opens else function  # type: ignore[attr-defined]
-            scope, text, own_path = scopes.setdefault(name, Scope()), text_of(node), () if opens else path
+            scope, own_lines, own_path = (
+                scopes.setdefault(name, Scope()),
+                lines_of(node),
+                () if opens else path,
+            )
+            text = " ".join(line.partition("  # ")[0].strip() for line in own_lines).strip()
             position = len(scope.statements)
             scope.statements.append(
                 Statement(
@@ -130,6 +137,7 @@ def scopes_of(file: str, source: bytes) -> dict[str, Scope]:
                 )
             )
             scope.paths.append(own_path)
+            scope.written.append(hash(tuple(own_lines)))
             scope.nodes.append(node)
             inner = f"{owner}{node.name}." if isinstance(node, ast.ClassDef) else owner
             for label, statements in _blocks(node):
