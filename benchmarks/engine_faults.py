@@ -17,12 +17,12 @@ import ci_cases
 
 from lora_conformance.cases.types import Case
 from lora_conformance.harness import targets
+from lora_conformance.harness.change.statements import scopes_of
 from lora_conformance.harness.evaluate import Evaluator
 from lora_conformance.harness.search.sameness import is_inherited
 from lora_conformance.harness.workers.launcher import fork_server
-from lora_conformance.harness.workers.messages import Hello
+from lora_conformance.harness.workers.messages import Hello, Swap
 
-_MUTATOR = str(Path(__file__).parent / "mutation/in_worker.py")
 SCHEDULER, REGISTRY = "managers/scheduler.py", "lora/lora_registry.py"
 TOKENIZER, CONTROL = "managers/tokenizer_manager.py", "managers/tokenizer_control_mixin.py"
 
@@ -101,8 +101,8 @@ def with_fault(root: Path, fault: Fault, folder: str) -> Hello:
     text = path.read_text()
     start = text.index(fault.old, text.index(f"def {fault.function}("))
     Path(folder, "faulty.py").write_text(text[:start] + fault.new + text[start + len(fault.old) :])
-    line = text.count("\n", 0, start) + 1
-    return Hello(prelude=(_MUTATOR, "mutate", str(path), f"{folder}/faulty.py", str(line)))
+    name = next(name for name in scopes_of("", text.encode()) if name.rpartition(".")[2] == fault.function)
+    return Hello(swap=Swap(f"srt/{fault.file}", name, Path(folder, "faulty.py")))
 
 
 def first_catch(faulty: Evaluator, release: Evaluator, cases: list[Case]) -> str | None:

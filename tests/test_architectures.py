@@ -9,9 +9,10 @@ import pytest
 
 from lora_conformance.cases import files, launches
 from lora_conformance.cases.recipes import AdapterRecipe, Recipe
-from lora_conformance.harness import evaluate, known, targets
+from lora_conformance.harness import change, evaluate, known, targets
 from lora_conformance.harness.evaluate import evaluator
 from lora_conformance.harness.search import architectures
+from lora_conformance.harness.targets.base import Base
 from lora_conformance.models.derived import configs
 
 PLAIN = Recipe(adapters=(AdapterRecipe("usual-and-vocabulary"),))
@@ -37,7 +38,10 @@ def test_a_changed_model_comes_first_and_its_lost_module_is_named(
     copy_sglang, pinned_release, tmp_path, judge
 ):
     tree = copy_sglang(tmp_path, {"srt/models/olmo2.py": SKIPS_O_PROJ})
-    case = next(architectures.cases(itertools.repeat(PLAIN), tree, pinned_release.root, "0", pytest.fail))
+    changed_models = change.of(tree, Base(pinned_release, differing=("srt/models/olmo2.py",))).models(tree)
+    case = architectures.case_of(
+        *next(architectures.pairs(itertools.repeat(PLAIN), tree, changed_models, "0"))
+    )
     assert (launches.architecture(case), judge.evaluate(case).verdict) == ("Olmo2ForCausalLM", "pass")
     with evaluator(targets.resolve(str(tree))) as changed:
         (found,) = changed.evaluate(case).failures

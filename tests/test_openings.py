@@ -6,9 +6,13 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 from lora_conformance.cases.inputs import BadInput
-from lora_conformance.fixtures import openings
+from lora_conformance.cases.types import MappingCase
+from lora_conformance.fixtures import parts
 from lora_conformance.fixtures.conforms import Conforms
 from lora_conformance.harness.search.results import PropertyResult
 from lora_conformance.strategies.kernels import mapping_cases
@@ -32,11 +36,9 @@ def a_property(conforms, case):
     conforms(case)
 
 
-def drawn(total, skipped=0):
+def drawn(total, skipped=0, test=a_property):
     conforms = Conforms()
-    return list(
-        conforms.drawn_by(functools.partial(a_property, conforms=conforms), "name", 0, total, skipped)
-    )
+    return list(conforms.drawn_by(functools.partial(test, conforms=conforms), "name", 0, total, skipped))
 
 
 def test_the_first_cases_and_the_rest_are_the_whole():
@@ -56,22 +58,36 @@ def test_a_private_name_of_hypothesis_that_has_gone_is_named(monkeypatch, path):
         drawn(3)
 
 
+def test_numbers_in_loaded_source_files_change_no_case(monkeypatch):
+    @given(slots=st.integers(1, 1000))
+    def with_any_number(conforms, slots):
+        conforms(MappingCase(slot_ranks=(slots,)))
+
+    before = drawn(200, test=with_any_number)
+    local = Constants()
+    for number in range(100, 200):
+        local.add(number)
+    monkeypatch.setattr(providers, "_local_constants", local)
+    providers.CONSTANTS_CACHE.cache.clear()
+    assert drawn(200, test=with_any_number) == before
+
+
 def test_a_finding_among_the_first_cases_stands():
-    first = PropertyResult(f"a{openings.SUFFIX}", "finding", cases=2, counts={"failed": 1, "passed": 1})
+    first = PropertyResult("a-first-cases", "finding", cases=2, counts={"failed": 1, "passed": 1})
     rest = PropertyResult("a", "pass", cases=5, counts={"passed": 5})
-    (whole,) = openings.by_property({first.name: first, "a": rest}).values()
+    (whole,) = parts.by_property({first.name: first, "a": rest}).values()
     assert (whole.name, whole.verdict, whole.counts) == ("a", "finding", {"failed": 1, "passed": 6})
 
 
 def test_a_property_whose_rest_has_not_run_has_not_passed():
-    first = PropertyResult(f"a{openings.SUFFIX}", "pass", cases=2)
-    assert openings.by_property({first.name: first})["a"].verdict == "interrupted"
+    first = PropertyResult("a-first-cases", "pass", cases=2)
+    assert parts.by_property({first.name: first})["a"].verdict == "interrupted"
 
 
 def test_a_run_takes_all_first_cases_first_and_reports_each_property_once(command, tmp_path):
     (tmp_path / "test_own.py").write_text(EIGHT_PROPERTIES)
     done = command("run", "test_own.py", "-n0", "--sglang", "1.0.1", "--junitxml=junit.xml")
     names = [case.get("name") for case in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")]
-    assert [name.endswith(openings.SUFFIX) for name in names] == [True] * 8 + [False] * 8
+    assert [name.endswith("-first-cases") for name in names] == [True] * 8 + [False] * 8
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
     assert (done.returncode, [one["cases"] for one in report["properties"]]) == (0, [7] * 8)

@@ -1,7 +1,6 @@
 """A property's verdict, from outcomes that are hard to get on demand."""
 
 import dataclasses
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,7 @@ from lora_conformance.cases.observations import Locus
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.failures import Failure, Outcome
 from lora_conformance.harness.known.on_target import KnownOnTarget
-from lora_conformance.harness.search.budget import Allowance, Budget, Saturation
+from lora_conformance.harness.search.budget import Allowance, Budget
 from lora_conformance.harness.search.profiles import PROFILES
 from lora_conformance.harness.search.property import Effort, Search
 from lora_conformance.harness.search.results import PropertyResult
@@ -89,40 +88,23 @@ def test_only_an_excused_finding_is_confirmed_with_the_speed_up(pinned_case, on_
     assert confirmations == [sped_up]
 
 
-def test_a_property_stops_when_its_cases_reach_nothing_new(pinned_case):
-    saturation, case = Saturation(patience=5), pinned_case("rslora-ignored")
-    used_up = []
-    for kernel in "aaaabaaaaa":
-        saturation.add(case, Outcome(specialisations={kernel}))
-        used_up.append(saturation.is_reached)
-    assert used_up == [False] * 9 + [True]
-
-
-def test_time_that_one_property_leaves_goes_to_the_later_ones(monkeypatch):
-    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
-    budget = Budget(PROFILES["nightly"], 1, seconds_left=600, workers=2)
-    turns = [(20, False), (6, False), (2, True)]
-    assert [budget.allowance(1, "whole", *turn).deadline for turn in turns] == [60, 200, 600]
-
-
 def numbers(total, skipped):
     return iter(range(skipped, total))
 
 
 def test_an_opening_and_the_rest_are_the_whole():
-    budget = Budget(PROFILES["ci"], 1, seconds_left=None, workers=1)
-    opening, rest = (list(budget.allowance(90, part, 1, True).take(numbers)) for part in ("opening", "rest"))
+    budget = Budget(PROFILES["ci"], 1)
+    opening, rest = (list(budget.allowance(90, part).take(numbers)) for part in ("opening", "rest"))
     assert opening == [0, 1, 2]
     assert opening + rest == list(range(90))
 
 
-@pytest.mark.parametrize("change", [4, -4])
-def test_a_property_that_is_running_can_be_given_more_or_less(change):
+def test_a_property_that_is_running_can_be_given_more():
     allowance = Allowance("whole", limit=10)
     cases = allowance.take(numbers)
     first = next(cases)
-    allowance.give(cases=change)
-    assert [first, *cases] == list(range(10 + change))
+    allowance.limit += 4
+    assert [first, *cases] == list(range(14))
 
 
 def test_a_new_field_of_a_result_adds_up_by_itself():

@@ -167,6 +167,8 @@ def test_a_fault_of_the_merge_base_is_inherited_though_it_has_no_entry(copy_sgla
     report = json.loads((tmp_path / "conformance-report/report.json").read_text())
     assert (done.returncode, report["base"]["spec"]) == (0, git(repository, "rev-parse", "main")), done.stdout
     assert {(f["standing"], f["allowed"]) for f in report["findings"]} == {("inherited", True)}
+    assert "not on record, which -v and the report show" in done.stdout
+    assert "WRONG VALUE" not in done.stdout
     assert "0 regressions, 0 lost features, 0 changed faults, 0 fixes" in done.stdout
     assert re.search(
         r"Passed. It allowed 0 known faults, and \d inherited faults? not on record", done.stdout

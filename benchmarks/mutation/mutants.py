@@ -21,8 +21,6 @@ class Mutant:
     path: Path
     node: ast.expr | ast.stmt
     replacement: str
-    # The lines of which one runs whenever the change does.
-    lines: range
 
     def source(self) -> str:
         node, lines = self.node, self.path.read_bytes().splitlines(keepends=True)
@@ -85,17 +83,12 @@ def _can_be_dropped(node: ast.AST) -> bool:
     return isinstance(node, ast.Expr | ast.AugAssign | ast.Continue | ast.Delete)
 
 
-def _walk(node: ast.AST, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.stmt]]:
-    statement = node if isinstance(node, ast.stmt) else statement
+def _walk(node: ast.AST) -> Iterator[ast.AST]:
     if not _only_talks(node):
-        yield node, statement
-        for name, value in ast.iter_fields(node):
-            children = (
-                () if name in ("annotation", "returns") else value if isinstance(value, list) else [value]
-            )
-            yield from (
-                pair for child in children if isinstance(child, ast.AST) for pair in _walk(child, statement)
-            )
+        yield node
+        for child in ast.iter_child_nodes(node):
+            if child not in (getattr(node, "annotation", None), getattr(node, "returns", None)):
+                yield from _walk(child)
 
 
 def functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
@@ -110,14 +103,12 @@ def functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
 
 def of_file(path: Path, root: Path) -> Iterator[Mutant]:
     for _, function in functions(ast.parse(path.read_text())):
-        for node, statement in (pair for part in function.body for pair in _walk(part, part)):
+        for node in (node for part in function.body for node in _walk(part)):
             changes: list[tuple[str, ast.expr | ast.stmt, str]] = list(_changes(node))
             if isinstance(node, ast.stmt) and _can_be_dropped(node):
-                # Not `pass`, so that the function keeps its free variables.
-                changes.append(("dropped", node, f"if 0: {ast.unparse(node)}"))
+                changes.append(("dropped", node, "pass"))
             for rule, changed, replacement in changes:
                 place = f"{changed.lineno}:{changed.col_offset}-{changed.end_lineno}:{changed.end_col_offset}"
-                lines = range(statement.lineno, (changed.end_lineno or 0) + 1)
                 yield Mutant(
-                    f"{path.relative_to(root / 'sglang')}:{place}:{rule}", path, changed, replacement, lines
+                    f"{path.relative_to(root / 'sglang')}:{place}:{rule}", path, changed, replacement
                 )

@@ -22,6 +22,8 @@ _SLOW_REDUCTIONS = 3
 # A known fault, or one that the base has too, is not what the run is about.
 _EXCUSED_REDUCTIONS = 25
 _PAPER_REDUCTIONS = 300
+# A finding that fails the run gets this long to shrink, even if the run's time is up.
+_SECONDS_OF_GRACE = 20
 
 
 class _OutOfTime(Exception):
@@ -90,13 +92,14 @@ class Reducer:
 
     def _reduce(self, finding: Finding) -> None:
         own = next((entry for entry in self._entries if entry.id == finding.known), None)
+        end_of_grace = time.monotonic() + (0 if finding.is_allowed else _SECONDS_OF_GRACE)
 
         def is_worth_trying(case: Case, so_far: Case) -> bool:
             adds_no_risk = self._risks(case) <= self._risks(so_far)
             return adds_no_risk and (own is None or self._might_show(own, finding, case))
 
         def still_fails(case: Case) -> bool:
-            if self._deadline and time.monotonic() > self._deadline:
+            if self._deadline and time.monotonic() > max(self._deadline, end_of_grace):
                 raise _OutOfTime
             return self._moves_to(finding, case)
 
