@@ -23,6 +23,14 @@ class Blamer:
     def changed(self, outcome: Outcome) -> list[int]:
         return sorted(outcome.reached & self._change.changed)
 
+    def _places(self, statements: Iterable[int]) -> list[str]:
+        return sorted({self._change.statements[number].place for number in statements})
+
+    def runs_a_suspect(self, finding: Finding, outcome: Outcome) -> bool:
+        return not finding.suspects or not set(finding.suspects).isdisjoint(
+            self._places(self.changed(outcome))
+        )
+
     def _is_mended_by_undoing(self, finding: Finding, place: str) -> bool:
         file, _, function = place.partition(":")
         outcome = self._target.with_swap(finding.case, Swap(file, function, self._base / "sglang" / file))
@@ -30,7 +38,7 @@ class Blamer:
 
     def suspects(self, finding: Finding) -> list[str]:
         """The functions whose undoing mends the case. If none does alone, all the changed ones that it ran."""
-        ran = sorted({self._change.statements[number].place for number in finding.statements})
+        ran = self._places(finding.statements)
         if not 1 < len(ran) <= (_MOST_ENGINES if finding.case.kind.starts_engine else _MOST_TRIES):
             return ran
         return [place for place in ran if self._is_mended_by_undoing(finding, place)] or ran

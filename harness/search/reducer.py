@@ -76,6 +76,9 @@ class Reducer:
         keys: set[tuple[str, str]] = {found.key for found in outcome.faults}
         if not (fresh or keys <= self._keys):
             return False
+        if self._blamer and not (fresh or self._blamer.runs_a_suspect(finding, outcome)):
+            # It shows another fault of the change, with the same signature.
+            return False
         for found in (found for found in outcome.faults if found.key == finding.failure.key):
             diagnosis = self._verdicts.diagnose(case, found, outcome)
             if diagnosis and _stays_the_same(finding, diagnosis, fresh):
