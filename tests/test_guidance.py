@@ -108,7 +108,7 @@ def test_nothing_is_spent_on_other_code_that_no_case_enters():
 def test_time_that_one_property_leaves_goes_to_the_later_ones(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     clock, queue = turns.Clock(615, 615, workers=2), [(name, 100) for name in "abcdef"]
-    last = len(turns.ROUND_ENDS)
+    last = len(turns.ROUND_SHARES)
     shares = [clock.share(turns.Turn(last, queue[start:]), dict.fromkeys("abcde", 1)) for start in (0, 3, 5)]
     assert shares == [240, 600, 0]
 

@@ -20,9 +20,9 @@ import filelock
 from ..change import Change
 from .corpus import Corpus
 
-# The share of the run's time by which each round ends. The first is for the cheap properties alone, and comes
-# before the probes of the others, so that most faults show early.
-ROUND_ENDS = (0.12, 0.6, 1.0)
+# What each round gets of the time that is left when it begins. The first is for the cheap properties alone, and
+# comes before the probes of the others, so that most faults show early.
+ROUND_SHARES = (0.08, 0.5, 1.0)
 # A property that comes near nothing may yet do so with other cases.
 _FOR_LUCK = 0.05
 
@@ -35,7 +35,7 @@ class Turn(NamedTuple):
 
     @property
     def is_last(self) -> bool:
-        return self.round == len(ROUND_ENDS)
+        return self.round == len(ROUND_SHARES)
 
 
 def claims(change: Change, reached: Mapping[str, set[int]]) -> dict[str, float]:
@@ -54,18 +54,18 @@ class Clock:
     """The time of one of the `workers` processes that run properties."""
 
     def __init__(self, seconds: float, seconds_left: float, workers: int) -> None:
-        self._seconds, self._workers = seconds, workers
+        self._workers = workers
         # The last cases, the last findings and the report take a while.
         self.end = time.monotonic() + seconds_left - min(15, seconds / 12)
-
-    def end_of(self, turn: Turn) -> float:
-        return self.end - (1 - ROUND_ENDS[turn.round - 1]) * (self._seconds - min(15, self._seconds / 12))
+        self._round_ends: dict[int, float] = {}
 
     def share(self, turn: Turn, claimed: Mapping[str, float]) -> float:
         """In seconds. A property with many cases in `ci` has cheap ones, and gets more."""
         weights = [claimed.get(name, 0) * math.sqrt(min(asked, 300)) for name, asked in turn.queue]
         part = min(1, self._workers * weights[0] / sum(weights)) if weights[0] else 0
-        return max(0, self.end_of(turn) - time.monotonic()) * part
+        now = time.monotonic()
+        end = self._round_ends.setdefault(turn.round, now + (self.end - now) * ROUND_SHARES[turn.round - 1])
+        return max(0, end - now) * part
 
 
 @contextlib.contextmanager
