@@ -160,8 +160,8 @@ def rules(case: EngineCase) -> Rules:
         yield case.layout.tp * engine.pp == 1, "the hierarchical cache is stepped on one rank only"
     if engine.http_workers:
         yield (
-            all(a.source in ("safetensors", "bin") for a in adapters),
-            "over HTTP, adapters come from folders",
+            all(adapter.source != "bucket" for adapter in adapters),
+            "over HTTP, no adapter comes as a bucket",
         )
         yield (
             all(map(_suits_http, case.steps)),

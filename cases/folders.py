@@ -62,6 +62,8 @@ def of_adapter(case: ServingCase, index: int, flaw: Flaw | None = None) -> Folde
     if flaw == "dora":
         config["use_dora"] = True
     texts = {ADAPTER_CONFIG: _json(config)}
+    if adapter.lists_base_tokens:
+        texts["added_tokens.json"] = _json({"<pad>": 0, "<last>": case.model.vocab - 1})
     if flaw == "added-tokens" or adapter.adds_a_token:
         texts["added_tokens.json"] = _json({"<new>": case.model.vocab})
     if flaw == "missing-file":

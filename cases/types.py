@@ -197,6 +197,8 @@ class Adapter(Frozen, frozen=True):
     base_copies: bool = False
     at_startup: bool = True
     pinned: bool = False
+    # Its folder has the base tokenizer's added_tokens.json, whose tokens the base model has.
+    lists_base_tokens: bool = False
 
 
 class Request(Frozen, frozen=True):

@@ -66,7 +66,7 @@ def vocabulary_file_cases(draw: Draw) -> ServingCase:
     model = serving.model_for(draw, _EMBEDDING_PATHS, Layout(), False)
     server = serving.server_for(draw, ("triton", "csgmv"))
     case = serving.with_adapters(draw, "layers", model, Layout(), server, serving.vocabulary)
-    last = replace(case.adapters[-1], base_copies=one_in(draw, 2))
+    last = replace(case.adapters[-1], base_copies=one_in(draw, 2), lists_base_tokens=one_in(draw, 3))
     rename = pick(draw, (None, adapters.with_swapped_suffixes, adapters.with_other_names))
     last = rename(model, last) if rename else last
     # safetensors sorts its keys, which puts a copy before the update that it could overwrite.

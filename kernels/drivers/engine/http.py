@@ -13,12 +13,13 @@ import uvicorn
 from tokenizers import Tokenizer, models, pre_tokenizers
 from uvicorn.supervisors import Multiprocess
 
-from ....cases import events
+from ....cases import events, folders
 from ....cases.deployment import Deployment
 from ....cases.observations import Call, Reply
 from ....cases.server_flags import Flags
 from ....cases.types import Abort, Generate, Load, Unload
-from ...bridge.features import need
+from ...bridge import files
+from ...bridge.features import UTILS, need
 from ...stand_ins.usage import note
 from . import start
 from .answers import Answers
@@ -76,6 +77,7 @@ class HttpClient:
         }
         arguments = start.arguments(deployment, defaults | of_a_server, folder)
         arguments |= {"host": "127.0.0.1", "port": port}
+        self._ranks = arguments["tp_size"] * arguments["pp_size"]
         _write_tokenizer(Path(arguments["model_path"]), deployment.config["vocab_size"])
         listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(arguments["tokenizer_worker_num"])]
         self._urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
@@ -152,14 +154,26 @@ class HttpClient:
         if made.error is None:
             made.reported = frozenset(response.json()["loaded_adapters"] or ())
 
-    async def load(self, step: int, event: Load, made: Call) -> None:
-        deployment = self._deployment
-        body = {
-            "lora_name": deployment.name_of(events.name_index(event)),
-            "lora_path": start.adapter_path(deployment, self._folder, event.adapter, event.flaw),
-            "pinned": deployment.adapters[event.adapter].pinned,
+    def _as_tensors(self, event: Load) -> dict[str, Any]:
+        """JSON takes the payloads as text. Older releases take one for all ranks."""
+        folder = self._deployment.adapter_folder(event.adapter, event.flaw)
+        tensors, serializer = files.in_torch(folder.own_weights), need("MultiprocessingSerializer", *UTILS)
+        payloads = [serializer.serialize(tensors, output_str=True) for _ in range(self._ranks)]
+        config = json.loads(folder.texts[folders.ADAPTER_CONFIG])
+        return {
+            "config_dict": config,
+            "serialized_named_tensors": payloads,
+            "serialized_tensors": payloads[0],
         }
-        await self._change(step, "load_lora_adapter", body, made)
+
+    async def load(self, step: int, event: Load, made: Call) -> None:
+        deployment, adapter = self._deployment, self._deployment.adapters[event.adapter]
+        body = {"lora_name": deployment.name_of(events.name_index(event)), "pinned": adapter.pinned}
+        if adapter.loaded == "as-tensors":
+            await self._change(step, "load_lora_adapter_from_tensors", body | self._as_tensors(event), made)
+        else:
+            path = start.adapter_path(deployment, self._folder, event.adapter, event.flaw)
+            await self._change(step, "load_lora_adapter", body | {"lora_path": path}, made)
 
     async def unload(self, step: int, event: Unload, made: Call) -> None:
         await self._change(
