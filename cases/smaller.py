@@ -226,6 +226,13 @@ def _candidates(case: Case) -> Iterator[tuple[object, Case]]:
         yield (path, new), fitted(edited) if isinstance(edited, ServingCase) else edited
 
 
+def relatives(case: Case) -> Iterator[Case]:
+    """The valid ones that are one edit away."""
+    return (
+        one for one in dict.fromkeys(one for _, one in _candidates(case)) if one != case and not problem(one)
+    )
+
+
 def reduce(
     case: Case,
     still_fails: Callable[[Case], bool],

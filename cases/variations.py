@@ -52,6 +52,7 @@ _SIZES = {
         "samples",
     ),
 }
+_WIDTHS = {"hidden", "head_size", "q_latent", "kv_latent"}
 _LISTS = {"requests", "prompts", "segments", "layers", "slot_ranks"}
 # A case at its limits takes half a minute and gigabytes.
 _SHARE_OF_LARGE_LIMITS, _LARGE = 1 / 8, 1 << 18
@@ -163,7 +164,8 @@ def _is_fit(case: Case, device: str) -> bool:
 
 def resized(case: Case, axis: Axis, size: int, device: str) -> Case | None:
     """Widths and heads have to divide, so the size may be rounded, away from the one that it has."""
-    for multiple in (1, 8, axis.size, 128) if 0 < size <= _LARGEST else ():
+    finest = 8 if axis.name in _WIDTHS else 1
+    for multiple in (finest, 8, axis.size, 128) if 0 < size <= _LARGEST else ():
         rounded = -(-size // multiple) * multiple if size > axis.size else max(1, size // multiple) * multiple
         varied = axis.resized(rounded)
         if isinstance(varied, ServingCase) and isinstance(case, ServingCase):

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import changed_trees
 import ci_cases
@@ -15,11 +16,12 @@ from msgspec.structs import replace
 from lora_conformance.cases import files
 from lora_conformance.cases.recipes import AdapterRecipe, Recipe
 from lora_conformance.cases.through_engine import through_engine
-from lora_conformance.cases.types import Adapter, Batch, Override, ServingCase
+from lora_conformance.cases.types import Adapter, Batch, Override, Request, ServingCase
 from lora_conformance.fixtures.controller import exit_code
 from lora_conformance.harness import known, targets
 from lora_conformance.harness.bisection.tester import telling_fault
 from lora_conformance.harness.evaluate import evaluator
+from lora_conformance.harness.failures import Outcome
 from lora_conformance.harness.known.on_target import KnownOnTarget
 from lora_conformance.harness.reports import changes
 from lora_conformance.harness.search import architectures
@@ -125,6 +127,38 @@ def test_a_right_fix_of_one_of_two_faults_is_green_and_told(changed, judge, pinn
 def test_reverting_a_fix_is_a_regression_against_the_base_that_has_it(changed, judge, pinned_case):
     result = compared(judge, changed("right rslora"), [pinned_case("rslora-ignored")])
     assert (code(result), standings(result)) == (1, {("regression", "wrong-value")})
+
+
+def test_an_old_fault_in_a_case_that_only_the_target_runs_is_inherited(judge, pinned_case):
+    def without_prefill_graphs(case, *rest):
+        return (
+            Outcome("absent", reason="no prefill graph")
+            if case.server.graph_tokens
+            else judge.evaluate(case, *rest)
+        )
+
+    def with_wrong_graphs(case, *rest):
+        return judge.evaluate(
+            replace(case, adapters=old.adapters) if case.server.graph_tokens else case, *rest
+        )
+
+    old = pinned_case("rslora-ignored")
+    base, wrong = (
+        SimpleNamespace(evaluate=one, target=judge.target, device="cpu")
+        for one in (without_prefill_graphs, with_wrong_graphs)
+    )
+    in_a_graph = replace(old, server=replace(old.server, graph_tokens=8))
+    sound = replace(in_a_graph, adapters=(replace(old.adapters[0], rslora=False),))
+    for target, case, standing in ((judge, in_a_graph, "inherited"), (wrong, sound, "new")):
+        verdicts = Verdicts(KnownOnTarget(known.NONE, target), KnownOnTarget(known.NONE, base))
+        assert [diagnosis.standing for diagnosis in verdicts.assess(case).diagnoses] == [standing]
+
+
+def test_a_prefill_of_more_requests_than_its_graph_takes_runs_eagerly(judge):
+    crowded = replace(
+        PLAIN, server=replace(PLAIN.server, graph_tokens=80), steps=(Batch((Request(0, 2),) * 33),)
+    )
+    assert judge.evaluate(crowded).verdict == "pass"
 
 
 def test_the_base_needs_no_run_without_lora_where_it_fails_as_the_target_does(

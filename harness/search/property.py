@@ -187,16 +187,16 @@ class Search:
         )
         findings.append(finding)
         self._on_change(self.result)
-        self._reducer.blame_and_reduce(
-            finding, pinned or (finding.is_allowed and self._effort.minds_only_the_change)
-        )
+        # The base has shown it too, in a worker of its own.
+        is_beside_the_point = finding.is_allowed and self._effort.minds_only_the_change
+        self._reducer.blame_and_reduce(finding, is_small=pinned or is_beside_the_point)
         if any(
             (other.case, other.failure.key) == (finding.case, diagnosis.failure.key)
             for other in findings[:-1]
         ):
             findings.pop()
-        elif known and self.verdicts.target.known.is_pinned(finding.case, known):
-            # The entry's own case fails as it is on record to.
+        elif is_beside_the_point or (known and self.verdicts.target.known.is_pinned(finding.case, known)):
+            # An entry's own case fails as it is on record to.
             finding.confirmed = True
         elif not self._reducer.confirm(finding, diagnosis.case):
             findings.pop()

@@ -72,8 +72,11 @@ class Finding(Struct):
         return self.case.kind.starts_engine, len("".join(describe(self.case)))
 
     def shares_a_fault_with(self, other: "Finding") -> bool:
-        if self.known or other.known or not {self.standing, other.standing} <= {"regression", "changed"}:
-            return self.identity == other.identity and (bool(self.known) or self.standing == other.standing)
+        standings = {self.standing, other.standing}
+        # A failure of a case that the base cannot run is the change's too, if it has suspects.
+        of_the_change = {"regression", "changed", "new"} if self.suspects else {"regression", "changed"}
+        if self.known or other.known or not standings <= of_the_change:
+            return self.identity == other.identity and (bool(self.known) or len(standings) == 1)
         return self.suspects == other.suspects or not set(self.suspects).isdisjoint(other.suspects)
 
     @property

@@ -1,7 +1,9 @@
 """What a case's outcome says about the target: against the base, and against the known findings."""
 
+import itertools
 from dataclasses import dataclass, field
 
+from ...cases import smaller
 from ...cases.types import Case
 from ...cases.variations import switches_of, with_switches
 from ..errors import one_line
@@ -10,6 +12,9 @@ from ..known import Entry
 from ..known.on_target import KnownOnTarget, controlled
 from .results import Fix, Standing
 from .sameness import fail_alike, is_inherited
+
+# How many of a case's nearest relatives are tried on a base that cannot run the case itself.
+_RELATIVES, _RELATIVES_OF_A_HISTORY = 150, 8
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,20 @@ class Verdicts:
             return Diagnosis(case, found, "inherited", ids)
         return Diagnosis(case, found, "changed" if base.failures else "regression", on_base=_told(base))
 
+    def _without_the_new_feature(self, diagnosis: Diagnosis) -> Diagnosis:
+        """A case that only the target can run may fail for an old fault. A relative that both run then shows it too."""
+        base, case = self.base, diagnosis.case
+        if base is None or diagnosis.standing != "new":
+            return diagnosis
+        most = _RELATIVES_OF_A_HISTORY if case.kind.starts_engine else _RELATIVES
+        for relative in itertools.islice(smaller.relatives(case), most):
+            if any(found.key == diagnosis.failure.key for found in base.outcome(relative).failures):
+                outcome = self.target.outcome(relative)
+                alike = (found for found in outcome.failures if found.key == diagnosis.failure.key)
+                for other in filter(None, (self.diagnose(relative, found, outcome) for found in alike)):
+                    return other
+        return diagnosis
+
     def _one_cause_at_a_time(self, case: Case, causes: list[Entry]) -> list[Case] | None:
         """None unless the causes can all be taken away, and there are several."""
         alone = [controlled(case, [other for other in causes if other is not kept]) for kept in causes]
@@ -140,6 +159,7 @@ class Verdicts:
         if outcome.verdict in ("absent", "error"):
             return
         own = [diagnosis for found in outcome.faults if (diagnosis := self.diagnose(case, found, outcome))]
+        own = [self._without_the_new_feature(diagnosis) for diagnosis in own]
         if not all(diagnosis.is_excusable for diagnosis in own):
             into.tested |= outcome.reached
         causes, before = self.causes(case), len(into.diagnoses)

@@ -43,7 +43,9 @@ def padded(server: ServerRank, batch: Batch) -> Batch | None:
         # Empty requests test the kernels' empty segments. A graph may size its segments by its tokens.
         if len(batch.requests) > batch.tokens:
             raise Absent("no scheduler gives a prefill graph more requests than tokens")
-        return Batch((Request(None, size),))
+        # The graph runner leaves a batch with more requests than the backend has room for to run eagerly.
+        room = getattr(server.manager.lora_backend, "prefill_cuda_graph_max_bs", None)
+        return None if room and len(batch.requests) > room else Batch((Request(None, size),))
     each_rank = (Request(None, batch.requests[0].tokens, rank) for rank in range(server.case.layout.dp))
     return Batch(tuple(request for request in each_rank for _ in range(size)), batch.mode)
 
