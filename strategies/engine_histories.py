@@ -1,7 +1,6 @@
 """Draws what an engine's clients do, and when."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -250,10 +249,8 @@ def seed_contract_cases(draw: Draw) -> EngineCase:
 def http_servers(draw: Draw, workers: int) -> EngineCase:
     case = engine.server(draw)
     first, second = (replace(adapter, source="safetensors", pinned=False) for adapter in case.adapters[:2])
-    source: Literal["safetensors", "tensors"] = (
-        "tensors" if workers == 1 and one_in(draw, 2) else "safetensors"
-    )
-    adapters = (replace(first, at_startup=True), replace(second, at_startup=False, source=source))
+    late = replace(second, at_startup=False, source="tensors" if workers == 1 else "safetensors")
+    adapters = (replace(first, at_startup=True), late)
 
     def prompt(askers: tuple[int | None, ...] = (1, 0, 1, None, 2)) -> Prompt:
         return Prompt(pick(draw, askers), pick(draw, (5, 9)))

@@ -1,5 +1,6 @@
 """What a run watches in the target: the statements that differ from the base's, and those around them."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 from ...models import served
 from ..targets.base import Base, source_files
 from . import diff, own_code, switches
-from .statements import Statement, scopes_of
+from .statements import UNPARSABLE, Statement, scopes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,10 @@ class Change:
     @functools.cached_property
     def changed(self) -> frozenset[int]:
         return frozenset(number for number in self.goals if self.statements[number].is_changed)
+
+    @functools.cached_property
+    def counted(self) -> frozenset[int]:
+        return frozenset(number for number in self.changed if self.statements[number].is_counted)
 
     @functools.cached_property
     def changed_outside_functions(self) -> dict[str, list[Statement]]:
@@ -95,7 +100,9 @@ class Change:
 def _files_with_own_code(root: Path, but: frozenset[str]) -> Iterator[diff.FileDiff]:
     for file in source_files(root):
         if file.endswith(".py") and file not in but and own_code.may_have_own_code(root, file):
-            yield diff.FileDiff(file, scopes_of(file, (root / "sglang" / file).read_bytes()))
+            # A case that needs such a file will say what is wrong with it.
+            with contextlib.suppress(*UNPARSABLE):
+                yield diff.FileDiff(file, scopes_of(file, (root / "sglang" / file).read_bytes()))
 
 
 def of(root: Path, base: Base, seeks_all_of_lora: bool = False) -> Change:

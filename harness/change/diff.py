@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .own_code import is_own
-from .statements import Scope, Statement, scopes_of
+from .statements import UNPARSABLE, Scope, Statement, scopes_of
 
 _CONSTANT = re.compile(r"(_*[A-Z][A-Z0-9_]*)\b[^=(]*=")
 
@@ -92,10 +92,10 @@ def _of_data(file: str, old: bytes | None, new: bytes) -> FileDiff:
 def _of_python(file: str, old_source: bytes, new_source: bytes) -> FileDiff:
     try:
         new = scopes_of(file, new_source)
-    except (SyntaxError, ValueError, RecursionError) as error:
+    except UNPARSABLE as error:
         return FileDiff(file, _whole(file, getattr(error, "lineno", None) or 1))
     old = {"": Scope()}
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+    with contextlib.suppress(*UNPARSABLE):
         old = scopes_of(file, old_source)
     gone = {name: _mark(old[name], new[name]) for name in new if name in old}[""]
     _mark_readers(new.values(), gone)

@@ -1,5 +1,6 @@
 """Which of the watched statements a run has tested, and what would reach the others."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,16 +39,28 @@ def _short(text: str) -> str:
 
 class Reach:
     def __init__(self, change: Change, results: Sequence[PropertyResult], root: Path, device: str) -> None:
-        self._change, self._statements, self._root, self._device = change, change.statements, root, device
+        self._change, self._statements, self._device = change, change.statements, device
         self._tested = set[int]().union(*(result.tested for result in results))
         self._reached = self._tested.union(*(result.reached for result in results))
         self._entered = {self._statements[number].place for number in self._reached}
-        self._models = {name: why for result in results for name, why in result.untested_models.items()}
-        counted = [number for number, one in enumerate(self._statements) if one.is_changed and one.is_counted]
-        self.counted, self.run = len(counted), len(self._tested.intersection(counted))
-        self._missed = [n for n in counted if n not in self._tested and self._matters(self._statements[n])]
-        # By a function's name, a changed statement that would have called it.
-        self._callers = {
+        untested = {name: why for result in results for name, why in result.untested_models.items()}
+        modules = served.entry_classes(root) if untested else {}
+        # By a model's file, why it was not tested.
+        self._models = {
+            served.file_of(modules[name]): f"{name} {why}"
+            for name, why in untested.items()
+            if name in modules
+        }
+        self.counted, self.run = len(change.counted), len(change.counted & self._tested)
+
+    @functools.cached_property
+    def _missed(self) -> list[int]:
+        return [n for n in sorted(self._change.counted - self._tested) if self._matters(self._statements[n])]
+
+    @functools.cached_property
+    def _callers(self) -> dict[str, int]:
+        """By a function's name, a changed statement that would have called it."""
+        return {
             name: number
             for number in self._missed
             if self._statements[number].form != "def"
@@ -73,14 +86,9 @@ class Reach:
             self._need_of(caller, follows_calls=False) if caller is not None and not stop else None
         )
 
-    def _untested_model(self, file: str) -> str | None:
-        classes = served.entry_classes(self._root).items()
-        names = [name for name, module in classes if served.file_of(module) == file]
-        return next((f"{name} {self._models[name]}" for name in names if name in self._models), None)
-
     def _reason(self, number: int) -> str:
         statement, stop = self._statements[number], self._stop_before(number)
-        if model := self._untested_model(statement.file):
+        if model := self._models.get(statement.file):
             return model
         if number in self._reached:
             return "it ran only in cases that could not have failed"
@@ -97,7 +105,9 @@ class Reach:
             else reason
         )
 
-    def as_record(self) -> Record:
+    def as_record(self, is_over: bool = True) -> Record:
+        if not is_over:
+            return {"statements": self.counted, "run": self.run, "unreached": None}
         unreached = [where(self._statements[n]) | {"reason": self._reason(n)} for n in self._missed]
         unreached.sort(key=lambda record: (record["file"], record["line"]))
         return {"statements": self.counted, "run": self.run, "unreached": unreached}

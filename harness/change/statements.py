@@ -13,6 +13,7 @@ from msgspec import Struct
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 # def: runs when the function is entered. talk: only raises or logs. data: a whole file that is not Python.
 Form = Literal["def", "import", "talk", "plain", "data"]
+UNPARSABLE = (SyntaxError, ValueError, RecursionError)
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 _LOGGING = re.compile(
     r"(\w*logg(er|ing)|warnings)\.\w+\(|(print|log)\w*\(|tl\.(static|device)_(assert|print)\("
@@ -103,7 +104,7 @@ class Scope:
 
 
 def scopes_of(file: str, source: bytes) -> dict[str, Scope]:
-    """By a function's name, or "" for the rest. Raises SyntaxError or ValueError."""
+    """By a function's name, or "" for the rest. Raises one of UNPARSABLE."""
     tree, lines = ast.parse(source), importlib.util.decode_source(source).split("\n")
     scopes = {"": Scope()}
 

@@ -258,7 +258,9 @@ class ReportFolder:
             "properties": [self._property(result) for result in results],
             "unfinished": run.unfinished,
             "findings": self._findings(run),
-            "change": reach.as_record() if run.base.target and not run.base_obstacle else None,
+            "change": reach.as_record(run.exit_code is not None)
+            if run.base.target and not run.base_obstacle
+            else None,
             "never_entered": reach.never_entered() if run.seeks_all_of_lora else None,
         } | run.extra
         story = self.story = Story(report, _notes(run), self.path)

@@ -86,8 +86,7 @@ class Story:
 
     @property
     def unreached(self) -> list[Stretch]:
-        # While the run goes on, they may yet be reached.
-        records = [] if self.is_running else (self.report["change"] or {}).get("unreached", [])
+        records = (self.report["change"] or {}).get("unreached") or []
         groups = itertools.groupby(records, key=lambda one: (one["file"], one["reason"]))
         lines = [(file, [one["line"] for one in alike], reason) for (file, reason), alike in groups]
         return [Stretch(file, own[0], own[-1], reason) for file, own, reason in lines]

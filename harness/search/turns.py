@@ -6,7 +6,6 @@ machine share, so its cases are the same whichever of them takes a turn, and how
 
 import contextlib
 import hashlib
-import math
 import pickle
 import random
 import time
@@ -23,8 +22,9 @@ from .corpus import Corpus
 # What each round gets of the time that is left when it begins. The first is for the cheap properties alone, and
 # comes before the probes of the others, so that most faults show early.
 ROUND_SHARES = (0.08, 0.5, 1.0)
-# A property that comes near nothing may yet do so with other cases.
-_FOR_LUCK = 0.05
+# What all properties get alike, where reaching the goals is worth 1. One that comes near nothing may yet do so,
+# and with no change to follow, a fault may be anywhere.
+_FOR_LUCK, _WITH_NO_CHANGE = 0.05, 1.5
 
 
 class Turn(NamedTuple):
@@ -45,23 +45,24 @@ def claims(change: Change, reached: Mapping[str, set[int]]) -> dict[str, float]:
     reachers = Counter(n for own in reached.values() for n in own if change.closeness(n))
     alike = Counter(change.closeness(number) for number in reachers)
     worth = {n: change.closeness(n) / alike[change.closeness(n)] / count for n, count in reachers.items()}
-    return {
-        name: _FOR_LUCK / len(reached) + sum(worth.get(n, 0) for n in own) for name, own in reached.items()
-    }
+    for_all = _FOR_LUCK if change.goals == change.changed else _WITH_NO_CHANGE
+    return {name: for_all / len(reached) + sum(worth.get(n, 0) for n in own) for name, own in reached.items()}
 
 
 class Clock:
     """The time of one of the `workers` processes that run properties."""
 
-    def __init__(self, seconds: float, seconds_left: float, workers: int) -> None:
-        self._workers = workers
+    def __init__(
+        self, seconds: float, seconds_left: float, workers: int, favours_cheap_cases: bool = True
+    ) -> None:
+        self._workers, self._power = workers, 0.5 if favours_cheap_cases else 0
         # The last cases, the last findings and the report take a while.
         self.end = time.monotonic() + seconds_left - min(15, seconds / 12)
         self._round_ends: dict[int, float] = {}
 
     def share(self, turn: Turn, claimed: Mapping[str, float]) -> float:
-        """In seconds. A property with many cases in `ci` has cheap ones, and gets more."""
-        weights = [claimed.get(name, 0) * math.sqrt(min(asked, 300)) for name, asked in turn.queue]
+        """In seconds. A property with many cases in `ci` has cheap ones."""
+        weights = [claimed.get(name, 0) * min(asked, 300) ** self._power for name, asked in turn.queue]
         part = min(1, self._workers * weights[0] / sum(weights)) if weights[0] else 0
         now = time.monotonic()
         end = self._round_ends.setdefault(turn.round, now + (self.end - now) * ROUND_SHARES[turn.round - 1])
