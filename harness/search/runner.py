@@ -171,7 +171,7 @@ class PropertyRunner:
         if goes_on() and not (search.finished or corpus.is_done):
             self._plan(search, asked, dataclasses.replace(probe), corpus)[0].take_turn(corpus, goes_on)
         corpus.is_done |= search.finished
-        if search.finished and self._settings.stop_at_first:
+        if self._settings.stop_at_first and not all(finding.is_allowed for finding in search.result.findings):
             found.touch()
 
     def take_turn(self, result: PropertyResult, asked: Property, probe: Allowance, turn: Turn) -> None:
