@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pickle
 import random
+import string
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,16 +13,19 @@ import pytest
 from hypothesis import given
 
 from lora_conformance.cases import variations
+from lora_conformance.cases.observations import Locus
 from lora_conformance.cases.types import Adapter, Batch, Request, Server, ServingCase
 from lora_conformance.fixtures.conforms import Conforms
 from lora_conformance.harness import known
 from lora_conformance.harness.change import Change
 from lora_conformance.harness.change.statements import Statement
-from lora_conformance.harness.failures import Outcome
+from lora_conformance.harness.failures import Failure, Outcome
+from lora_conformance.harness.reports import changes
 from lora_conformance.harness.search import turns
 from lora_conformance.harness.search.budget import Allowance
 from lora_conformance.harness.search.corpus import Corpus
 from lora_conformance.harness.search.plans import Plan
+from lora_conformance.harness.search.results import Finding, PropertyResult
 from lora_conformance.strategies import layers, serving
 
 PLAIN = ServingCase("layers", adapters=(Adapter(targets=("o_proj",)),), steps=(Batch(),))
@@ -111,6 +115,29 @@ def test_time_that_one_property_leaves_goes_to_the_later_ones(monkeypatch):
     last = len(turns.ROUND_SHARES)
     shares = [clock.share(turns.Turn(last, queue[start:]), dict.fromkeys("abcde", 1)) for start in (0, 3, 5)]
     assert shares == [240, 600, 0]
+
+
+@pytest.mark.parametrize(
+    ("suspects", "faults"),
+    [
+        (["a", "a"], 1),
+        (["a", "b"], 2),
+        (["ab", "bc"], 1),
+        (["a", "b", "ab"], 2),
+        ([string.ascii_letters] * 2, 2),
+    ],
+)
+def test_findings_with_a_suspect_in_common_are_one_fault(suspects, faults):
+    findings = [
+        Finding(
+            PLAIN,
+            Failure("wrong-value", Locus(f"site {site}"), ""),
+            standing="regression",
+            suspects=list(own),
+        )
+        for site, own in enumerate(suspects)
+    ]
+    assert len(changes.faults([PropertyResult("", findings=findings)])) == faults
 
 
 def test_one_process_at_a_time_has_a_corpus(tmp_path):

@@ -7,10 +7,10 @@ from ..change import Change
 from ..evaluate import Evaluator
 from ..failures import Outcome
 from ..workers.messages import Swap
-from .results import Finding
+from .results import MOST_SUSPECTS, Finding
 
-# Each try starts a worker, or a whole engine.
-_MOST_TRIES, _MOST_ENGINES = 16, 6
+# Each try of a history starts an engine.
+_MOST_ENGINES = 6
 
 
 class Blamer:
@@ -39,7 +39,7 @@ class Blamer:
     def suspects(self, finding: Finding) -> list[str]:
         """The functions whose undoing mends the case. If none does alone, all the changed ones that it ran."""
         ran = self._places(finding.statements)
-        if not 1 < len(ran) <= (_MOST_ENGINES if finding.case.kind.starts_engine else _MOST_TRIES):
+        if not 1 < len(ran) <= (_MOST_ENGINES if finding.case.kind.starts_engine else MOST_SUSPECTS):
             return ran
         return [place for place in ran if self._is_mended_by_undoing(finding, place)] or ran
 

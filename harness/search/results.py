@@ -22,6 +22,8 @@ _PRECEDENCE = ("finding", "error", "interrupted", "known", "pass", "refused", "a
 # inherited: in the same way. Where no base runs the case, a failure is known or new by the entries alone.
 Standing = Literal["regression", "changed", "inherited", "known", "new"]
 
+# With more changed functions than this, none is tried, and a case's having run them says little.
+MOST_SUSPECTS = 16
 
 COUNTED_AS = {
     "pass": "passed",
@@ -77,6 +79,8 @@ class Finding(Struct):
         of_the_change = {"regression", "changed", "new"} if self.suspects else {"regression", "changed"}
         if self.known or other.known or not standings <= of_the_change:
             return self.identity == other.identity and (bool(self.known) or len(standings) == 1)
+        if max(len(self.suspects), len(other.suspects)) > MOST_SUSPECTS:
+            return self.failure.key == other.failure.key
         return self.suspects == other.suspects or not set(self.suspects).isdisjoint(other.suspects)
 
     @property
