@@ -145,6 +145,13 @@ def test_the_id_of_a_known_finding_selects_its_pinned_cases(run):
     }
 
 
+def test_a_property_that_runs_no_case_is_no_pass_in_a_timed_run(run, tmp_path):
+    (tmp_path / "test_own.py").write_text("def test_nothing(conforms):\n    pass\n")
+    done = run("test_own.py", "--sglang=1.0.1", *PROBE_ONLY, "-n0")
+    assert done.code == 125
+    assert [entry["error"] for entry in done.report["properties"]] == ["no case was run"]
+
+
 def test_a_nightly_run_lists_the_functions_that_it_never_entered(run):
     done = run("--sglang=1.0.1", "--profile=nightly", *PROBE_ONLY, "-n0", "-k", "triton_kernel_maps")
     never = {one["function"] for one in done.report["never_entered"]}

@@ -165,6 +165,9 @@ class PropertyRunner:
         if not (corpus.is_probed or found.exists()):
             corpus.is_probed = True
             self._carry_out(search, asked, dataclasses.replace(probe), corpus)
+            # No later turn can tell, since any of them may be given no time.
+            if not search.result.cases and asked.only is None:
+                search.result.error = "no case was run"
             corpus.seconds_a_case = search.seconds / max(search.result.cases, 1)
             self._journal.record(search.result)
         corpus.seconds_left += clock.share(turn, self._claims(turn)) if turn.round else 0
