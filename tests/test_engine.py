@@ -41,7 +41,8 @@ PLAIN = EngineCase(
 )
 # Runs in the worker. A case's seed says which fault its engine has.
 FAULTS = """
-import os
+import os, time
+from multiprocessing.process import BaseProcess
 from lora_conformance.kernels.checks import RUNS
 from lora_conformance.kernels.drivers.engine import histories, host
 from sglang.srt.layers.layernorm import RMSNorm
@@ -76,6 +77,23 @@ def dies_late(stock):
         return stock(*args, **kwargs)
     return unload
 
+late_parents = []
+
+def wait_for_the_parents_death():
+    while os.getppid() in late_parents:
+        time.sleep(0.01)
+
+os.register_at_fork(after_in_child=wait_for_the_parents_death)
+
+def fails_before_the_detokenizer_runs(stock):
+    def start(process):
+        if "detokenizer" in process._target.__name__:
+            late_parents.append(os.getpid())
+            stock(process)
+            raise OSError("out of ports")
+        stock(process)
+    return start
+
 FAULTS = {
     1: (LoRARegistry, "acquire", swapped),
     2: (ScheduleBatch, "prepare_for_decode", breaks_for(lambda batch: batch.reqs[0].lora_id)),
@@ -84,8 +102,9 @@ FAULTS = {
     5: (ScheduleBatch, "prepare_for_decode", breaks_for(lambda _: True)),
     6: (RMSNorm, "__init__", lambda stock: lambda self, size, eps, **k: stock(self, size, 1.0, **k)),
     7: (LoRAManager, "prepare_lora_batch", lambda _: lambda *_: os.kill(os.getpid(), 11)),
-    8: (LoRAManager, "prepare_lora_batch", lambda _: lambda *_: __import__("time").sleep(60)),
+    8: (LoRAManager, "prepare_lora_batch", lambda _: lambda *_: time.sleep(60)),
     10: (LoRAManager, "unload_lora_adapter", dies_late),
+    11: (BaseProcess, "start", fails_before_the_detokenizer_runs),
 }
 
 def play(case, *rest):
@@ -186,6 +205,10 @@ def test_an_engine_leaves_nothing_behind(faulty, case):
     before = processes_of(faulty), files_of(faulty)
     assert faulty.observe(case).calls
     assert (processes_of(faulty), files_of(faulty)) == before
+
+
+def test_a_process_that_first_runs_after_its_engine_has_failed_is_no_hang(faulty):
+    assert "out of ports" in faulty.observe(replace(PLAIN, seed=11)).stop.message
 
 
 def test_an_engine_dies_with_its_worker(faulty):

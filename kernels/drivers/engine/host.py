@@ -55,7 +55,6 @@ def observe(play: Play, case: Case, place: Place, seen: Observation) -> None:
         result = Path(name, "observation")
         if not (host := os.fork()):
             try:
-                processes.die_with_parent()
                 result.write_bytes(pickle.dumps(_play(play, case, place, Path(name))))
             finally:
                 os._exit(0)

@@ -36,8 +36,11 @@ class Stopped(BaseException):
         self.stop = stop
 
 
-def die_with_parent() -> None:
+def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    # A parent that has died already sends no signal.
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 class Stops:
@@ -125,7 +128,6 @@ def _kill(pid: int, number: int) -> None:
 def _supervise_children(watches_for_spinning: bool) -> None:
     @around(BaseProcess, "run")
     def run(stock: Any, process: BaseProcess) -> None:
-        die_with_parent()
         try:
             with watchdog.watching(_progress) if watches_for_spinning else contextlib.nullcontext():
                 stock(process)
@@ -134,9 +136,13 @@ def _supervise_children(watches_for_spinning: bool) -> None:
 
 
 def fork_for_spawn() -> None:
-    """A spawned process would import SGLang anew, and without the stand-ins."""
+    """A spawned process would import SGLang anew, and without the stand-ins. No fork outlives its parent."""
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
+    forking: dict[str, int] = {}
+    os.register_at_fork(
+        before=lambda: forking.update(parent=os.getpid()), after_in_child=lambda: die_with(forking["parent"])
+    )
 
 
 @functools.cache

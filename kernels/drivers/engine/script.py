@@ -65,15 +65,13 @@ def _adapt_engines(root: Path, device: str, home: Path) -> None:
 def _adapt(root: Path, device: str, home: Path) -> None:
     _adapt_engines(root, device, home)
     processes.fork_for_spawn()
-    # No rank may outlast a script that is killed.
-    processes.die_with_parent()
-    os.register_at_fork(after_in_child=processes.die_with_parent)
     torch.set_grad_enabled(True)
     torch.use_deterministic_algorithms(False)
 
 
 def prepare(root: Path, device: str, home: Path, bytecode: Path) -> None:
     """Imports SGLang into a new process."""
+    processes.die_with(os.getppid())
     if device == "cuda":
         gpu_engine.start_cuda_in_schedulers_only()
     startup.import_sglang(root, device, bytecode)
@@ -85,8 +83,10 @@ def prepare(root: Path, device: str, home: Path, bytecode: Path) -> None:
 def run_in_a_fork(path: str, output: str, seconds: float, place: Place) -> int | None:
     """Runs a script in a fork of a worker. Returns the exit code, or None if time runs out."""
     engine.install(place.device)
+    worker = os.getpid()
 
     def adapt_and_run() -> None:
+        processes.die_with(worker)
         log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
