@@ -140,6 +140,11 @@ def excess(case: Case, device: str = "cpu") -> str | None:
     return _scale_out_of_range(case) if isinstance(case, ServingCase) else None
 
 
+def is_large(case: Case) -> bool:
+    """Whether it may take a gigabyte or more of a GPU."""
+    return any(size.amount > 1 << 28 for size in kinds()[case.check].sizes(case, "cuda"))
+
+
 def load_runnable(path: Path, device: str = "cpu") -> Case:
     case = files.load(path)
     if reason := excess(case, device):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lora_conformance.cases import limits
 from lora_conformance.cases.observations import Locus, Stop
 from lora_conformance.harness.failures import Failure, Outcome
 from lora_conformance.harness.workers import compilation, gpus, sanitizer
@@ -68,6 +69,30 @@ def test_workers_that_number_the_gpus_differently_still_exclude_each_other(tmp_p
         order.append("released")
     other.join()
     assert order == ["released", (2,)]
+
+
+def test_a_large_case_waits_for_another_and_a_small_one_does_not(tmp_path):
+    pool, order = gpus.GpuPool(tmp_path, 0, ["x"]), []
+
+    def take(is_large):
+        with pool.lease(1, is_large):
+            order.append("large" if is_large else "small")
+
+    with pool.lease(1, is_large=True):
+        (other := threading.Thread(target=take, args=(True,))).start()
+        other.join(0.2)
+        take(False)
+        order.append("released")
+    other.join()
+    assert order == ["small", "released", "large"]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_large"),
+    [("int32-expert-offset", True), ("int32-token-offset", True), ("rslora-ignored", False)],
+)
+def test_the_cases_past_element_2_to_the_31_are_large(pinned_case, name, is_large):
+    assert limits.is_large(pinned_case(name)) == is_large
 
 
 def test_cuda_without_a_gpu_is_an_error_and_no_fall_back(command):

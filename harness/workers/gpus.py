@@ -54,14 +54,17 @@ class GpuPool:
         self._locks, self._home, self._uuids = locks, home, uuids
 
     @contextlib.contextmanager
-    def lease(self, ranks: int) -> Iterator[tuple[int, ...]]:
+    def lease(self, ranks: int, is_large: bool = False) -> Iterator[tuple[int, ...]]:
         """Two NCCL worlds on the same GPUs can block each other, so each has its GPUs to itself.
 
+        Large cases take turns with each other, since a few of them would fill a card.
         Everyone locks in rising order, which rules out a deadlock. A lock dies with its process.
         """
         gpus = placement(ranks, self._home, len(self._uuids))
         mode = fcntl.LOCK_EX if len(set(gpus)) > 1 else fcntl.LOCK_SH
         with contextlib.ExitStack() as stack:
             for uuid in sorted({self._uuids[gpu] for gpu in gpus}):
+                if is_large:
+                    fcntl.flock(stack.enter_context((self._locks / f"{uuid}.large").open("a")), fcntl.LOCK_EX)
                 fcntl.flock(stack.enter_context((self._locks / uuid).open("a")), mode)
             yield gpus

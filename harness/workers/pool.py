@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from ...cases.limits import ranks_of
+from ...cases.limits import is_large, ranks_of
 from ...cases.observations import Observation, Stop
 from ...cases.types import Case, Layout, ServingCase
 from .gpus import GpuPool
@@ -158,5 +158,6 @@ class WorkerPool:
         layout = live_layout(case)
         if self._gpus is None:
             return self._run(case, layout, ())
-        with self._gpus.lease(len(ranks_of(case)) if layout or case.kind.starts_engine else 1) as gpus:
+        ranks = len(ranks_of(case)) if layout or case.kind.starts_engine else 1
+        with self._gpus.lease(ranks, is_large(case)) as gpus:
             return self._run(case, layout, gpus)

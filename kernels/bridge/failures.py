@@ -30,6 +30,7 @@ _SHAPE_COMPLAINT = re.compile(
 )
 _NO_HARDWARE = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|NVIDIA driver|out of memory|can't allocate memory|meta tensors?\b"
+    r"|_STATUS_ALLOC_FAILED"
 )
 _DEVICE_FAULT = re.compile(
     r"illegal memory access|misaligned address|unspecified launch failure|device-side assert triggered"

@@ -1,6 +1,7 @@
 """What a worker needs on a real GPU."""
 
 import functools
+import gc
 import importlib.util
 import os
 import sys
@@ -17,6 +18,8 @@ from ..monitors import tracer
 from . import guard_bands
 
 _JIT_ALIGNER = ("sglang.kernels.ops.moe.moe_align", "sglang.jit_kernel.moe_align")
+# Between cases. Dozens of workers may share a card.
+_MOST_BYTES_KEPT = 1 << 29
 
 
 def has_sgl_kernel() -> bool:
@@ -82,6 +85,14 @@ def begin_case() -> None:
         cache.clear()
 
 
+def _give_memory_back() -> bool:
+    """torch would keep all that the largest case took. False if much of it is still in use."""
+    if torch.cuda.memory_reserved() > _MOST_BYTES_KEPT:
+        gc.collect()
+        torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() <= _MOST_BYTES_KEPT
+
+
 def finish_case(seen: Observation, rank: int) -> None:
     """A kernel's fault shows only at the next wait, and leaves the process's CUDA context useless."""
     try:
@@ -99,3 +110,4 @@ def finish_case(seen: Observation, rank: int) -> None:
     if seen.stop and seen.stop.kind in ("error", "crash"):
         # A capture that failed half-way leaves its stream capturing.
         seen.spoiled |= "captur" in seen.stop.trace
+    seen.spoiled = seen.spoiled or not _give_memory_back()
