@@ -150,15 +150,24 @@ def _with_room(case: ServingCase, before: ServingCase) -> ServingCase:
     return fitted(replace(case, server=server))
 
 
+def _has_whole_vectors(case: ServingCase) -> bool:
+    """CUDA's activation kernels take 8 values at a time of a rank's share of an MLP, with LoRA or without."""
+    model, layout = case.model, case.layout
+    shares = {"dense": model.inner / layout.tp, "moe": model.expert_inner / layout.moe_tp}
+    used = (shares.get(layer.ffn, 0) for layer in model.layers)
+    return all(share % 8 == 0 for share in (*used, model.shared_inner / layout.tp))
+
+
 def _is_fit(case: Case, device: str) -> bool:
     with contextlib.suppress(msgspec.ValidationError):
         # Only reading a case checks the range of each field.
         msgspec.convert(msgspec.to_builtins(case), Case)
-        if not (problem(case) or limits.excess(case, device)):
-            sizes = kinds()[case.check].sizes(case, device)
-            return all(
-                one.limit < _LARGE or one.amount <= one.limit * _SHARE_OF_LARGE_LIMITS for one in sizes
-            )
+        if problem(case) or limits.excess(case, device):
+            return False
+        if device == "cuda" and isinstance(case, ServingCase) and not _has_whole_vectors(case):
+            return False
+        sizes = kinds()[case.check].sizes(case, device)
+        return all(one.limit < _LARGE or one.amount <= one.limit * _SHARE_OF_LARGE_LIMITS for one in sizes)
     return False
 
 

@@ -14,7 +14,7 @@ from hypothesis import given
 
 from lora_conformance.cases import variations
 from lora_conformance.cases.observations import Locus
-from lora_conformance.cases.types import Adapter, Batch, Request, Server, ServingCase
+from lora_conformance.cases.types import Adapter, Batch, Layer, Layout, Model, Request, Server, ServingCase
 from lora_conformance.fixtures.conforms import Conforms
 from lora_conformance.harness import known
 from lora_conformance.harness.change import Change
@@ -96,6 +96,18 @@ def test_a_larger_batch_stays_in_its_graph_and_a_larger_rank_in_its_pool():
     assert by_name["rank"].server.max_rank == 33
     assert by_name["hidden"].model.hidden == 40
     assert by_name["tokens"] is None
+
+
+@pytest.mark.parametrize(("device", "width"), [("cpu", 18), ("cuda", 32)])
+@pytest.mark.parametrize(("ffn", "name"), [("dense", "inner"), ("moe", "expert_inner")])
+def test_on_a_gpu_each_ranks_share_of_an_mlp_stays_a_multiple_of_8(ffn, name, device, width):
+    experts = 2 if ffn == "moe" else 0
+    layers = (Layer("attention", ffn),)
+    family = "qwen3_moe" if experts else Model().family
+    model = Model(family, layers, heads=2, kv_heads=2, experts=experts, top_k=experts, **{name: 16})
+    case = ServingCase("layers", model, Layout(tp=2), adapters=PLAIN.adapters, steps=(Batch(),))
+    (axis,) = (axis for axis in variations.axes(case) if axis.name == name)
+    assert getattr(variations.resized(case, axis, 18, device).model, name) == width
 
 
 def test_time_goes_to_the_properties_that_come_nearest():
