@@ -54,12 +54,15 @@ class Journal:
         with contextlib.suppress(CannotTest):
             write_whole(self.path / f"{name}.result", msgspec.json.encode(result))
 
+    def _result_in(self, path: Path) -> PropertyResult:
+        """Two threads may ask at once, so nothing iterates over what has been read."""
+        version = (stat := path.stat()).st_ino, stat.st_mtime_ns, stat.st_size
+        if path not in self._read or self._read[path][0] != version:
+            self._read[path] = version, msgspec.json.decode(path.read_bytes(), type=PropertyResult)
+        return self._read[path][1]
+
     def results(self) -> dict[str, PropertyResult]:
-        for path in self.path.glob("*.result"):
-            version = (stat := path.stat()).st_ino, stat.st_mtime_ns, stat.st_size
-            if path not in self._read or self._read[path][0] != version:
-                self._read[path] = version, msgspec.json.decode(path.read_bytes(), type=PropertyResult)
-        return {result.name: result for _, result in self._read.values()}
+        return {result.name: result for result in map(self._result_in, self.path.glob("*.result"))}
 
     def remove(self) -> None:
         """Removes the folder, unless it holds anything that is not a journal's."""
