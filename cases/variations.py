@@ -1,6 +1,5 @@
 """Relatives of a case with one size changed, for a search that has found a case worth staying near."""
 
-import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -17,40 +16,10 @@ from .validity import problem
 
 # The numbers of a case that are sizes, and the lists whose length is one.
 _SIZES = {
-    *(
-        "hidden",
-        "heads",
-        "kv_heads",
-        "head_size",
-        "inner",
-        "experts",
-        "top_k",
-        "expert_inner",
-        "shared_inner",
-    ),
-    *(
-        "vocab",
-        "q_latent",
-        "kv_latent",
-        "tp",
-        "ep",
-        "max_rank",
-        "slots",
-        "rank",
-        "tokens",
-        "new_tokens",
-        "foreign",
-    ),
-    *(
-        "chunk",
-        "graph_batch",
-        "graph_tokens",
-        "graph_padding",
-        "logit_chunk",
-        "buffer",
-        "host_slots",
-        "samples",
-    ),
+    *("hidden", "heads", "kv_heads", "head_size", "inner", "vocab", "q_latent", "kv_latent"),
+    *("experts", "top_k", "expert_inner", "shared_inner", "tp", "ep"),
+    *("max_rank", "slots", "host_slots", "rank", "tokens", "new_tokens", "samples", "foreign"),
+    *("chunk", "graph_batch", "graph_tokens", "graph_padding", "logit_chunk", "buffer"),
 }
 _WIDTHS = {"hidden", "head_size", "q_latent", "kv_latent"}
 _LISTS = {"requests", "prompts", "segments", "layers", "slot_ranks"}
@@ -89,9 +58,8 @@ def _with_total(case: ServingCase, step: int, batch: Batch, total: int) -> Case:
         requests = (replace(first, tokens=max(1, first.tokens + total - batch.tokens)), *others)
     else:
         requests = _repeated(batch.requests, max(1, total // first.tokens))
-    return replace(
-        case, steps=(*case.steps[:step], replace(batch, requests=requests), *case.steps[step + 1 :])
-    )
+    resized: Case = with_value(case, ("steps", step, "requests"), requests)
+    return resized
 
 
 def _with_adapters(case: ServingCase, count: int) -> Case:
@@ -159,16 +127,17 @@ def _has_whole_vectors(case: ServingCase) -> bool:
 
 
 def _is_fit(case: Case, device: str) -> bool:
-    with contextlib.suppress(msgspec.ValidationError):
+    try:
         # Only reading a case checks the range of each field.
         msgspec.convert(msgspec.to_builtins(case), Case)
-        if problem(case) or limits.excess(case, device):
-            return False
-        if device == "cuda" and isinstance(case, ServingCase) and not _has_whole_vectors(case):
-            return False
-        sizes = kinds()[case.check].sizes(case, device)
-        return all(one.limit < _LARGE or one.amount <= one.limit * _SHARE_OF_LARGE_LIMITS for one in sizes)
-    return False
+    except msgspec.ValidationError:
+        return False
+    if problem(case) or limits.excess(case, device):
+        return False
+    if device == "cuda" and isinstance(case, ServingCase) and not _has_whole_vectors(case):
+        return False
+    sizes = kinds()[case.check].sizes(case, device)
+    return all(one.limit < _LARGE or one.amount <= one.limit * _SHARE_OF_LARGE_LIMITS for one in sizes)
 
 
 def resized(case: Case, axis: Axis, size: int, device: str) -> Case | None:

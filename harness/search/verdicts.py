@@ -68,9 +68,9 @@ class Verdicts:
         has_any = base and base.evaluator.target.version is None
         self.entries = list(target.known.entries) if has_any else self._holder.entries
         if base:
-            # The target's failure has had its run without LoRA. That spares the base an engine.
             # The search only turns on switches that the base lacks.
             base.as_run = lambda case: with_switches(case, ())
+            # The target's failure has had its run without LoRA. That spares the base an engine.
             base.is_due_to_lora = lambda case, on_base: fail_alike(target.outcome(case), on_base)
 
     def causes(self, case: Case) -> list[Entry]:
