@@ -81,6 +81,10 @@ def _is_full_with_the_base(case: EngineCase, request: Generate) -> bool:
     return None in askers and len(askers) - 1 == case.engine.host_slots > 0
 
 
+def _schedules_on_several_ranks(case: EngineCase) -> bool:
+    return case.layout.attention_tp * case.engine.pp > 1
+
+
 OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
     "abort": _aborts,
     "hang-up": lambda c: any(isinstance(e, Abort) and e.hangs_up for e in c.steps),
@@ -107,6 +111,12 @@ OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
     "overlap-scheduler": lambda c: c.engine.overlap_scheduler,
     "overlap-loading": lambda c: c.engine.overlap_loading,
     "drainer": lambda c: c.engine.drainer,
+    "copies-end-apart": lambda c: (
+        c.engine.overlap_loading and c.engine.copy_lag and _schedules_on_several_ranks(c)
+    ),
+    "drains-by-two-clocks": lambda c: (
+        c.engine.drainer and c.engine.drain_after and c.engine.clock_gain and _schedules_on_several_ranks(c)
+    ),
     "hierarchical-cache": lambda c: c.engine.prefix_cache in ("host", "file"),
     "cache-storage": lambda c: c.engine.prefix_cache == "file",
     "speculation": lambda c: c.engine.drafts,

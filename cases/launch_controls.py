@@ -192,6 +192,8 @@ CONTROLS: dict[str, Edit] = {
     "rank-pattern": _at_one_rank,
     "repeated-layers": _without_repeated_layers,
     "replicated-kv": _with_a_rank_for_each_kv_head,
+    "copies-end-apart": _flags(enable_lora_overlap_loading=None),
+    "drains-by-two-clocks": _flags(lora_drain_wait_threshold=None),
     "rslora": _settings(use_rslora=None),
     "saved-modules": lambda case: _settings(modules_to_save=None)(
         keeping(case, lambda _, tensor: not is_saved_module(tensor.key))

@@ -142,10 +142,16 @@ def _replicates_kv(case: ArchitectureCase) -> bool:
     return type(heads) is int and heads < flag(case, "tp_size", 1) // flag(case, "attn_dp_size", 1)
 
 
+def _schedules_on_several_ranks(case: ArchitectureCase) -> bool:
+    return bool(flag(case, "tp_size", 1) * flag(case, "pp_size", 1) > flag(case, "attn_dp_size", 1))
+
+
 OF_CASES: dict[str, Callable[[ArchitectureCase], object]] = {
     "tp": lambda c: flag(c, "tp_size", 1) > 1,
     "ep": lambda c: flag(c, "ep_size", 1) > 1,
     "dp": lambda c: flag(c, "attn_dp_size", 1) > 1,
+    "copies-end-apart": lambda c: flag(c, "enable_lora_overlap_loading") and _schedules_on_several_ranks(c),
+    "drains-by-two-clocks": lambda c: flag(c, "lora_drain_wait_threshold") and _schedules_on_several_ranks(c),
     "replicated-kv": _replicates_kv,
     "experts": _has_experts,
     "gated-experts": lambda c: _has_experts(c) and _is_gated(c),

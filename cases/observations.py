@@ -52,6 +52,14 @@ class Locus:
 StopKind = Literal["crash", "hang", "out-of-bounds", "does-not-compile", "refused", "absent", "error"]
 
 
+class Hazard(NamedTuple):
+    """A fault that does not end the case, and that need not change a value here."""
+
+    kind: Literal["race", "broken-import"]
+    locus: Locus
+    message: str
+
+
 @dataclass(frozen=True)
 class Stop:
     """Why a case ended early."""
@@ -173,6 +181,7 @@ class Observation(Totals):
     overwritten: list[Spot] = field(default_factory=list)
     # For each rank that looked: an adapter, one of its stray tensors, and whether the pool holds it.
     strays: set[tuple[int, int, bool]] = field(default_factory=set)
+    hazards: list[Hazard] = field(default_factory=list)
     stop: Stop | None = None
     # The worker must not be used again, as after an illegal access on a GPU.
     spoiled: bool = False

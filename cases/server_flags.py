@@ -95,7 +95,9 @@ def _of_loading(case: EngineCase) -> Flags:
         "max_host_loras": case.engine.host_slots,
         "enable_lora_overlap_loading": case.engine.overlap_loading,
         # The scheduler reads the real clock, so only a threshold that has always passed replays.
-        "lora_drain_wait_threshold": 1e-9 if case.engine.drainer else None,
+        "lora_drain_wait_threshold": (float(case.engine.drain_after) or 1e-9)
+        if case.engine.drainer
+        else None,
     }
 
 

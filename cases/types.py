@@ -136,6 +136,8 @@ class Server(Frozen, frozen=True):
     tokens_before: Index = 0
     # Further switches of SGLang's that are on: variables of the environment, or in lower case fields of ServerArgs.
     switches: tuple[Annotated[str, Meta(pattern=r"\A[A-Za-z]\w{0,99}\Z")], ...] = ()
+    # Real ranks each have a hash seed of their own. Unless this is on, odd ones go through a set backwards.
+    same_set_order: bool = False
 
     @property
     def all_slots(self) -> int:
@@ -394,7 +396,7 @@ Event = Generate | Abort | Control | TimedLoad | TimedUnload | TimedUpdate
 
 
 class Engine(Frozen, frozen=True):
-    """The flags that only a whole engine has. 0 leaves a limit as SGLang sets it."""
+    """The flags that only a whole engine has, and its timing. 0 leaves a limit as SGLang sets it."""
 
     # Adapters in the host's memory. One more evicts the least recently used.
     host_slots: Index = 0
@@ -408,7 +410,7 @@ class Engine(Frozen, frozen=True):
     prefix_cache: Literal["device", "none", "host", "file"] = "device"
     overlap_scheduler: bool = False
     overlap_loading: bool = False
-    # Running adapters are drained as soon as another waits for a slot.
+    # Running adapters are drained once another has waited `drain_after` iterations for a slot.
     drainer: bool = False
     # Tokens that n-gram speculation drafts.
     drafts: Annotated[int, Meta(ge=0, le=8)] = 0
@@ -417,6 +419,12 @@ class Engine(Frozen, frozen=True):
     http_workers: Annotated[int, Meta(ge=0, le=4)] = 0
     # There is no LoRA at all. Such a case is the control of one that fails.
     without_lora: bool = False
+    drain_after: Annotated[int, Meta(ge=0, le=64)] = 0
+    # Overlap loading sees an adapter's copy end after this many iterations, and on odd ranks `copy_lag` later.
+    copy_takes: Annotated[int, Meta(ge=0, le=2)] = 2
+    copy_lag: Annotated[int, Meta(ge=0, le=2)] = 1
+    # An iteration takes a second. The clocks of odd ranks run faster by this many percent.
+    clock_gain: Annotated[int, Meta(ge=0, le=100)] = 50
 
 
 class EngineCase(ServingCase, frozen=True, tag="engine", tag_field="type"):
@@ -551,4 +559,10 @@ class AlignmentCase(AnyCase, frozen=True, tag="alignment", tag_field="type"):
         return sum(segment.tokens for segment in self.segments)
 
 
-Case = ServingCase | EngineCase | ArchitectureCase | MappingCase | AlignmentCase
+class ImportsCase(AnyCase, frozen=True, tag="imports", tag_field="type"):
+    """All imports of SGLang's own modules in LoRA's code, and of LoRA's code elsewhere."""
+
+    check: ClassVar[str] = "imports"
+
+
+Case = ServingCase | EngineCase | ArchitectureCase | MappingCase | AlignmentCase | ImportsCase

@@ -19,6 +19,8 @@ Kind = Literal[
     "hang",
     "does-not-compile",
     "dropped-weights",
+    "race",
+    "broken-import",
     # Only of a case that the base serves.
     "refusal",
 ]

@@ -1,6 +1,7 @@
 """Runs one case in this process, as one rank or as each sampled rank in turn."""
 
 import contextlib
+import os
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from .bridge.features import modules_named
 from .checks import RUNS
 from .cuda import compiler, gpu
 from .interpreter import launches, releases
-from .monitors import logs, tracer, watchdog
+from .monitors import hazards, logs, tracer, watchdog
 from .place import Place
-from .stand_ins import aligners, usage
+from .stand_ins import aligners, ranks, streams, usage
 
 _BUSIEST_KERNELS = (
     "fused_moe_lora_kernel",
@@ -47,6 +48,7 @@ def prepare(device: str, stock: bool) -> dict[str, str]:
     torch.set_num_threads(1)
     logs.keep_warnings()
     tracer.begin()
+    hazards.begin()
     environment = {"torch": str(torch.__version__), "triton": triton.__version__}
     if device == "cuda":
         return environment | gpu.description()
@@ -71,13 +73,18 @@ def observe(case: Case, place: Place) -> Observation:
 
     launches.listeners[:] = [note_launch]
     usage.begin_case()
+    streams.begin_case()
+    ranks.begin_case(case)
     aligners.overruns.clear()
     # A worker that forks engines must leave CUDA alone.
     uses_gpu = place.device == "cuda" and not case.kind.starts_engine
     if uses_gpu:
         gpu.begin_case()
-    is_watched = place.device == "cpu" and not case.kind.starts_engine
-    watch = watchdog.watching(progress) if is_watched else contextlib.nullcontext()
+    watch = (
+        contextlib.nullcontext()
+        if case.kind.starts_engine
+        else watchdog.watching(progress, place, os.getpid())
+    )
     try:
         with watch:
             if uses_gpu and place.gpus:
@@ -90,6 +97,7 @@ def observe(case: Case, place: Place) -> Observation:
     seen.stand_ins |= usage.used
     seen.warnings = logs.take_warnings()
     tracer.take(seen)
+    hazards.take(seen)
     if uses_gpu:
         gpu.finish_case(seen, place.rank)
     seen.spoiled |= bool(seen.stop and seen.stop.kind == "hang")

@@ -56,6 +56,7 @@ def scheduling(draw: Draw, slots: int) -> Engine:
     page_size = pick(draw, (1, 1, 1, 2, 4))
     chunk = pick(draw, (0, 4, 4, 8))
     host_slots = pick(draw, (0, 0, slots, slots + 1))
+    overlap_loading, drainer = bool(host_slots) and one_in(draw, 3), one_in(draw, 4)
     return Engine(
         host_slots=host_slots,
         prefill_chunk=chunk,
@@ -65,8 +66,10 @@ def scheduling(draw: Draw, slots: int) -> Engine:
         most_running=pick(draw, (0, 0, 0, 2, 3)),
         prefix_cache="none" if one_in(draw, 10) else "device",
         overlap_scheduler=one_in(draw, 2),
-        overlap_loading=bool(host_slots) and one_in(draw, 3),
-        drainer=one_in(draw, 4),
+        overlap_loading=overlap_loading,
+        copy_takes=pick(draw, (2, 0, 1)) if overlap_loading else Engine().copy_takes,
+        drainer=drainer,
+        drain_after=pick(draw, (0, 2, 3)) if drainer else 0,
     )
 
 
@@ -145,6 +148,32 @@ def all_pinned(case: EngineCase) -> EngineCase:
         adapters=pinned,
         server=replace(case.server, slots=len(pinned) + 1),
         engine=replace(case.engine, host_slots=0, overlap_loading=False),
+    )
+
+
+def short_of_slots(draw: Draw) -> EngineCase:
+    """Two ranks that each decide for themselves which adapters get a slot, and when."""
+    in_a_pipeline = one_in(draw, 4)
+    case = server(draw, small_model(SIMPLEST_DENSE, moe=False, layers=1 + in_a_pipeline))
+    slots, overlap_loading = pick(draw, (1, 2)), one_in(draw, 2)
+    settings = Engine(
+        host_slots=2 * slots if overlap_loading else 0,
+        overlap_scheduler=not in_a_pipeline and one_in(draw, 2),
+        overlap_loading=overlap_loading,
+        copy_takes=pick(draw, (2, 0, 1)),
+        copy_lag=pick(draw, (1, 2)),
+        drainer=not overlap_loading or one_in(draw, 2),
+        drain_after=pick(draw, (2, 3, 0)),
+        clock_gain=pick(draw, (50, 100)),
+        pp=1 + in_a_pipeline,
+    )
+    plain = replace(case.adapters[0], pinned=False, source="safetensors", at_startup=True)
+    return replace(
+        case,
+        layout=Layout(2 - in_a_pipeline),
+        server=replace(case.server, slots=slots),
+        adapters=(plain,) * (slots + 1),
+        engine=settings,
     )
 
 

@@ -77,6 +77,16 @@ class _Clients:
         first = pick(self._draw, self._names)
         return [self._request([(first + i) % len(self._names)], self._soon()) for i in self._names]
 
+    def starving(self) -> list[Event]:
+        """Long requests take every slot. The last adapter waits, and the others' requests keep coming."""
+        *holders, starved = self._names
+
+        def request(adapters: Sequence[int], after: Timing) -> Generate:
+            return Generate(tuple(Prompt(adapter, 2) for adapter in adapters), 8, after=after)
+
+        later = [request([pick(self._draw, holders)], Timing(1)) for _ in range(4)]
+        return [request(holders, _IDLE), request([starved], Timing(pick(self._draw, (1, 2, 3)))), *later]
+
     def same_prompt(self) -> list[Event]:
         """One prompt for two askers, the second of whom must not get the first's keys and values."""
         draw, name = self._draw, self._name()
@@ -222,6 +232,11 @@ def engines_on_any_backend(draw: Draw) -> EngineCase:
 @st.composite
 def engines_on_two_ranks(draw: Draw) -> EngineCase:
     return _with_history(draw, engine.two_ranks(draw), _ANYTHING, 1)
+
+
+@st.composite
+def ranks_short_of_slots(draw: Draw) -> EngineCase:
+    return _with_history(draw, engine.short_of_slots(draw), (_Clients.starving, _Clients.crowd), 1)
 
 
 @st.composite

@@ -1,11 +1,11 @@
-"""The kinds of check that call one function of SGLang's, with no model."""
+"""The kinds of check that have no model: each calls one function of SGLang's, or reads its source."""
 
 from collections.abc import Iterator
 from typing import get_args
 
 from ...models.family import Rules
 from .. import wording
-from ..types import Aligner, AlignmentCase, MappingCase
+from ..types import Aligner, AlignmentCase, ImportsCase, MappingCase
 from . import CheckKind, Size
 
 
@@ -76,4 +76,23 @@ class _Alignment(CheckKind[AlignmentCase]):
         yield f"route alignment: {wording.settings(case, ('path', 'experts', 'top_k', 'block', 'segments'))}"
 
 
-KINDS = (_Mapping(), _Alignment())
+class _Imports(CheckKind[ImportsCase]):
+    name = ImportsCase.check
+
+    def rules(self, case: ImportsCase) -> Rules:
+        return iter(())
+
+    def sizes(self, case: ImportsCase, device: str) -> Iterator[Size]:
+        return iter(())
+
+    def facts(self, case: ImportsCase, adapter: int | None) -> set[str]:
+        return set()
+
+    def possible_facts(self) -> set[str]:
+        return set()
+
+    def describe(self, case: ImportsCase) -> Iterator[str]:
+        yield "the imports of LoRA's code, resolved against the tree"
+
+
+KINDS = (_Mapping(), _Alignment(), _Imports())

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...cases.lora_code import names_lora
 from ...models import served
 from ..targets.base import Base, source_files
 from . import diff, own_code, switches
@@ -84,8 +85,8 @@ class Change:
     @functools.cached_property
     def is_about_lora(self) -> bool:
         goals = (self.statements[number] for number in self.goals)
-        names = any(one.is_own or own_code.names_lora(one.text) for one in goals)
-        return names or any(map(own_code.names_lora, self.files))
+        names = any(one.is_own or names_lora(one.text) for one in goals)
+        return names or any(map(names_lora, self.files))
 
     def probes(self) -> dict[str, list[tuple[int, int, int, str]]]:
         """As the tracer takes them."""

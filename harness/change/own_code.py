@@ -4,17 +4,10 @@ import functools
 import re
 from pathlib import Path
 
+from ...cases.lora_code import names_lora
 from ...models import served
 
-# Latent attention has a q_lora and a kv_lora, which are no adapters.
-_LORA = re.compile(
-    r"(?<![a-z])(?<!\bq_)(?<!_q_)(?<!kv_)(?<!\bo_)lora|(?<![A-Z])(?<!KV_)(?<!Q_)LORA|LoRA|Lora"
-)
 _ON_A_MODEL = re.compile(r'base_model\.(\w+)|attr\(\s*(?:self\.)?(?:base_)?model,\s*"(\w+)"')
-
-
-def names_lora(text: str) -> bool:
-    return bool(_LORA.search(text))
 
 
 @functools.cache

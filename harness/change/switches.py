@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 
-from .own_code import names_lora
+from ...cases.lora_code import names_lora
 from .statements import Statement
 
 _READ = r"""(?:getenv|environ\.get)\(\s*["']([A-Z]\w+)["']"""

@@ -2,12 +2,20 @@
 
 from typing import Any
 
+from ...cases.observations import Observation
+from ..failures import Outcome
 from . import alignment, architecture, history, logprobs, mapping, serving
 from .base import Check
+
+
+def _always_effective(_case: Any, seen: Observation, outcome: Outcome) -> None:
+    outcome.effective = not seen.stop
+
 
 CHECKS: dict[str, Check[Any]] = {
     "mapping": Check(mapping.compare),
     "alignment": Check(alignment.compare),
+    "imports": Check(_always_effective),
     "sizing": Check(serving.compare_state, serving.compare_buffer_shapes),
     "slicing": Check(serving.compare_state, serving.compare_slots),
     "packing": Check(serving.compare_state, serving.compare_graph_buffers),

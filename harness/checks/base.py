@@ -29,6 +29,8 @@ class Check(Generic[C]):
         outcome.operands = seen.operands
         for compare in self._comparisons:
             compare(case, seen, outcome)
+        for hazard in seen.hazards:
+            outcome.fail(*hazard)
         if stop := seen.stop:
             when = "" if stop.step is None else f", step {stop.step}"
             message = f"rank {stop.rank}{when}: {one_line(stop.message)}"

@@ -19,6 +19,8 @@ _CONSEQUENCES = {
     "crash": "the load or the first batch will crash",
     "hang": "the server will hang",
     "does-not-compile": "the first batch will fail to compile a kernel",
+    "race": "the server may give wrong outputs now and then, and say nothing",
+    "broken-import": "an import will fail",
     "refusal": "SGLang will turn this down",
 }
 # The settings of PEFT's that make it save tensors which are no LoRA matrices.

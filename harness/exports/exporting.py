@@ -11,7 +11,7 @@ from ...cases.checks.architectures import MOST_SERVING_RANKS
 from ...cases.deployment import Deployment
 from ...cases.facts import holds
 from ...cases.refusals import may_be_refused
-from ...cases.types import AlignmentCase, ArchitectureCase, Case, MappingCase, ServingCase
+from ...cases.types import AlignmentCase, ArchitectureCase, Case, ImportsCase, MappingCase, ServingCase
 from ...models.derived.adapters import Unfit
 from ...models.derived.matching import Foreign
 from ...models.published import CannotBuild
@@ -36,6 +36,8 @@ _OBSTACLES = {
     "packed-weights": "the fault may need quantized base weights, and the script's are plain",
     "far-slot": "the fault needs a pool past element 2^31, whose earlier slots are all taken",
     "tokenizer-workers": "the fault needs the HTTP server, with several tokenizer workers",
+    "path=fallback": "here the script takes the kernel, as on a GPU",
+    "drains-by-two-clocks": "the fault needs two ranks to read their clocks on either side of the threshold",
     "image": "the fault may need an image, and the script sends none",
 }
 
@@ -78,6 +80,8 @@ def script(subject: Subject, variant: Variant, is_control: bool = False) -> str 
     case, heading = variant.case, source.heading(subject.title, is_control)
     controlled = subject.entry.without_its_cause(case) if is_control and subject.entry else None
     case, without_lora = controlled or case, is_control and not controlled
+    if isinstance(case, ImportsCase):
+        raise CannotBuild("it runs no code, and its message says all there is")
     if isinstance(case, MappingCase | AlignmentCase):
         return None if without_lora else function_scripts.text(case, heading)
     deployment, found = _deployment(subject, case, without_lora), subject.failure
@@ -113,7 +117,7 @@ def _shows_the_fault(subject: Subject, run: ScriptRun) -> bool:
     if found is None or run.exit_code is None:
         return False
     if found.kind == "hang":
-        return "Timeout (" in run.output
+        return "Timeout (" in run.output or "RanksDisagree" in run.output
     if found.kind in ("wrong-value", "dropped-weights") and not found.locus.exception:
         return ("expected" in run.output and "AssertionError" in run.output) or "OutOfBounds" in run.output
     locus = found.locus
@@ -175,6 +179,8 @@ def export(subject: Subject, folder: Path) -> tuple[bool, str]:
         if not attempts:
             raise errors.CannotTest(f"cannot write a script for this case: {reason}") from None
     kept = next((attempt for attempt in attempts if not attempt.doubt), attempts[0])
+    if subject.failure and subject.failure.kind == "race":
+        obstacle = "a race shows only on a GPU, and not every time"
     if kept.doubt and obstacle and subject.failure:
         kept = dataclasses.replace(kept, doubt=f"{kept.doubt}; {obstacle}")
     texts = {"repro.py": kept.repro.script, "issue.md": issue.text(subject, kept)}

@@ -14,7 +14,7 @@ from .page import PAGES
 Record = dict[str, Any]
 # For a finding with no entry, its kind is all that tells of its effect.
 _BY_KIND = {"crash": "crashes", "out-of-bounds": "crashes", "does-not-compile": "crashes", "hang": "hangs"}
-_BY_KIND |= {"refusal": EFFECTS["fails-request"]}
+_BY_KIND |= {"broken-import": "crashes", "refusal": EFFECTS["fails-request"]}
 _WORST_FIRST = [EFFECTS["silently-wrong"], "crashes", "hangs", *list(EFFECTS.values())[1:]]
 _STANDINGS = {"regression": "regression", "changed": "changed fault", "new": "new", "inherited": "inherited"}
 

@@ -29,6 +29,11 @@ def is_inherited(found: Failure, target: Outcome, base: Outcome) -> bool:
     if stop and stop.step == found.step and _stops_alike(target, base):
         # How far the other ranks got in the step that killed one is a matter of timing.
         return True
+    if found.kind == "race":
+        # The rest of its locus is names.
+        return any(
+            (other.kind, other.locus.aspect) == ("race", found.locus.aspect) for other in base.failures
+        )
     subject = (found.locus, found.adapter)
     if subject in target.wrong_values:
         theirs = base.wrong_values.get(subject, {})
@@ -36,10 +41,10 @@ def is_inherited(found: Failure, target: Outcome, base: Outcome) -> bool:
             _same_values(ours, theirs.get(where)) for where, ours in target.wrong_values[subject].items()
         )
     # A shape or a list of routes is in the message. A message about the pool's state also holds slot
-    # numbers, which are free.
+    # numbers, which are free, and one about an import holds its line.
     return any(
         (other.kind, other.locus, other.adapter, other.step) == (found.kind, *subject, found.step)
-        and (found.kind == "wrong-state" or other.message == found.message)
+        and (found.kind in ("wrong-state", "broken-import") or other.message == found.message)
         for other in base.failures
     )
 

@@ -23,9 +23,10 @@ _UNWATCHED = 1.0
 _DEADLOCK = 10.0
 # Once a rank has failed, the others can only be waiting for it.
 _ABANDONED, _ABANDONED_ON_A_GPU = 0.3, 10.0
-# A worker notices by itself when Python code spins. These catch native code, and a GPU, which compiles for long.
+# A worker notices by itself when Python code spins. This catches native code.
 MOST_CPU_SECONDS = 900.0
-_MOST_GPU_SECONDS = 300.0
+# On a GPU, for this long no rank has launched a kernel, compiled one, or got to code where it had not been.
+_SECONDS_WITHOUT_A_HEARTBEAT = 60.0
 # SGLang and Triton keep a little of every case, which a long run would add up.
 _CASES_IN_A_LIFE = 2000
 _BLAME = ("out-of-bounds", "does-not-compile", "crash", "hang", "absent", "refused", "error")
@@ -104,11 +105,11 @@ class WorkerPool:
                 used, quiet_since = total, now
             if self._gpus:
                 # A rank that waits in NCCL spins, and so never looks idle.
-                if now - started > _MOST_GPU_SECONDS and _is_nvcc_running():
+                silence = min(now - started, *(worker.seconds_since_a_heartbeat() for worker in workers))
+                if silence > _SECONDS_WITHOUT_A_HEARTBEAT / 2 and _is_nvcc_running():
                     started = now
-                overdue = now - started > _MOST_GPU_SECONDS or (
-                    failed and now - last_reply > _ABANDONED_ON_A_GPU
-                )
+                is_stuck = silence > _SECONDS_WITHOUT_A_HEARTBEAT
+                overdue = is_stuck or (failed and now - last_reply > _ABANDONED_ON_A_GPU)
             else:
                 overdue = now - quiet_since > _DEADLOCK or total - first_used > MOST_CPU_SECONDS * len(
                     workers

@@ -1,6 +1,7 @@
 """One worker process, seen from outside."""
 
 import contextlib
+import math
 import re
 import signal
 import time
@@ -91,6 +92,11 @@ class Worker:
                 seconds += sum(process.cpu_times()[:4])
                 is_busy |= process.status() not in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
         return seconds, is_busy
+
+    def seconds_since_a_heartbeat(self) -> float:
+        assert self._process
+        heart = self._home / f"{self._process.pid}.heartbeat"
+        return time.time() - heart.stat().st_mtime if heart.exists() else math.inf
 
     def _read(self, suffix: str, wait: float) -> str:
         assert self._process

@@ -14,6 +14,9 @@ from pathlib import Path
 from types import CodeType
 
 from ..monitors import tracer
+from .rewriting import Rewriter
+
+rewriter: Rewriter
 
 
 def _moved(code: CodeType, filename: str) -> CodeType:
@@ -24,14 +27,15 @@ def _moved(code: CodeType, filename: str) -> CodeType:
 
 
 def _compiled(filename: str, cache: Path) -> CodeType:
-    source = Path(filename).read_bytes()
-    digest = hashlib.sha256(source + tracer.probes_in(filename).encode()).hexdigest()
+    source, changes = Path(filename).read_bytes(), rewriter.key(filename) + tracer.probes_in(filename)
+    digest = hashlib.sha256(source + changes.encode()).hexdigest()
     entry = cache / f"{digest[:32]}.{sys.implementation.cache_tag}"
     # zlib's checksum turns a damaged entry into a miss.
     with contextlib.suppress(OSError, zlib.error):
         code: CodeType = marshal.loads(zlib.decompress(entry.read_bytes()))
         return code if code.co_filename == filename else _moved(code, filename)
-    code = compile(tracer.instrumented(source, filename), filename, "exec", dont_inherit=True, optimize=0)
+    tree = tracer.instrumented(rewriter.tree(source, filename), filename) if changes else source
+    code = compile(tree, filename, "exec", dont_inherit=True, optimize=0)
     with contextlib.suppress(OSError):
         partial = entry.with_suffix(f".{os.getpid()}")
         partial.write_bytes(zlib.compress(marshal.dumps(code), 1))
@@ -39,7 +43,9 @@ def _compiled(filename: str, cache: Path) -> CodeType:
     return code
 
 
-def install(root: Path, cache: Path) -> None:
+def install(root: Path, device: str, cache: Path) -> None:
+    global rewriter
+    rewriter = Rewriter(root, device)
     stock, inside = SourceFileLoader.get_code, f"{root}/sglang/"
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:

@@ -16,6 +16,7 @@ from ..interpreter.launches import KernelError
 from ..monitors import debugger
 from ..monitors.watchdog import Spinning
 from ..stand_ins.packages import Placeholder
+from ..stand_ins.streams import CaptureFails
 from ..stand_ins.stubs import is_missing_from_a_stand_in
 from ..stand_ins.usage import StandInError
 from .features import Absent, SetUpError
@@ -23,7 +24,10 @@ from .features import Absent, SetUpError
 _SUITE = str(Path(__file__).parents[2])
 _OUR_CODE = (f"{_SUITE}/kernels/", f"{_SUITE}/cases/", f"{_SUITE}/models/")
 # These only pass a call along.
-_TRANSPARENT = ("stand_ins/packages.py", "stand_ins/cpu.py", "cuda/gpu.py", "cuda/guard_bands.py")
+_TRANSPARENT = (
+    *(f"stand_ins/{name}.py" for name in ("packages", "cpu", "operators", "ranks", "collectives")),
+    *("cuda/gpu.py", "cuda/guard_bands.py"),
+)
 _LOOK_UPS = ("bridge/features.py", "stand_ins/stubs.py")
 _SHAPE_COMPLAINT = re.compile(
     r"not divisible|\bshape|\bsizes? mismatch|\bdim \d+ does not match", re.IGNORECASE
@@ -35,7 +39,15 @@ _NO_HARDWARE = re.compile(
 _DEVICE_FAULT = re.compile(
     r"illegal memory access|misaligned address|unspecified launch failure|device-side assert triggered"
 )
+_FAILED_CAPTURE = re.compile(
+    r"when stream is capturing|error during capture|unjoined work|on uncaptured work|on a capturing"
+    r"|in a capturing stream|during CUDA graph capture"
+)
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Read|Write) error", re.IGNORECASE)
+
+
+class RanksDisagree(Exception):
+    """They have scheduled different batches."""
 
 
 def _headline(error: BaseException) -> str:
@@ -103,6 +115,10 @@ def _is_ours(error: BaseException) -> bool:
     )
 
 
+def _is_in_lora(stack: list[traceback.FrameSummary], root: Path) -> bool:
+    return any("lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in stack)
+
+
 def _exception_stop(error: BaseException, root: Path, may_refuse: bool, lora_only: bool) -> Stop:
     stack = frames(error)
     ours = [position for position, frame in enumerate(stack) if frame.filename.startswith(_OUR_CODE)]
@@ -118,10 +134,7 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool, lora_onl
     if _is_ours(error):
         return Stop("error", message, locus=locus, bridge=bridging_file(error))
     # Only code that is about LoRA is on trial. The rest runs on our stand-ins, and may well trip over them.
-    in_lora = any(
-        "lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in theirs
-    )
-    if lora_only and not in_lora and "WithLoRA" not in str(error):
+    if lora_only and not _is_in_lora(theirs, root) and "WithLoRA" not in str(error):
         return Stop("error", message, locus=locus, bridge=bridging_file(error))
     if may_refuse and stack[-1] is where and _is_refusal(error, where):
         return Stop("refused", _headline(error), locus=locus)
@@ -145,6 +158,29 @@ def device_fault(error: BaseException, rank: int) -> Stop | None:
     return Stop(kind, message, rank=rank, locus=Locus(aspect=fault[0]))
 
 
+def _first_of_a_capture(error: BaseException | None) -> BaseException | None:
+    """One that CUDA raises in a capture is followed by another at the capture's end."""
+    if error is None:
+        return None
+    is_one = isinstance(error, CaptureFails) or _FAILED_CAPTURE.search(str(error))
+    return _first_of_a_capture(error.__context__) or (error if is_one else None)
+
+
+def _capture_stop(error: BaseException, root: Path, lora_only: bool) -> Stop | None:
+    """A stream that is never joined shows at the end, where none of SGLang's code is running."""
+    if not (first := _first_of_a_capture(error)):
+        return None
+    words = str(first).splitlines()[0]
+    theirs = [frame for frame in frames(first) if frame.filename.startswith(f"{root}/sglang/")]
+    if "unjoined" in words:
+        return Stop("crash", words, locus=Locus(aspect="graph capture"))
+    if not theirs or (lora_only and not _is_in_lora(theirs, root)):
+        return None
+    where = theirs[-1]
+    message = f"{words} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
+    return Stop("crash", message, locus=Locus(aspect="graph capture", function=where.name))
+
+
 def stop_for(
     error: BaseException, root: Path, rank: int, step: int | None, may_refuse: bool, lora_only: bool = True
 ) -> Stop:
@@ -164,10 +200,14 @@ def stop_for(
         return fault
     if isinstance(error, Spinning):
         stop = _spinning_stop(error, root)
+    elif isinstance(error, RanksDisagree):
+        stop = Stop(
+            "hang", f"the ranks would wait for each other: {error}", locus=Locus(aspect="ranks disagree")
+        )
     elif isinstance(error, KernelError):
         stop = _kernel_stop(error)
     else:
-        stop = _exception_stop(error, root, may_refuse, lora_only)
+        stop = _capture_stop(error, root, lora_only) or _exception_stop(error, root, may_refuse, lora_only)
     if stop.kind not in ("refused", "error"):
         debugger.post_mortem(error.__cause__ or error if isinstance(error, KernelError) else error)
     return dataclasses.replace(stop, rank=rank, step=step, trace="".join(traceback.format_exception(error)))

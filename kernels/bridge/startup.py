@@ -30,6 +30,7 @@ from ..stand_ins import (
     native_experts,
     native_ops,
     packages,
+    ranks,
     scheduler,
     tiles,
     vision,
@@ -118,13 +119,15 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     sys.path.insert(0, str(root))
     _share_no_lock_with_forks()
-    bytecode.install(root, cache)
+    bytecode.install(root, device, cache)
+    ranks.order_sets()
     packages.install()
     elementwise.install()
     _accept_older_configs()
     _skip_repeated_work()
     if device == "cpu":
         launches.install()
+        cpu.answer_as_a_gpu()
         gloo.share_one_device()
     if device == "cuda":
         gpu.prepare_torch()

@@ -8,6 +8,8 @@ from types import CodeType, FunctionType
 
 from triton.runtime.interpreter import InterpretedFunction
 
+from . import bytecode
+
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
@@ -19,8 +21,9 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 def swap(root: Path, file: str, function: str, copy: Path) -> None:
     """`file` is relative to the package. Raises LookupError, or ValueError if the two close over other names."""
     importlib.import_module(f"sglang.{file.removesuffix('.py').removesuffix('/__init__').replace('/', '.')}")
-    codes = _codes(compile(copy.read_bytes(), copy, "exec", dont_inherit=True))
-    new, path = {code.co_qualname: code for code in codes}[function], str(root / "sglang" / file)
+    path = str(root / "sglang" / file)
+    codes = _codes(compile(bytecode.rewriter.tree(copy.read_bytes(), path), copy, "exec", dont_inherit=True))
+    new = {code.co_qualname: code for code in codes}[function]
     # A decorator may have hidden the function from its module.
     gc.unfreeze()
     for item in gc.get_objects():

@@ -7,11 +7,12 @@ from typing import Any
 from ...cases.observations import Observation
 from ..drivers.engine import histories, host, start_up, twins
 from ..place import Place
-from . import alignment, mapping, moe_kernels, serving
+from . import alignment, imports, mapping, moe_kernels, serving
 
 RUNS: dict[str, Callable[[Any, Place, Observation], None]] = {
     "mapping": mapping.run,
     "alignment": alignment.run,
+    "imports": imports.run,
     "sizing": serving.sizing,
     "slicing": serving.slicing,
     "packing": serving.packing,

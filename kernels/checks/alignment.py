@@ -90,8 +90,6 @@ def _virtual(case: AlignmentCase, device: str) -> Blocks:
         virtual, *_ = need("_fused_virtual_topk_ids", module.__name__)(
             integers(routes, device), integers(slots, device), case.experts, False, case.slots
         )
-        if device != "cuda" and (virtual >= total).any():
-            raise Absent("only a GPU can show what a CUDA aligner does with an id that it has no bucket for")
     order, experts, count = align(virtual, case.block, total)
     for expert, members in _blocks(order, experts, int(count[0]), case.block):
         yield [*(divmod(expert, case.experts) if 0 <= expert < total else (0, -1)), *members]

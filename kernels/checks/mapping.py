@@ -30,24 +30,17 @@ def run(case: MappingCase, place: Place, seen: Observation) -> None:
     wrapper = find("_compute_moe_lora_info", "sglang.srt.lora.backend.base_backend")
     # SGLang picks the path by where the tensors are.
     device = "cpu" if case.path == "fallback" else place.device
-    disguised = case.path == "kernel" and device == "cpu"
-
-    def placed(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.as_subclass(cpu.ClaimsCuda) if disguised else tensor
-
-    ranks = placed(integers(case.slot_ranks, device))
-    buffer = placed(integers([-1] * case.buffer, device)) if case.buffer else None
-    enabled_buffer = placed(integers([0] * len(case.slot_ranks), device)) if case.buffer else None
+    ranks = integers(case.slot_ranks, device)
+    buffer = integers([-1] * case.buffer, device) if case.buffer else None
+    enabled_buffer = integers([0] * len(case.slot_ranks), device) if case.buffer else None
     for index, step in enumerate(case.steps):
-        starts = placed(
-            integers([0, *itertools.accumulate(segment.tokens for segment in step.segments)], device)
-        )
-        slots = placed(integers([segment.slot for segment in step.segments], device))
+        starts = integers([0, *itertools.accumulate(segment.tokens for segment in step.segments)], device)
+        slots = integers([segment.slot for segment in step.segments], device)
         launches = seen.launches
         if wrapper is None:
             results = _call_early_wrapper(case, step, starts, slots)
         else:
-            with cpu.pretend_cuda() if disguised else contextlib.nullcontext():
+            with cpu.as_another_device() if case.path == "fallback" else contextlib.nullcontext():
                 arguments = (step.tokens, starts, ranks, slots, enabled_buffer, buffer)
                 bucket = case.buffer if index % 2 else None
                 enabled, mapping = call(wrapper, *arguments, max_len=step.longest, bucket_len=bucket or None)
@@ -57,6 +50,4 @@ def run(case: MappingCase, place: Place, seen: Observation) -> None:
         if case.path == "kernel" and step.tokens > step.foreign and seen.launches == launches:
             raise SetUpError("the mapping wrapper did not launch its kernel")
         for name, tensor in results.items():
-            seen.tensors[Spot(0, index, None, "mapping", name)] = (
-                tensor.as_subclass(torch.Tensor).cpu().numpy().copy()
-            )
+            seen.tensors[Spot(0, index, None, "mapping", name)] = tensor.cpu().numpy().copy()

@@ -1,5 +1,6 @@
 """The checks that ask a driver about a pool, its wrapped layers or its whole model."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable
@@ -16,6 +17,18 @@ from ..drivers.hooks import HooksDriver
 from ..drivers.manager.driver import ManagerDriver
 from ..drivers.tensors import as_array
 from ..place import Place
+from ..stand_ins import operators
+
+
+def _watched(case: ServingCase, place: Place) -> contextlib.AbstractContextManager[None]:
+    """Watching each of torch's operators is slow, so it is for the cases that have graphs or side streams."""
+    server = case.server
+    is_needed = server.graph_batch or server.graph_tokens or server.backend == "triton_v2"
+    return (
+        operators.watching()
+        if place.device == "cpu" and case.live and is_needed
+        else contextlib.nullcontext()
+    )
 
 
 def on_each_rank(observe: Callable[[Any], None]) -> Callable[[ServingCase, Place, Observation], None]:
@@ -28,7 +41,7 @@ def on_each_rank(observe: Callable[[Any], None]) -> Callable[[ServingCase, Place
             if seen.stop:
                 return
             context = RankContext(**vars(dataclasses.replace(place, rank=rank)), layout=layout)
-            with tempfile.TemporaryDirectory(dir=place.scratch) as folder:
+            with tempfile.TemporaryDirectory(dir=place.scratch) as folder, _watched(case, place):
                 driver = kind(case, context, Path(folder), seen)
                 try:
                     driver.start()

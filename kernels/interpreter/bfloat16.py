@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 
 from ..stand_ins.usage import note
+from .bounds import native
 
 
 def widen(stored: NDArray[Any]) -> NDArray[np.float32]:
@@ -72,14 +73,14 @@ def install() -> None:
         if not _is_bfloat16(values):
             return stock_atomic(self, operation, pointers, values, mask, *rest)
         # Triton has no other bfloat16 atomic than the sum. Lanes that share an address take turns.
-        memory, waiting = interpreter._interpreter, mask.data.astype(np.bool_, order="C")
+        waiting = mask.data.astype(np.bool_, order="C")
         before = np.zeros_like(values.data)
         while waiting.any():
             lanes = np.flatnonzero(waiting)
             turn = np.zeros_like(waiting)
             turn.ravel()[lanes[np.unique(pointers.data.ravel()[lanes], return_index=True)[1]]] = True
-            before = memory.load(pointers.data, turn, before, before.dtype)
-            memory.store(pointers.data, narrow(widen(before) + widen(values.data)), turn)
+            before = native.load(pointers.data, turn, before, before.dtype)
+            native.store(pointers.data, narrow(widen(before) + widen(values.data)), turn)
             waiting &= ~turn
         return interpreter.TensorHandle(before, tl.bfloat16)
 

@@ -1,4 +1,4 @@
-"""Checks every interpreted load, store and atomic against the tensor that its pointer came from.
+"""Checks every interpreted load, store and atomic against the tensor that its pointer came from, and logs it.
 
 A pointer carries its tensor's number in its top 16 bits, which no address uses. Arithmetic keeps the
 number, so running from one tensor into its neighbour is caught too. An overrun that stays inside the
@@ -13,6 +13,10 @@ import torch
 from numpy.typing import NDArray
 from triton.runtime import interpreter
 
+from ..bridge.features import around
+from . import accesses
+
+native = interpreter._interpreter
 TAG_SHIFT = 48
 ADDRESS_MASK = np.uint64((1 << TAG_SHIFT) - 1)
 
@@ -27,17 +31,22 @@ class Region:
     """A view may reach all of the memory that it is a view of. SGLang's kernels do so on purpose."""
 
     def __init__(self, tag: int, tensor: torch.Tensor, name: str) -> None:
-        self._memory, self.name, self.shape = tensor.untyped_storage(), name, tensor.shape
-        self.address = self._memory.data_ptr()
+        self.storage, self.name, self.shape = tensor.untyped_storage(), name, tensor.shape
+        self.address = self.storage.data_ptr()
         self.start = tag + self.address
-        self.end = self.start + self._memory.nbytes()
+        self.end = self.start + self.storage.nbytes()
         self._bytes: NDArray[np.uint8] | None = None
+        # How many of the launch's reads are in its log.
+        self.reads = 0
+
+    def indices(self, pointers: NDArray[np.uint64], width: int) -> NDArray[np.int64]:
+        return (pointers - np.uint64(self.start)).view(np.int64) >> (width.bit_length() - 1)
 
     def elements(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         if self._bytes is None:
             # Unlike Tensor.numpy(), this leaves the storage resizable.
             layout = {
-                "data": (self._memory.data_ptr(), False),
+                "data": (self.storage.data_ptr(), False),
                 "shape": (self.end - self.start,),
                 "typestr": "|u1",
             }
@@ -65,6 +74,8 @@ def begin_launch(arguments: dict[str, Any]) -> None:
 def end_launch() -> None:
     for table in (_regions, _table_tags, _names, _addressed, unwritten_reads, _read_memory):
         table.clear()
+    accesses.log.clear()
+    accesses.written.clear()
 
 
 def _tagged(tensor: torch.Tensor, name: str) -> int:
@@ -73,21 +84,7 @@ def _tagged(tensor: torch.Tensor, name: str) -> int:
     return tag + _address_of(tensor)
 
 
-def _checked(pointers: NDArray[np.uint64], mask: Any, width: int, verb: str) -> NDArray[np.uint64]:
-    if pointers.size == 1:
-        if not mask.item():
-            return pointers
-        low = high = pointers.item()
-    else:
-        active = pointers[mask if mask.dtype == np.bool_ else mask.astype(np.bool_)]
-        if not active.size:
-            return pointers
-        low, high = int(active.min()), int(active.max())
-    region_of(low, high, width, verb)
-    return pointers & ADDRESS_MASK
-
-
-def region_of(low: int, high: int, width: int, verb: str) -> Region:
+def _region_of(low: int, high: int, width: int, verb: str) -> Region:
     """The region that holds the elements at both of these tagged addresses."""
     number = (high >> TAG_SHIFT) - 1
     if not 0 <= number < len(_regions):
@@ -106,35 +103,56 @@ def region_of(low: int, high: int, width: int, verb: str) -> Region:
     return region
 
 
-def remember_read(key: Any, result: Any, pointer: int) -> None:
+def remember_read(key: Any, result: Any, access: accesses.Access) -> None:
     """Until the launch ends, or writes to that memory through any of its arguments."""
-    if 0 < (tag := pointer >> TAG_SHIFT) <= len(_regions):
-        unwritten_reads[key] = result
-        _read_memory.add(_regions[tag - 1].address)
+    unwritten_reads[key] = result, access
+    _read_memory.add(access.region.address)
+
+
+def touch(active: Any, width: int, verb: accesses.Verb, stored: Any = None, order: str = "RELAXED") -> Region:
+    """Checks an access through these pointers, and logs it. Call it before a store has happened."""
+    if active.size == 1:
+        low = high = active.item()
+    else:
+        low, high = int(active.min()), int(active.max())
+    region, changes = _region_of(low, high, width, verb), None
+    if stored is not None:
+        bits = np.dtype(f"u{width}")
+        changes = region.elements(bits)[region.indices(active, width)] != stored.view(bits)
+    accesses.note(verb, region, active, width, changes, order)
+    return region
+
+
+def checked(
+    pointers: Any, mask: Any, width: int, verb: accesses.Verb, values: Any = None, **more: Any
+) -> Any:
+    """Touches the lanes that the mask leaves, and returns the addresses of all."""
+    mask = mask.astype(np.bool_, copy=False)
+    if (active := pointers[mask]).size:
+        touch(active, width, verb, None if values is None else values[mask], **more)
+    return pointers & ADDRESS_MASK
 
 
 class _CheckedMemory:
     """Stands where the interpreter looks for its native memory operations."""
 
-    def __init__(self, native: Any) -> None:
-        self._native = native
-
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._native, name)
+        return getattr(native, name)
 
     def load(self, pointers: Any, mask: Any, other: Any, dtype: Any) -> Any:
-        return self._native.load(_checked(pointers, mask, dtype.itemsize, "reads"), mask, other, dtype)
+        return native.load(checked(pointers, mask, dtype.itemsize, "reads"), mask, other, dtype)
 
     def store(self, pointers: Any, values: Any, mask: Any) -> Any:
-        return self._native.store(_checked(pointers, mask, values.itemsize, "writes"), values, mask)
+        return native.store(checked(pointers, mask, values.itemsize, "writes", values), values, mask)
 
-    def atomic_rmw(self, operation: Any, pointers: Any, values: Any, mask: Any, order: Any) -> Any:
-        addresses = _checked(pointers, mask, values.itemsize, "updates")
-        return self._native.atomic_rmw(operation, addresses, values, mask, order)
 
-    def atomic_cas(self, pointers: Any, compared: Any, values: Any, order: Any) -> Any:
-        addresses = _checked(pointers, np.ones(pointers.shape, np.bool_), values.itemsize, "updates")
-        return self._native.atomic_cas(addresses, compared, values, order)
+def _checked_atomic(pointers: Any, values: Any, mask: Any, order: Any, scope: Any) -> Any:
+    # A sum of floats is nobody's signal, whatever order it asks for.
+    ordering = order.name if pointers.get_element_ty().is_int() else "RELAXED"
+    # Within a block's scope it is atomic among one program's lanes. To other programs it is a plain store.
+    verb: accesses.Verb = "writes" if scope.name == "CTA" else "updates"
+    addresses = checked(pointers.data, mask, values.data.itemsize, verb, order=ordering)
+    return interpreter.TensorHandle(addresses, pointers.dtype)
 
 
 def _table_pointer(address: int) -> int:
@@ -164,7 +182,20 @@ def install() -> None:
         _addressed[address] = tensor
         return address
 
+    @around(interpreter.InterpreterBuilder, "create_atomic_rmw")
+    def update(
+        stock: Any, builder: Any, operation: Any, pointers: Any, values: Any, mask: Any, *how: Any
+    ) -> Any:
+        return stock(
+            builder, operation, _checked_atomic(pointers, values, mask.data, *how), values, mask, *how
+        )
+
+    @around(interpreter.InterpreterBuilder, "create_atomic_cas")
+    def swap(stock: Any, builder: Any, pointers: Any, compared: Any, values: Any, *how: Any) -> Any:
+        every_lane = np.ones(pointers.data.shape, np.bool_)
+        return stock(builder, _checked_atomic(pointers, values, every_lane, *how), compared, values, *how)
+
     interpreter._implicit_cvt = convert
     interpreter.InterpreterBuilder.create_int_to_ptr = to_pointer
-    interpreter._interpreter = _CheckedMemory(interpreter._interpreter)
+    interpreter._interpreter = _CheckedMemory()
     torch.Tensor.data_ptr = data_ptr  # type: ignore[method-assign, assignment]

@@ -1,16 +1,20 @@
 """Watches kernel launches, so that a case can say which it made and an error can name its kernel."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
 from ..bridge.features import around
-from . import bfloat16, bounds, loops, quirks
+from . import bfloat16, bounds, loops, quirks, races
 
 Listener = Callable[[Any, dict[str, Any]], None]
 listeners: list[Listener] = []
+# Called with an interpreted kernel's name, while its log of accesses is still there.
+end_listeners: list[Callable[[str], None]] = []
 
 
 class KernelError(Exception):
@@ -48,10 +52,16 @@ def install() -> None:
     loops.install()
 
     @around(interpreter.InterpretedFunction, "run")
-    def run(stock: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        bounds.begin_launch(announce(kernel, args, kwargs))
+    def run(stock: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        # A size that is a tensor is read here, as by the real launcher. The interpreter's own calls are no GPU's.
+        grid = grid if callable(grid) else tuple(map(operator.index, grid))
         try:
-            return stock(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            with torch._C.DisableTorchFunction():
+                bounds.begin_launch(announce(kernel, args, kwargs))
+                stock(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            races.check(kernel.fn.__name__)
+            for listener in end_listeners:
+                listener(kernel.fn.__name__)
         except interpreter.InterpreterError as error:
             cause: BaseException = error
             while isinstance(cause, interpreter.InterpreterError) and cause.__cause__:

@@ -97,11 +97,8 @@ def probes_in(path: str) -> str:
     return str(_probes.get(path, ""))
 
 
-def instrumented(source: bytes, path: str) -> ast.Module | bytes:
-    if path not in _probes:
-        return source
-    tree: ast.Module = ast.fix_missing_locations(_Instrumenter(path).visit(ast.parse(source, path)))
-    return tree
+def instrumented(tree: ast.Module, path: str) -> ast.Module:
+    return ast.fix_missing_locations(_Instrumenter(path).visit(tree)) if path in _probes else tree
 
 
 def _instrument_kernels() -> None:
@@ -131,6 +128,12 @@ def note_launch(kernel: Any) -> None:
     """Nothing can be seen inside a kernel on a GPU."""
     for number in _statements_of(kernel.fn) if _probes else ():
         _note(number)
+
+
+def note_statement(path: str, statement: ast.stmt) -> None:
+    """For one that has been tested without running."""
+    if probe := _probes.get(path, {}).get((statement.lineno, statement.col_offset)):
+        _note(probe[0])
 
 
 def _watch_reads(files: dict[str, int]) -> None:

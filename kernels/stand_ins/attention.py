@@ -24,7 +24,8 @@ def _attend(
     if k_rope is not None:
         keys = torch.cat([keys, k_rope.reshape(rows, kv_heads, -1)], dim=-1)
     values = value.reshape(rows, kv_heads, -1)
-    output = query.new_zeros(rows, heads, values.shape[-1])
+    # A backend leaves the rows of padding unwritten.
+    output = query.new_full((rows, heads, values.shape[-1]), torch.nan)
     start = 0
     for length in request_lengths:
         span = slice(start, start + length)

@@ -93,7 +93,6 @@ def install() -> None:
     torch.cuda.cudart = lambda: SimpleNamespace(
         cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0
     )
-    torch.cpu.Event.elapsed_time = lambda *_: 1.0  # type: ignore[attr-defined]
     if native := find_module("sglang.srt.mem_cache.cpp_utils.native_hash"):
         native._load_native_hash_module = lambda: SimpleNamespace(get_hash=_hash_pages)
     for name in (

@@ -1,29 +1,35 @@
 """Lets code written for a GPU allocate and dispatch on a CPU."""
 
+import builtins
 import contextlib
 import functools
 import mmap
-from collections.abc import Iterator
+import re
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from ..bridge.features import find_module, replace_everywhere
+from ..bridge.features import find_module, need_module, replace_everywhere
+from . import operators, streams, tiles
+from .host_memory import is_pinned, put_on_the_host
 from .usage import note
 
 _LARGE = 1 << 18
 _MAP_NORESERVE = 0x4000
 
 
+def _pinned(tensor: torch.Tensor, is_new: bool = False) -> torch.Tensor:
+    note("pinned-memory")
+    return put_on_the_host(tensor if is_new or is_pinned(tensor) else tensor.clone(), pinned=True)
+
+
 def _without_pinning(factory: Any) -> Any:
     @functools.wraps(factory)
     def allocate(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
-        if pin_memory:
-            note("pinned-memory")
-        return factory(*args, **kwargs)
+        tensor = factory(*args, **kwargs)
+        return _pinned(tensor, is_new=True) if pin_memory else tensor
 
     return allocate
 
@@ -41,11 +47,6 @@ def _with_mixed_flags(factory: Any) -> Any:
     return allocate
 
 
-def _left_unpinned(tensor: torch.Tensor) -> torch.Tensor:
-    note("pinned-memory")
-    return tensor
-
-
 def prepare_torch() -> None:
     """Call before SGLang is imported."""
     # torch lists its factories once, by identity, to honour `with torch.device(...)`.
@@ -53,7 +54,8 @@ def prepare_torch() -> None:
     for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like"):
         setattr(torch, name, _without_pinning(getattr(torch, name)))
     torch.empty = _with_mixed_flags(torch.empty)
-    torch.Tensor.pin_memory = _left_unpinned  # type: ignore[method-assign, assignment]
+    torch.Tensor.pin_memory = _pinned  # type: ignore[method-assign, assignment]
+    torch.Tensor.is_pinned = is_pinned  # type: ignore[method-assign, assignment]
     register: Any = torch.library.Library.impl
 
     def register_for_cpu_too(library: Any, name: Any, function: Any, key: str = "", **kwargs: Any) -> None:
@@ -62,7 +64,8 @@ def prepare_torch() -> None:
 
             def on_cpu(*args: Any, **keywords: Any) -> Any:
                 note("custom-op-dispatch")
-                return function(*args, **keywords)
+                with operators.inside_a_custom_operator():
+                    return function(*args, **keywords)
 
             register(library, name, on_cpu, "CPU", **kwargs)
 
@@ -90,6 +93,7 @@ def adapt_sglang() -> None:
         return rotary.get_rope(*args, **kwargs)
 
     replace_everywhere(replacements | {rotary.get_rope_wrapper: rotary_as_on_a_gpu})
+    need_module("sglang.srt.lora.mem_pool").is_pin_memory_available = _answer(True)
 
 
 def lazy_memory(wanted: bool) -> contextlib.AbstractContextManager[object]:
@@ -107,30 +111,41 @@ def lazy_memory(wanted: bool) -> contextlib.AbstractContextManager[object]:
     return mock.patch.multiple(torch, **lazy) if wanted else contextlib.nullcontext()  # type: ignore[call-overload]
 
 
-class ClaimsCuda(torch.Tensor):
-    """A CPU tensor that says it is on a GPU, to take a wrapper past its test of the device."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device("cuda")
-
-    @property
-    def is_cuda(self) -> bool:  # type: ignore[override]
-        return True
+class _Gpu(str):
+    """What LoRA's code means by "cuda". It equals "cpu", and its type tells it from the host."""
 
 
-class _AllocateOnCpu(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # An inner `with torch.device("cuda")` has added its device by now.
-        if kwargs and "device" in kwargs:
-            kwargs = kwargs | {"device": "cpu"}
-        return func(*args, **(kwargs or {}))
+class _Cuda:
+    """What LoRA's code means by `torch.cuda`."""
+
+    device = contextlib.nullcontext
+    is_current_stream_capturing = staticmethod(streams.is_current_stream_capturing)
+
+    def current_device(self) -> int:
+        return 0
+
+    def get_device_capability(self, _device: Any = None) -> tuple[int, int]:
+        note("device-queries")
+        return (10, 0) if re.search("B[23]00", tiles.card) else (9, 0)
+
+    def __getattr__(self, name: str) -> Any:
+        is_about_streams = "stream" in name.lower() or name in ("Event", "synchronize")
+        return getattr(torch.cpu if is_about_streams and hasattr(torch.cpu, name) else torch.cuda, name)
 
 
-@contextlib.contextmanager
-def pretend_cuda() -> Iterator[None]:
+def _is_cuda(owner: Any) -> Any:
+    return (
+        owner.device.type == vars(builtins)["__gpu__"] if isinstance(owner, torch.Tensor) else owner.is_cuda
+    )
+
+
+def answer_as_a_gpu() -> None:
+    """`bridge/rewriting.py` has LoRA's code ask these."""
+    streams.install()
+    vars(builtins).update(__gpu__=_Gpu("cpu"), __cuda__=_Cuda(), __is_cuda__=_is_cuda)
     note("device-test")
-    with _AllocateOnCpu():
-        yield
+
+
+def as_another_device() -> contextlib.AbstractContextManager[object]:
+    """LoRA's tests for a GPU fail within it."""
+    return mock.patch.dict(vars(builtins), __gpu__="cuda")

@@ -17,12 +17,11 @@ import torch
 from ...models.registry import FAMILIES
 from ..bridge import startup
 from ..bridge.features import UTILS, around, find, find_module, need, replace_everywhere
-from . import gpu_engine
+from . import gpu_engine, operators, ranks, streams
 from .usage import note
 
 _RUST_TREE = "sglang.srt.mem_cache.rust_tree_core"
 _GIGABYTES_FREE = 8.0
-_ITERATIONS_FOR_A_COPY = 2
 
 
 def _free_memory(*_: Any, **__: Any) -> float:
@@ -58,26 +57,6 @@ def _leave_threads_unbound() -> None:
     runner.init_threads_binding, runner.local_omp_cpuid = lambda _: None, "all"
     if binding := find("init_threads_binding", "sglang.srt.utils.numa_utils"):
         replace_everywhere({binding: lambda *_, **__: "all"})
-
-
-def _delay_copies() -> None:
-    """Overlap loading asks CUDA whether a copy has ended. Here one ends as the second batch after it is planned."""
-    plans = [0]
-
-    @around(need("Scheduler", "sglang.srt.managers.scheduler"), "get_next_batch_to_run")
-    def plan(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        plans[0] += 1
-        return stock(*args, **kwargs)
-
-    def query(event: Any) -> bool:
-        note("copy-events")
-        return bool(plans[0] >= vars(event).setdefault("ends", plans[0] + _ITERATIONS_FOR_A_COPY))
-
-    @around(find_module("sglang.srt.lora.lora_overlap_loader").LoRAOverlapLoader, "__init__")
-    def init(stock: Any, *args: Any, **kwargs: Any) -> None:
-        torch.cpu.Event.query = query  # type: ignore[method-assign, assignment]
-        torch.cuda.current_stream = torch.cpu.current_stream  # type: ignore[assignment]
-        stock(*args, **kwargs)
 
 
 def _adapt_attention() -> None:
@@ -127,9 +106,22 @@ def _do_ahead() -> None:
         load_plugins()
 
 
+def watch_streams() -> None:
+    """Call it in the first process of an engine on a CPU. Each scheduler is then watched until it ends."""
+    for_good = contextlib.ExitStack()
+    # As on CUDA, the scheduler's stream then waits for each forward pass to have read its inputs.
+    os.environ["SGLANG_ENABLE_WAR_BARRIER"] = "1"
+
+    @around(need("Scheduler", "sglang.srt.managers.scheduler"), "__init__")
+    def init(stock: Any, *args: Any, **kwargs: Any) -> None:
+        for_good.enter_context(operators.watching())
+        stock(*args, **kwargs)
+        # As a server's warm-up does.
+        streams.synchronize()
+
+
 def _on_a_cpu() -> None:
     _leave_threads_unbound()
-    _delay_copies()
     replacements = {
         need("get_available_gpu_memory", *UTILS): _free_memory,
         find("adjust_config_with_unaligned_cpu_tp", "sglang.srt.configs.update_config"): _unpadded,
@@ -149,6 +141,7 @@ def install(device: str = "cpu") -> None:
     if path_for := find("shm_path_for", "sglang.srt.managers.load_snapshot"):
         replace_everywhere({path_for: _in_the_engines_folder})
     _adapt_attention()
+    ranks.time_copies(device)
     if device == "cpu":
         _on_a_cpu()
     else:

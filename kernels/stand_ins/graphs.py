@@ -1,7 +1,7 @@
 """Graph capture and replay on a CPU.
 
 A replayed graph reads the tensors that it captured, with whatever they hold by now. Every Python value is
-as it was at capture. Here the layers run eagerly, with the backend's Python state put back to just that.
+as it was at capture. Here the layers run eagerly, with LoRA's Python state put back to just that.
 """
 
 import contextlib
@@ -15,15 +15,14 @@ from .usage import note
 Snapshot = list[tuple[Any, dict[str, Any]]]
 
 
-def snapshot(backend: Any) -> Snapshot:
+def snapshot(backend: Any, model: torch.nn.Module) -> Snapshot:
+    """Of LoRA's objects: its backend, its wrappers, and those that they hold."""
     found: dict[int, tuple[Any, dict[str, Any]]] = {}
-    waiting = [backend]
+    waiting = [backend, *model.modules()]
     while waiting:
         owner = waiting.pop()
-        belongs = type(owner).__module__.startswith("sglang.srt.lora") and not isinstance(
-            owner, torch.nn.Module
-        )
-        if belongs and hasattr(owner, "__dict__") and id(owner) not in found:
+        is_loras = type(owner).__module__.startswith("sglang.srt.lora")
+        if is_loras and hasattr(owner, "__dict__") and id(owner) not in found:
             found[id(owner)] = (owner, dict(vars(owner)))
             waiting += vars(owner).values()
     return list(found.values())

@@ -2,7 +2,7 @@
 
 used: set[str] = set()
 # The import is done once, and every case runs on it.
-_LASTING = {"missing-packages"}
+_LASTING = {"missing-packages", "device-test"}
 
 
 class StandInError(Exception):

@@ -50,7 +50,7 @@ def observe(play: Play, case: Case, place: Place, seen: Observation) -> None:
     if isinstance(case, ArchitectureCase) and place.device != "cpu":
         raise Absent("an architecture's case runs on a CPU only", is_environment=True)
     engine.install(place.device)
-    processes.supervise(watches_for_spinning=place.device == "cpu")
+    processes.supervise(Place(place.root, place.device, place.scratch))
     with tempfile.TemporaryDirectory(dir=place.scratch, prefix="e") as name:
         result = Path(name, "observation")
         if not (host := os.fork()):

@@ -1,6 +1,5 @@
 """How an engine's processes start and end, and how the reason for an end gets out."""
 
-import contextlib
 import ctypes
 import functools
 import gc
@@ -23,6 +22,7 @@ from ...bridge import failures
 from ...bridge.features import UTILS, around, find, need, replace_everywhere
 from ...interpreter import launches
 from ...monitors import watchdog
+from ...place import Place
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 # What this process has got done. If none of it changes for long, its code spins.
@@ -125,11 +125,11 @@ def _kill(pid: int, number: int) -> None:
     posix.kill(pid, number)
 
 
-def _supervise_children(watches_for_spinning: bool) -> None:
+def _supervise_children(place: Place, worker: int) -> None:
     @around(BaseProcess, "run")
     def run(stock: Any, process: BaseProcess) -> None:
         try:
-            with watchdog.watching(_progress) if watches_for_spinning else contextlib.nullcontext():
+            with watchdog.watching(_progress, place, worker):
                 stock(process)
         except (Exception, watchdog.Spinning):
             _give_up()
@@ -146,11 +146,11 @@ def fork_for_spawn() -> None:
 
 
 @functools.cache
-def supervise(watches_for_spinning: bool) -> None:
-    """Patches the worker that engines are forked from, for good. On a GPU, a compiler would look like spinning."""
+def supervise(place: Place) -> None:
+    """Patches the worker that engines are forked from, for good."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     fork_for_spawn()
-    _supervise_children(watches_for_spinning)
+    _supervise_children(place, os.getpid())
     os.kill = _kill
     replace_everywhere({need("kill_process_tree", *UTILS): _give_up})
     if watcher := find("SubprocessWatchdog", "sglang.srt.utils.watchdog"):

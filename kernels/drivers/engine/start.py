@@ -11,13 +11,14 @@ from ....cases.server_flags import Flags
 from ....cases.types import Flaw
 from ...bridge import files, runtime
 from ...monitors import debugger
-from ...stand_ins import cache_tiers, gpu_engine, speculation
-from . import sockets
+from ...stand_ins import cache_tiers, engine, gpu_engine, ranks, speculation
+from . import agreement, sockets
 
 
 def on_this_machine(flags: Flags, defaults: Flags, folder: Path) -> Flags:
     """Installs the stand-ins that the flags need, and returns the arguments. A release may lack any default."""
     sockets.keep_private(folder)
+    agreement.watch(folder)
     # The default store listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     if torch.cuda.is_available():
@@ -28,6 +29,8 @@ def on_this_machine(flags: Flags, defaults: Flags, folder: Path) -> Flags:
         speculation.install()
     if flags.get("enable_hierarchical_cache"):
         cache_tiers.install()
+    if flags.get("enable_lora_overlap_loading") or flags.get("lora_backend") == "triton_v2":
+        engine.watch_streams()
     eager = {name: value for name, value in flags.items() if "cuda_graph" not in name}
     # A release that has piecewise graphs captures them on a CPU too, and cannot.
     forced = {"device": "cpu", "disable_piecewise_cuda_graph": True}
@@ -52,6 +55,7 @@ def paths(deployment: Deployment, folder: Path) -> Flags:
 def arguments(deployment: Deployment, defaults: Flags, folder: Path) -> Flags:
     """Puts the deployment's files and variables in place, and returns the fields of its ServerArgs."""
     runtime.set_environment(deployment.variables)
+    ranks.give_each_a_clock()
     if cache := deployment.variables.get(CACHE_FOLDER):
         os.environ[CACHE_FOLDER] = str(folder / cache)
     under_the_suite = {

@@ -110,7 +110,12 @@ class ManagerDriver(Driver):
 
     def serve(self, on_batch: OnBatch) -> None:
         case, server = self.case, self._server
-        self._graphs.capture(lambda step: on_batch(step, Observation()))
+
+        def capture(step: int, forward_batch: Any) -> None:
+            self._forward_batch = forward_batch
+            on_batch(step, Observation())
+
+        self._graphs.capture(capture)
         if case.layout.dp > 1:
             # A server sends every DP rank a warm-up request.
             server.begin(Batch(tuple(Request(None, 1, rank) for rank in range(case.layout.dp))))

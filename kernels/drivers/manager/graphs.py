@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ....cases.types import Batch, Request
 from ...bridge.features import Absent, call, first_attribute, need
 from ...bridge.files import torch_dtype
-from ...stand_ins import cpu
 from ...stand_ins import graphs as emulation
+from ...stand_ins import streams
 from .server import ServerRank
 
 _CAPTURE_MODE = (
@@ -58,14 +58,6 @@ def filled_up(server: ServerRank, batch: Batch) -> Batch | None:
     ranks = range(server.case.layout.dp)
     padding = [request for rank in ranks for request in shape.on_rank(rank)[len(batch.on_rank(rank)) :]]
     return replace(batch, requests=(*batch.requests, *padding))
-
-
-def _allocate(server: ServerRank) -> None:
-    options = server.case.server
-    if options.graph_batch or options.graph_tokens:
-        # Older releases name the device outright.
-        with cpu.pretend_cuda() if server.context.device == "cpu" else contextlib.nullcontext():
-            _allocate_buffers(server)
 
 
 def _allocate_buffers(server: ServerRank) -> None:
@@ -119,10 +111,15 @@ class Graphs:
         self._captured: dict[object, tuple[Any, list[torch.Tensor], Any]] = {}
         self.capturing = False
 
-    def capture(self, run_layers: Callable[[int], None]) -> None:
-        """Captures the graphs before the first batch, and the largest first, as a server does."""
+    def capture(self, run_layers: Callable[[int, Any], None]) -> None:
+        """Captures the graphs before the first batch, and the largest first, as a server does.
+
+        `run_layers` is given a step that needs the graph, and the ForwardBatch that it is captured with.
+        """
         server = self._server
-        _allocate(server)
+        if not (server.case.server.graph_batch or server.case.server.graph_tokens):
+            return
+        _allocate_buffers(server)
         steps = enumerate(server.case.steps)
         needed = {
             shape: index
@@ -132,26 +129,27 @@ class Graphs:
         self.capturing = True
         for shape in sorted(needed, key=lambda shape: (shape.mode, -shape.tokens)):
             with capture_mode():
-                server.begin(shape, in_graph=True)
-                if self._is_real:
-                    run_layers(needed[shape])
-            self._snapshots[shape] = emulation.snapshot(server.manager.lora_backend)
+                run_layers(needed[shape], server.begin(shape, in_graph=True))
+            self._forget_routing()
+            self._snapshots[shape] = emulation.snapshot(server.manager.lora_backend, server.model)
         self.capturing = False
+
+    def _forget_routing(self) -> None:
+        getattr(self._server.manager, "reset_routing_cache", lambda: None)()
 
     def rows(self, batch: Batch) -> int:
         """How many rows the layers see."""
         return (padded(self._server, batch) or batch).tokens
 
     def _record(self, key: object, forward: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-        forget_routing = getattr(self._server.manager, "reset_routing_cache", lambda: None)
         static, warm_up = (tree_map_only(torch.Tensor, torch.clone, inputs) for _ in range(2))
         stream, graph = _capture_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
         # A first call compiles kernels and allocates scratch space for its stream, which cannot be captured.
-        forget_routing()
+        self._forget_routing()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             result = forward(*warm_up)
-        forget_routing()
+        self._forget_routing()
         with torch.cuda.graph(graph, stream=stream):
             self._captured[key] = (graph, tree_leaves(static), forward(*static))
         return result
@@ -161,11 +159,12 @@ class Graphs:
         shape = padded(self._server, batch)
         if shape is None:
             return forward(*inputs)
-        if not self._is_real:
-            with emulation.replaying(self._snapshots[shape]), capture_mode():
-                return forward(*inputs)
         if self.capturing:
-            return self._record((shape, name), forward, inputs)
+            # An emulated graph only warms up now. Each of its replays is held to the rules of a capture.
+            return self._record((shape, name), forward, inputs) if self._is_real else forward(*inputs)
+        if not self._is_real:
+            with emulation.replaying(self._snapshots[shape]), capture_mode(), streams.capturing():
+                return forward(*inputs)
         graph, static, result = self._captured[shape, name]
         for held, given in zip(static, tree_leaves(inputs), strict=True):
             if isinstance(held, torch.Tensor):

@@ -8,11 +8,6 @@ from triton.runtime import interpreter
 from .. import bounds
 
 
-def _lanes(active: Any, dtype: Any, verb: str) -> tuple[Any, Any]:
-    region = bounds.region_of(int(active.min()), int(active.max()), dtype.itemsize, verb)
-    return region.elements(dtype), (active - region.start).view(np.int64) >> (dtype.itemsize.bit_length() - 1)
-
-
 def install() -> None:
     memory = interpreter._interpreter
     stock_load, stock_store = memory.load, memory.store
@@ -22,15 +17,16 @@ def install() -> None:
             return stock_load(pointers, mask, other, dtype)
         result, active = other.copy(), pointers[mask]
         if active.size:
-            elements, indices = _lanes(active, dtype, "reads")
-            result[mask] = elements[indices]
+            region = bounds.touch(active, dtype.itemsize, "reads")
+            result[mask] = region.elements(dtype)[region.indices(active, dtype.itemsize)]
         return result
 
     def store(pointers: Any, values: Any, mask: Any) -> None:
         if pointers.size == 1 or mask.dtype != np.bool_:
             stock_store(pointers, values, mask)
         elif (active := pointers[mask]).size:
-            elements, indices = _lanes(active, values.dtype, "writes")
-            elements[indices] = values[mask]
+            stored = values[mask]
+            region = bounds.touch(active, values.itemsize, "writes", stored)
+            region.elements(values.dtype)[region.indices(active, values.itemsize)] = stored
 
     memory.load, memory.store = load, store

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from .. import bounds
+from ..accesses import log
 from .types import key_of
 
 _builder, _semantic = interpreter.interpreter_builder, interpreter.interpreter_semantic
@@ -36,12 +37,13 @@ def _until_a_write(stock: Callable[..., Any]) -> Callable[..., Any]:
         key = (*(one.serial if type(one) is Tensor else key_of(one) for one in operands), *kwargs)
         if None in key or _semantic.builder is not _builder:
             return stock(*args, **kwargs)
-        result = bounds.unwritten_reads.get(key)
-        if result is None:
-            result = stock(*args, **kwargs)
-            # Only small tensors of integers are numbered.
-            if result.serial is not None and args:
-                bounds.remember_read(key, result, int(args[0].handle.data.max()))
+        if known := bounds.unwritten_reads.get(key):
+            log.append((_builder.grid_idx, known[1]))
+            return known[0]
+        logged, result = len(log), stock(*args, **kwargs)
+        # Only small tensors of integers are numbered.
+        if result.serial is not None and len(log) > logged:
+            bounds.remember_read(key, result, log[-1][1])
         return result
 
     return load
