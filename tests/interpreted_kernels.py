@@ -1,5 +1,6 @@
 """Small kernels of our own, for test_interpreter.py. They patch Triton, so they need their own process."""
 
+import inspect
 import json
 import sys
 import traceback
@@ -10,8 +11,10 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from lora_conformance.cases.observations import Observation
 from lora_conformance.kernels import runner
 from lora_conformance.kernels.interpreter import launches
+from lora_conformance.kernels.monitors import hazards
 
 launches.install()
 
@@ -154,6 +157,77 @@ def a_masked_overrun_is_not():
     target = torch.zeros(5)
     copy[(1,)](torch.ones(5), target, 5, 8)
     assert target.tolist() == [1] * 5
+
+
+@triton.jit
+def share(data, WAY: tl.constexpr):
+    me = tl.program_id(0)
+    if WAY == "own elements":
+        tl.store(data + me, tl.load(data + me) + 1)
+    if WAY == "atomic sum":
+        tl.atomic_add(data, 1, sem="relaxed")
+    if WAY == "same value, read back":
+        tl.store(data, 7)
+        tl.store(data + 1 + me, tl.load(data))
+    if WAY == "load and store":
+        tl.store(data, tl.load(data) + 1)
+    if WAY == "different values":
+        tl.store(data, me + 1)
+    if WAY == "atomic within a block":
+        tl.atomic_add(data, 1, scope="cta")
+    if WAY == "first clears, all add":
+        tl.store(data, 5, mask=me == 0)
+        tl.atomic_add(data, 1)
+    if WAY == "last clears what all read":
+        tl.store(data + 1 + me, tl.load(data))
+        tl.store(data, 9, mask=me == 2)
+    if WAY == "half of another's word":
+        tl.store(data, 1 << 20, mask=me == 0)
+        tl.store(data + 1 + me, tl.load(data.to(tl.pointer_type(tl.int16)) + 1))
+
+
+@triton.jit
+def last_one_sums(parts, arrivals, ORDER: tl.constexpr):
+    tl.store(parts + tl.program_id(0), 1)
+    if tl.atomic_add(arrivals, 1, sem=ORDER) == 3:
+        tl.store(parts, tl.sum(tl.load(parts + tl.arange(0, 4))))
+
+
+def races_of(kernel, *args):
+    kernel(*args)
+    hazards.take(seen := Observation())
+    return [hazard.message for hazard in seen.hazards]
+
+
+def programs_that_cannot_tell_their_order_do_not_race():
+    for way in ("own elements", "atomic sum", "same value, read back"):
+        assert races_of(share[(3,)], torch.zeros(4, dtype=torch.int32), way) == [], way
+    assert races_of(share[(3,)], torch.zeros(4, dtype=torch.bfloat16), "atomic sum") == []
+
+
+def programs_that_can_do():
+    for way in (
+        "load and store",
+        "different values",
+        "atomic within a block",
+        "first clears, all add",
+        "last clears what all read",
+        "half of another's word",
+    ):
+        assert races_of(share[(3,)], torch.zeros(4, dtype=torch.int32), way), way
+
+
+def a_race_names_both_accesses():
+    (message,) = races_of(share[(2,)], torch.zeros(4), "load and store")
+    line = inspect.getsourcelines(share.fn)[1] + 11
+    place = f"element 0 of data at interpreted_kernels.py:{line}"
+    assert message.endswith(f"in share: program (0, 0, 0) writes {place}; program (1, 0, 0) reads {place}")
+
+
+def only_a_release_and_an_acquire_order_programs():
+    for order in ("acq_rel", "acquire", "release", "relaxed"):
+        races = races_of(last_one_sums[(4,)], torch.zeros(4), torch.zeros(1, dtype=torch.int32), order)
+        assert bool(races) == (order != "acq_rel"), order
 
 
 if __name__ == "__main__":

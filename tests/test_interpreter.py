@@ -23,6 +23,10 @@ CLAIMS = [
     "fp8_rounds_to_nearest_even_and_saturates",
     "an_overrun_is_caught",
     "a_masked_overrun_is_not",
+    "programs_that_cannot_tell_their_order_do_not_race",
+    "programs_that_can_do",
+    "a_race_names_both_accesses",
+    "only_a_release_and_an_acquire_order_programs",
 ]
 
 

@@ -75,7 +75,9 @@ def test_a_branch_for_cuda_alone_is_unreached(run, edited):
         git(tree, "add", "-A")
         git(tree, "commit", "-qm", "the base")
         (tree / "sglang" / KERNEL).unlink()
-        branch = edited(KERNEL, "BLOCK_N = ", "if x.is_cuda:", "    BLOCK_N = 7", "    print('log')")
+        branch = edited(
+            KERNEL, "BLOCK_N = ", "if torch.cuda.is_available():", "    BLOCK_N = 7", "    print('log')"
+        )
         (tree / "sglang" / KERNEL).write_text(branch[KERNEL])
         words = (f"--sglang={tree}", "--base=HEAD", *PROBE_ONLY, "-k", "test_dense_layers")
         strict, lenient = run(*words, "-n2"), run(*words, "-n0", "--allow-unreached", "--annotations")

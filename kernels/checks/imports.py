@@ -5,8 +5,10 @@ import functools
 import importlib.util
 import re
 import symtable
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ...cases.lora_code import is_lora_module, names_lora
 from ...cases.observations import Hazard, Locus, Observation
@@ -17,6 +19,8 @@ from ..place import Place
 # Diffusion models have a LoRA of their own.
 _NOT_SERVING = ("sglang.multimodal_gen", "sglang.test")
 _DECLARATION = re.compile(r"\b(?:def|class) \w+|(?:from \S+ )?import (?:\([^)]*|.*)")
+_STAR = re.compile(r"^ *from (\S+) import \*", re.MULTILINE)
+_MAKES_UP_NAMES = re.compile(r"globals\(\)(\[.*\] =|\.update)|sys\.modules\[__name__\]")
 Import = ast.Import | ast.ImportFrom
 
 
@@ -42,40 +46,56 @@ def _imports(node: ast.AST, is_loras: bool) -> Iterator[Import]:
 
 def _declares_lora(path: Path) -> bool:
     """Spares parsing the file."""
-    text = path.read_text(errors="replace")
-    return "lora" in text.lower() and names_lora(" ".join(_DECLARATION.findall(text)))
-
-
-@functools.cache
-def _names_in(source: Path) -> set[str] | None:
-    """All that any branch defines. None if the module can make up more."""
-    text = source.read_bytes()
-    table = symtable.symtable(text, str(source), "exec")  # type: ignore[arg-type]
-    names = {one.get_name() for one in table.get_symbols() if one.is_local() or one.is_declared_global()}
-    is_open = "__getattr__" in names or any(
-        way in text for way in (b"import *", b"globals()", b"sys.modules[")
+    source = path.read_bytes()
+    return b"lora" in source.lower() and names_lora(
+        " ".join(_DECLARATION.findall(source.decode(errors="replace")))
     )
-    return None if is_open else names
 
 
 @functools.cache
-def _exists(path: Path) -> bool:
+def _exists(root: Path, module: str) -> bool:
     """A native module that has not been built may have a stub."""
+    path = root.joinpath(*module.split("."))
     return (
-        path.with_suffix(".py").exists() or any(path.parent.glob(f"{path.name}.*")) or any(path.rglob("*.py"))
+        path.with_suffix(".py").exists() or any(path.rglob("*.py")) or any(path.parent.glob(f"{path.name}.*"))
     )
 
 
-def _missing(root: Path, module: str, names: list[str]) -> Iterator[str]:
+class _Contents(NamedTuple):
+    # That any branch defines.
+    names: set[str]
+    # The modules whose names it takes with a star.
+    starred: list[str]
+    may_have_more: bool
+
+
+@functools.cache
+def _contents(root: Path, module: str) -> _Contents:
     path = root.joinpath(*module.split("."))
-    if not _exists(path):
-        yield module
-        return
     source = path / "__init__.py" if (path / "__init__.py").exists() else path.with_suffix(".py")
-    defined = _names_in(source) if source.exists() else set() if path.is_dir() else None
-    for name in names if defined is not None else ():
-        if name not in (*(defined or ()), "*") and not _exists(path / name):
-            yield f"{module}.{name}"
+    if not source.exists():
+        return _Contents(set(), [], may_have_more=not path.is_dir())
+    text, package = source.read_text(errors="replace"), ".".join(source.parent.relative_to(root).parts)
+    symbols = symtable.symtable(text, str(source), "exec").get_symbols()
+    names = {one.get_name() for one in symbols if one.is_local() or one.is_declared_global()}
+    starred = [importlib.util.resolve_name(name, package) for name in _STAR.findall(text)]
+    return _Contents(names, starred, "__getattr__" in names or bool(_MAKES_UP_NAMES.search(text)))
+
+
+def _has(root: Path, module: str, name: str, asked: tuple[str, ...] = ()) -> bool:
+    names, starred, may_have_more = _contents(root, module)
+    if name in names or _exists(root, f"{module}.{name}"):
+        return True
+    # Only the module itself can say, and importing it for that might need a GPU.
+    if may_have_more and (module not in sys.modules or hasattr(sys.modules[module], name)):
+        return True
+    return any(_has(root, other, name, (*asked, module)) for other in starred if other not in asked)
+
+
+def _missing(root: Path, module: str, names: list[str]) -> list[str]:
+    if not _exists(root, module):
+        return [module]
+    return [f"{module}.{name}" for name in names if name != "*" and not _has(root, module, name)]
 
 
 def _wanted(statement: Import, package: str) -> list[tuple[str, list[str]]]:

@@ -38,12 +38,8 @@ def _memory(tensor: Any, count: int, name: str, dtype: Any = torch.int32) -> Int
     """What lies at the tensor's pointer, whatever its strides and its dtype."""
     if tensor.nbytes < count * dtype.itemsize:
         raise _overrun(f"takes {count} values from {tensor.nbytes} bytes of {name}", name)
-    values: Ints = (
-        tensor.as_strided((tensor.numel(),), (1,))
-        .view(torch.uint8)[: count * dtype.itemsize]
-        .view(dtype)
-        .numpy()
-    )
+    raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    values: Ints = raw[: count * dtype.itemsize].view(dtype).numpy()
     return values
 
 

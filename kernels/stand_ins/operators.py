@@ -34,7 +34,7 @@ _IN_PLACE = {
 _is_watching = False
 
 
-def _offsets(shape: Any, strides: Any, first: int, width: int) -> NDArray[np.int64]:
+def _offsets(shape: Any, strides: Any, first: Any, width: int) -> NDArray[np.int64]:
     steps = np.ix_(*(np.arange(size) * stride for size, stride in zip(shape, strides, strict=True)))
     return np.asarray(sum(steps, first) * width)
 
