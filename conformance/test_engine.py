@@ -73,6 +73,7 @@ def test_two_ranks_serve_a_history(conforms, case):
 
 @pytest.mark.cases(6)
 @pytest.mark.not_in_smoke
+@pytest.mark.needs("cpu")
 @given(case=histories.ranks_short_of_slots())
 def test_ranks_that_differ_schedule_alike(conforms, case):
     """They differ in when a copy ends, in their clocks, and in the order of their sets."""

@@ -12,6 +12,9 @@ vector, number, index, position = (one.to(gpu) for one in (host, host_number, ho
 pinned, mask, matrix = host.pin_memory(), vector < 4, vector.view(2, 4).clone()
 side, earlier = cuda.Stream(), cuda.Event()
 earlier.record()
+def work_on(stream):
+    with cuda.stream(stream):
+        vector.add_(1)
 """
 FORBIDDEN = """
 vector[0].item()
@@ -57,7 +60,8 @@ cuda.current_stream().synchronize()
 earlier.query()
 earlier.wait()
 cuda.current_stream().wait_stream(side)
-side.wait_stream(cuda.current_stream())
+side.wait_stream(cuda.current_stream()); work_on(side)
+work_on(side); cuda.current_stream().wait_stream(side)
 """.strip().splitlines()
 ALLOWED = """
 host[1:].sum().item()
@@ -91,7 +95,9 @@ torch.nn.functional.one_hot(index, 4)
 vector.histc(4, 0, 8)
 vector.sort()
 cuda.Event().wait()
-side.wait_stream(cuda.current_stream()); cuda.current_stream().wait_stream(side)
+side.wait_stream(cuda.current_stream())
+work_on(side)
+side.wait_stream(cuda.current_stream()); work_on(side); cuda.current_stream().wait_stream(side)
 """.strip().splitlines()
 
 

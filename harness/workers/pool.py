@@ -50,6 +50,11 @@ def _is_nvcc_running() -> bool:
     return any(process.info["name"] == "nvcc" for process in psutil.process_iter(["name"]))
 
 
+def _is_waiting_for_a_peer(hang: Stop) -> bool:
+    """In a collective. On a GPU that returns at once, and the rank waits later, where the suite reads a result."""
+    return "torch/distributed" in hang.trace or not hang.locus.function
+
+
 class WorkerPool:
     def __init__(self, home: Path, hello: Hello, gpus: GpuPool | None = None) -> None:
         self._home, self._hello, self._gpus = home, hello, gpus
@@ -118,9 +123,8 @@ class WorkerPool:
                 intact = False
                 break
             if overdue:
-                # The rank that keeps the others waiting is the one that is not inside a collective.
                 hangs = [workers[rank].hang(rank) for rank in sorted(waiting.values())]
-                stop, intact = min(hangs, key=lambda stop: "torch/distributed" in stop.trace), False
+                stop, intact = min(hangs, key=_is_waiting_for_a_peer), False
                 replies[stop.rank] = Observation(stop=stop)
                 break
         return [replies[rank] for rank in sorted(replies)], intact

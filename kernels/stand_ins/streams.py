@@ -33,7 +33,8 @@ class CaptureFails(Exception):
 
 @dataclass(eq=False)
 class _Capture:
-    streams: set["Stream"]
+    # Each with how much work it had had when it joined.
+    streams: dict["Stream", int]
     # SGLang may catch one. The capture is lost all the same.
     failures: list[CaptureFails] = field(default_factory=list)
 
@@ -50,8 +51,7 @@ class Stream:
 
     def wait_event(self, event: "Event") -> None:
         if _capture and event.capture is _capture and self not in _capture.streams:
-            _capture.streams.add(self)
-            self.clock[self] += 1
+            _capture.streams[self] = self.clock[self]
         elif (
             _capture
             and self in _capture.streams
@@ -144,15 +144,15 @@ def capturing() -> Iterator[None]:
     """Captures on the current stream."""
     global _capture
     origin = current_stream()
-    _capture = capture = _Capture({origin})
+    _capture = capture = _Capture({origin: 0})
     try:
         yield
     finally:
         _capture = None
     if capture.failures:
         raise capture.failures[0]
-    for forked in capture.streams:
-        if origin.clock[forked] < forked.clock[forked]:
+    for forked, before in capture.streams.items():
+        if max(origin.clock[forked], before) < forked.clock[forked]:
             raise CaptureFails(f"a graph's capture ends with unjoined work on {forked}")
 
 
