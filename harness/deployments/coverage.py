@@ -86,11 +86,13 @@ def needing(further: set[str], examination: Examination, entries: list[Entry]) -
 
 
 def on_record_for_the_command(examination: Examination, entries: list[Entry]) -> list[Entry]:
-    """No twin runs graphs or several tokenizer workers, but an entry's pinned case does."""
+    """No twin has graphs, several tokenizer workers or an adapter that starves, but an entry's pinned case does."""
     planner = examination.planner
     has = {
         "graph": "decode" in examination.resolved.get("graphs", ()),
         "verify": planner.command.values.get("speculative_algorithm"),
+        "drains-by-two-clocks": examination.started
+        and holds("drains-by-two-clocks", examination.started.case),
         "tokenizer-workers": planner.is_late and planner.command.values.get("tokenizer_worker_num", 1) > 1,
     }
     return needing({fact for fact, value in has.items() if value}, examination, entries)
@@ -103,5 +105,7 @@ def on_record_for_other_paths(examination: Examination, entries: list[Entry]) ->
         paths["tokenizer-workers"] = "a late load"
     if planner.command.values.get("pp_size", 1) > 1:
         paths["pp"] = "a late load that is refused"
+    if planner.command.values.get("enable_lora_overlap_loading"):
+        paths["overlap-loading"] = "an unload"
     for fact, path in paths.items():
         yield from ((path, entry) for entry in needing({fact}, examination, entries))

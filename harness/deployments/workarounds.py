@@ -26,6 +26,8 @@ _BY_CONTROL: dict[str, Changes] = {
     "backend=csgmv": _TRITON,
     "backend=torch_native": _TRITON,
     "below-max-rank": _TRITON,
+    "copies-end-apart": {"enable_lora_overlap_loading": None},
+    "drains-by-two-clocks": {"lora_drain_wait_threshold": None},
     "fused-shared-expert": {"disable_shared_experts_fusion": True, "enforce_shared_experts_fusion": None},
     "graph": _TRITON,
     "half-of-the-experts-named": _ALL_TARGETS,
