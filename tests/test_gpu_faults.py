@@ -148,9 +148,10 @@ def test_ranks_that_schedule_apart_are_told_with_their_choices(judge, pinned_cas
     assert not any(one.is_stop for one in judge.evaluate(without(pinned_case(name), control)).failures)
 
 
-def test_a_wait_mends_the_race_of_a_copy_with_an_unload(planted, judge, pinned_case):
-    case = pinned_case("overlap-load-races-unload")
-    assert [found.kind for found in judge.evaluate(case).failures] == ["race"]
+@pytest.mark.parametrize(("rival", "order"), [("unload", "write after write"), ("batch", "write after read")])
+def test_a_wait_mends_the_race_of_a_copy(planted, judge, pinned_case, rival, order):
+    case = pinned_case(f"overlap-load-races-{rival}")
+    assert judge.evaluate(case).failures[0].signature.startswith(order)
     assert planted.evaluate(case).verdict == "pass"
 
 
