@@ -1,11 +1,12 @@
 """SGLang's whole engine, whatever its clients do and whenever they do it.
 
-Every history is held to the same four claims:
+Every history is held to the same claims:
 
 1. Each logprob is the trainer's for that request's adapter, whatever else is in the batch or the cache.
 2. The engine stays alive. A bad request or load fails alone, with a message.
 3. Every call returns, and afterwards every adapter can be unloaded, loaded again and served.
 4. What the engine reports as loaded is what it serves.
+5. Its ranks schedule the same batches, and its streams do not race.
 """
 
 import pytest

@@ -80,11 +80,9 @@ def observe(case: Case, place: Place) -> Observation:
     uses_gpu = place.device == "cuda" and not case.kind.starts_engine
     if uses_gpu:
         gpu.begin_case()
-    watch = (
-        contextlib.nullcontext()
-        if case.kind.starts_engine
-        else watchdog.watching(progress, place, os.getpid())
-    )
+    # An engine's processes look out for themselves. On a GPU its worker's imports need a heartbeat too.
+    is_watched = place.device == "cuda" or not case.kind.starts_engine
+    watch = watchdog.watching(progress, place, os.getpid()) if is_watched else contextlib.nullcontext()
     try:
         with watch:
             if uses_gpu and place.gpus:

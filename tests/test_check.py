@@ -65,6 +65,22 @@ def test_lost_experts_and_a_wrong_scale_are_named_and_replay(saved_by_peft, chec
     assert judge.evaluate(files.load(tmp_path / "conformance-report" / findings[0]["case"])).failures
 
 
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        ("--enable-lora-overlap-loading --max-loaded-loras 8", "overlap-load-splits-ranks"),
+        ("--lora-drain-wait-threshold 2", "drainer-splits-ranks"),
+    ],
+)
+def test_a_launch_whose_ranks_would_disagree_fails(saved_by_peft, check, flags, fault):
+    launch = ("--model", "a model", *saved_by_peft("a", target_modules=["o_proj"]), *QUICK, *flags.split())
+    code, shown = check(*launch, "--tp", "2")
+    assert code == 1, shown
+    assert f"known as {fault}" in shown
+    assert "this has passed:" in shown
+    assert check(*launch)[0] == 0
+
+
 def test_peft_says_what_an_anchored_pattern_means(saved_by_peft, check):
     pattern = {"^model.layers.2.self_attn.o_proj": 64}
     code, shown = check(

@@ -1,11 +1,13 @@
 """Sharing out GPUs, which needs none to test."""
 
 import collections
+import itertools
 import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,28 @@ from lora_conformance.cases import limits
 from lora_conformance.cases.observations import Locus, Stop
 from lora_conformance.harness.failures import Failure, Outcome
 from lora_conformance.harness.workers import compilation, gpus, sanitizer
+from lora_conformance.kernels.monitors import watchdog
+from lora_conformance.kernels.place import Place
+
+
+def test_only_a_rank_that_gets_somewhere_has_a_heartbeat(monkeypatch, tmp_path):
+    looks, beats = threading.Semaphore(0), []
+    monkeypatch.setattr(watchdog, "_SECONDS_BETWEEN_BEATS", 0.001)
+    monkeypatch.setattr(Path, "touch", lambda path: beats.append(path.name))
+
+    def beats_in_50_looks(launches):
+        def progress():
+            looks.release()
+            return next(launches)
+
+        beats.clear()
+        with watchdog.watching(progress, Place(tmp_path, "cuda", tmp_path), worker=7):
+            for _ in range(50):
+                looks.acquire()
+        return beats.count("7.heartbeat")
+
+    assert beats_in_50_looks(itertools.repeat(0)) < 20
+    assert beats_in_50_looks(itertools.count()) > 40
 
 
 def test_workers_take_the_gpus_in_turn():

@@ -124,12 +124,12 @@ def touch(active: Any, width: int, verb: accesses.Verb, stored: Any = None, orde
 
 
 def checked(
-    pointers: Any, mask: Any, width: int, verb: accesses.Verb, values: Any = None, **more: Any
+    pointers: Any, mask: Any, width: int, verb: accesses.Verb, values: Any = None, order: str = "RELAXED"
 ) -> Any:
     """Touches the lanes that the mask leaves, and returns the addresses of all."""
     mask = mask.astype(np.bool_, copy=False)
     if (active := pointers[mask]).size:
-        touch(active, width, verb, None if values is None else values[mask], **more)
+        touch(active, width, verb, None if values is None else values[mask], order)
     return pointers & ADDRESS_MASK
 
 

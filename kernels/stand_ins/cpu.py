@@ -20,16 +20,16 @@ _LARGE = 1 << 18
 _MAP_NORESERVE = 0x4000
 
 
-def _pinned(tensor: torch.Tensor, is_new: bool = False) -> torch.Tensor:
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
     note("pinned-memory")
-    return put_on_the_host(tensor if is_new or is_pinned(tensor) else tensor.clone(), pinned=True)
+    return tensor if is_pinned(tensor) else put_on_the_host(tensor.clone(), pinned=True)
 
 
 def _without_pinning(factory: Any) -> Any:
     @functools.wraps(factory)
     def allocate(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
         tensor = factory(*args, **kwargs)
-        return _pinned(tensor, is_new=True) if pin_memory else tensor
+        return _pinned(tensor) if pin_memory else tensor
 
     return allocate
 
@@ -148,4 +148,4 @@ def answer_as_a_gpu() -> None:
 
 def as_another_device() -> contextlib.AbstractContextManager[object]:
     """LoRA's tests for a GPU fail within it."""
-    return mock.patch.dict(vars(builtins), __gpu__="cuda")
+    return mock.patch.object(builtins, "__gpu__", "cuda", create=True)

@@ -21,7 +21,7 @@ _TAKES_NUMBERS = {
     **dict.fromkeys(("masked_fill", "masked_fill_"), 2),
 }
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_MOVES = {"to", "cpu", "as_tensor", "asarray"}
+MOVES = {"to", "cpu", "as_tensor", "asarray"}
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
@@ -105,7 +105,8 @@ def _why_indexing_waits(tensor: torch.Tensor, index: Any, *value: Any) -> str | 
 def _is_shaped_by_values(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     given = len(args) + len(kwargs)
     if name == "repeat_interleave":
-        return "output_size" not in kwargs and bool(tensors_in([kwargs.get("repeats"), *args[given > 1 :]]))
+        repeats = kwargs.get("repeats", args[min(len(args) - 1, 1)])
+        return isinstance(repeats, torch.Tensor) and "output_size" not in kwargs
     return (
         name in _SHAPED_BY_VALUES
         or (name in ("where", "one_hot") and given == 1)
@@ -120,7 +121,7 @@ def why_the_host_waits(name: str, args: Any, kwargs: dict[str, Any], to_the_host
     if name == "copy_" and isinstance(args[1], torch.Tensor):
         pinned = any(map(is_pinned, args[:2]))
         return _why_a_copy_waits(args[1], not is_on_the_gpu(args[0]), pinned, is_blocking(args, kwargs))
-    if name in _MOVES and isinstance(args[0], torch.Tensor):
+    if name in MOVES and args and isinstance(args[0], torch.Tensor):
         blocks = is_blocking(args, kwargs)
         # torch pins the result of a copy that does not block.
         pinned = not blocks if to_the_host else is_pinned(args[0])

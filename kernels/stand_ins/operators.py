@@ -49,14 +49,12 @@ def _touch(
         offsets = _offsets(*layout, width)
         return (pick(torch.from_numpy(offsets)).numpy() if pick else offsets), width
 
-    return streams.Touch(
-        tensor.untyped_storage(), writes, f"a tensor of shape {list(tensor.shape)}", elements
-    )
+    return streams.Touch(writes, f"a tensor of shape {list(tensor.shape)}", elements)
 
 
 def _touches(
     name: str, args: Any, kwargs: dict[str, Any], results: list[torch.Tensor]
-) -> list[streams.Touch]:
+) -> list[tuple[torch.UntypedStorage, streams.Touch]]:
     given = tensors_in([*args, *kwargs.values()])
     changes_the_first = (
         name in _IN_PLACE or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
@@ -75,18 +73,11 @@ def _touches(
     reads_nothing = name.endswith("_like") or name.startswith("new_") or not (new or changed)
     read = [] if reads_nothing else given[bool(changes_the_first) :]
     return [
-        _touch(tensor, writes, picks.get(id(tensor)))
+        (tensor.untyped_storage(), _touch(tensor, writes, picks.get(id(tensor))))
         for writes, tensors in ((False, read), (True, changed + new))
         for tensor in tensors
         if is_on_the_gpu(tensor)
     ]
-
-
-def _moved(result: torch.Tensor, source: torch.Tensor, to_the_host: bool) -> torch.Tensor:
-    """On a CPU a move returns its source. An adapter's weights come from a file, and were on the host already."""
-    are_weights = to_the_host and source.is_floating_point() and source.ndim > 1
-    crosses = to_the_host == is_on_the_gpu(source)
-    return result.clone() if result is source and crosses and not are_weights else result
 
 
 def _wait_for_the_stream(why: str, name: str, by: Caller, blocks: bool) -> None:
@@ -104,11 +95,8 @@ class _Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "__get__":
             value = func(*args)
-            return (
-                HOST
-                if type(value) is torch.device and value == HOST and not is_on_the_gpu(args[0])
-                else value
-            )
+            is_a_device = type(value) is torch.device
+            return HOST if is_a_device and not is_on_the_gpu(args[0]) else value
         by = caller()
         if func is torch.device:
             is_host = len(args) == 1 and host_memory.names_the_host(args[0], by.is_lora)
@@ -119,8 +107,9 @@ class _Watcher(TorchFunctionMode):
         to_the_host = host_memory.lands_on_the_host(name, args, kwargs, by.is_lora)
         why = host_memory.why_the_host_waits(name, args, kwargs, to_the_host)
         result = func(*args, **kwargs)
-        if name in ("to", "cpu"):
-            result = _moved(result, args[0], to_the_host)
+        if name in host_memory.MOVES and args and result is args[0] and to_the_host == is_on_the_gpu(result):
+            # On a CPU a move returns its source.
+            result = result.clone()
         results = tensors_in([result])
         for tensor in results if to_the_host else ():
             if is_on_the_gpu(tensor):
@@ -141,7 +130,7 @@ def _note_kernel(kernel: str) -> None:
     for _, access in accesses.log:
         alike[access.region, access.verb != "reads"].append(access)
     touches = [
-        streams.Touch(region.storage, writes, region.name, functools.partial(_elements_of, own))
+        (region.storage, streams.Touch(writes, region.name, functools.partial(_elements_of, own)))
         for (region, writes), own in alike.items()
     ]
     streams.launch(kernel, caller(), touches)

@@ -159,7 +159,6 @@ def capturing() -> Iterator[None]:
 class Touch(NamedTuple):
     """What a kernel or an operator does to one tensor."""
 
-    storage: torch.UntypedStorage
     writes: bool
     tensor: str
     # Gives the offset of each element's first byte, and the elements' width. Few accesses are ever asked.
@@ -169,22 +168,20 @@ class Touch(NamedTuple):
 class _Access(NamedTuple):
     stream: Stream
     time: int
-    writes: bool
-    tensor: str
-    elements: Callable[[], tuple[NDArray[np.int64], int]]
+    touch: Touch
     work: str
     caller: Caller
 
     def __str__(self) -> str:
-        verb = "writes" if self.writes else "reads"
-        return f"{self.work} {verb} {self.tensor} at {self.caller}, on {self.stream}"
+        verb = "writes" if self.touch.writes else "reads"
+        return f"{self.work} {verb} {self.touch.tensor} at {self.caller}, on {self.stream}"
 
 
 _accesses = weakref.WeakKeyDictionary[torch.UntypedStorage, collections.deque[_Access]]()
 
 
 def _overlap(first: _Access, second: _Access) -> bool:
-    (ours, our_width), (theirs, their_width) = first.elements(), second.elements()
+    (ours, our_width), (theirs, their_width) = first.touch.elements(), second.touch.elements()
     unit = max(our_width, their_width)
     return bool(np.isin(ours // unit, theirs // unit).any())
 
@@ -195,24 +192,24 @@ def _races(earlier: _Access, later: _Access) -> bool:
         other is not own
         # The scheduler's own streams are not on trial, and on a CPU it leaves out some of their waits.
         and (other.maker.is_lora or own.maker.is_lora)
-        and (earlier.writes or later.writes)
+        and (earlier.touch.writes or later.touch.writes)
         and earlier.time > max(own.clock[other], _ended[other])
         and _overlap(earlier, later)
     )
 
 
-def launch(work: str, by: Caller, touches: list[Touch]) -> None:
+def launch(work: str, by: Caller, touches: list[tuple[torch.UntypedStorage, Touch]]) -> None:
     """Puts a kernel or an operator on the current stream."""
     own = current_stream()
     own.clock[own] += 1
     if own.maker.is_lora:
         note("streams")
-    for storage, *touch in touches:
-        access = _Access(own, own.clock[own], *touch, work, by)  # type: ignore[call-arg, arg-type]
+    for storage, touch in touches:
+        access = _Access(own, own.clock[own], touch, work, by)
         earlier = _accesses.setdefault(storage, collections.deque(maxlen=_ACCESSES_KEPT))
         if rival := next((other for other in reversed(earlier) if _races(other, access)), None):
             side = own if own.maker.is_lora else rival.stream
-            first, second = ("write" if one.writes else "read" for one in (rival, access))
+            first, second = ("write" if one.touch.writes else "read" for one in (rival, access))
             locus = Locus(aspect=f"{second} after {first}, with a stream made", function=side.maker.function)
             hazards.note(Hazard("race", locus, f"nothing orders these two: {rival}; {access}"))
         earlier.append(access)
