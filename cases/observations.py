@@ -49,6 +49,7 @@ class Locus:
         return " ".join(words)
 
 
+RANKS_DISAGREE = Locus(aspect="ranks disagree")
 StopKind = Literal["crash", "hang", "out-of-bounds", "does-not-compile", "refused", "absent", "error"]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ..cases.observations import Locus, Wrapper
+from ..cases.observations import RANKS_DISAGREE, Locus, Wrapper
 from ..cases.totals import Totals
 
 Kind = Literal[
@@ -61,6 +61,11 @@ class Failure(Struct, frozen=True):
     def is_stop(self) -> bool:
         """Whether it cut the case short."""
         return self.kind in ("crash", "hang", "does-not-compile", "out-of-bounds")
+
+    @property
+    def depends_on_timing(self) -> bool:
+        """A harmless change of a slot or of a schedule may then decide whether a case shows it."""
+        return self.kind == "race" or self.locus == RANKS_DISAGREE
 
 
 def not_recurring(found: Failure) -> str:

@@ -155,14 +155,14 @@ def short_of_slots(draw: Draw) -> EngineCase:
     """Two ranks that each decide for themselves which adapters get a slot, and when."""
     in_a_pipeline = one_in(draw, 4)
     case = server(draw, small_model(SIMPLEST_DENSE, moe=False, layers=1 + in_a_pipeline))
-    slots, overlap_loading = pick(draw, (1, 2)), one_in(draw, 2)
+    slots, overlap_loading = pick(draw, (2, 1, 2)), one_in(draw, 2)
     settings = Engine(
         host_slots=2 * slots if overlap_loading else 0,
         overlap_scheduler=not in_a_pipeline and one_in(draw, 2),
         overlap_loading=overlap_loading,
         copy_takes=pick(draw, (2, 0, 1)),
-        copy_lag=pick(draw, (1, 2)),
-        drainer=not overlap_loading or one_in(draw, 2),
+        copy_lag=pick(draw, (1, 0, 2)),
+        drainer=not (overlap_loading and one_in(draw, 4)),
         drain_after=pick(draw, (2, 3, 0)),
         clock_gain=pick(draw, (50, 100)),
         pp=1 + in_a_pipeline,

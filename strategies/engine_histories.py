@@ -236,7 +236,8 @@ def engines_on_two_ranks(draw: Draw) -> EngineCase:
 
 @st.composite
 def ranks_short_of_slots(draw: Draw) -> EngineCase:
-    return _with_history(draw, engine.short_of_slots(draw), (_Clients.starving, _Clients.crowd), 1)
+    scenes = (_Clients.starving, _Clients.starving, _Clients.starving, _Clients.crowd)
+    return _with_history(draw, engine.short_of_slots(draw), scenes, 1)
 
 
 @st.composite

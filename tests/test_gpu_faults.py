@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from pull_requests import changed_release
 
 from lora_conformance.cases.controls import without
+from lora_conformance.cases.observations import Locus
 from lora_conformance.cases.types import (
     Adapter,
     Batch,
@@ -19,8 +20,11 @@ from lora_conformance.cases.types import (
     Server,
     ServingCase,
 )
-from lora_conformance.harness import targets
+from lora_conformance.harness import known, targets
 from lora_conformance.harness.evaluate import evaluator
+from lora_conformance.harness.failures import Outcome
+from lora_conformance.harness.known.on_target import KnownOnTarget
+from lora_conformance.harness.search.verdicts import Verdicts
 from lora_conformance.models.family import MOE
 
 LOADER = "srt/lora/lora_overlap_loader.py"
@@ -160,6 +164,18 @@ def test_an_adapter_that_is_served_before_its_copy_has_ended_races(planted, pinn
     three = replace(case, adapters=case.adapters[:1] * 3, engine=replace(case.engine, host_slots=3))
     signatures = [found.signature for found in planted.evaluate(three).failures]
     assert "read after write, with a stream made in LoRAOverlapLoader.__init__" in signatures
+
+
+def test_a_known_race_is_no_regression_where_a_harmless_change_shows_it(judge, pinned_case):
+    case, record = pinned_case("overlap-load-races-unload"), known.load()
+    verdicts = Verdicts(KnownOnTarget(record, judge), KnownOnTarget(record, judge))
+    # The base gives the adapter another slot, say, and passes.
+    verdicts.base.outcome = lambda one: Outcome() if one == variant else judge.evaluate(one)
+    outcome = judge.evaluate(variant := replace(case, seed=1))
+    (race,) = outcome.failures
+    other = replace(race, locus=Locus(aspect="read after write"))
+    assert verdicts.diagnose(variant, race, outcome).standing == "inherited"
+    assert verdicts.diagnose(variant, other, outcome).standing == "regression"
 
 
 def test_ranks_go_through_a_set_in_different_orders(planted):

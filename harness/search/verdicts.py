@@ -112,7 +112,11 @@ class Verdicts:
         base = self.base.outcome(case)
         if base.verdict in ("absent", "error"):
             return self._by_entries_alone(case, found, _told(base))
-        races = [entry for entry in self.causes(case) if self.target.is_race(entry.id)]
+        races = [
+            entry
+            for entry in self.causes(case)
+            if self.target.is_race(entry.id) or (found.depends_on_timing and entry.covers(case, found))
+        ]
         if ids := tuple(self.target.naming(case, found, races)):
             return Diagnosis(case, found, "inherited", ids)
         return Diagnosis(case, found, "changed" if base.failures else "regression", on_base=_told(base))

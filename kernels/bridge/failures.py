@@ -9,7 +9,7 @@ from pathlib import Path
 import triton
 from triton.runtime.errors import InterpreterError
 
-from ...cases.observations import Locus, Stop, StopKind
+from ...cases.observations import RANKS_DISAGREE, Locus, Stop, StopKind
 from ..cuda.compiler import complaint
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
@@ -201,9 +201,7 @@ def stop_for(
     if isinstance(error, Spinning):
         stop = _spinning_stop(error, root)
     elif isinstance(error, RanksDisagree):
-        stop = Stop(
-            "hang", f"the ranks would wait for each other: {error}", locus=Locus(aspect="ranks disagree")
-        )
+        stop = Stop("hang", f"the ranks would wait for each other: {error}", locus=RANKS_DISAGREE)
     elif isinstance(error, KernelError):
         stop = _kernel_stop(error)
     else:

@@ -76,7 +76,7 @@ def time_copies(device: str) -> None:
 
 
 def give_each_a_clock() -> None:
-    """For LoRA's code, and for a request's time in the queue, an iteration takes a second."""
+    """For LoRA's code and for the scheduler's, an iteration takes a second."""
     start, readings = time.monotonic(), itertools.count()
 
     def now() -> float:
@@ -86,5 +86,5 @@ def give_each_a_clock() -> None:
     stepped = SimpleNamespace(**vars(time) | dict.fromkeys(_CLOCKS, now))
     clocks = {id(time): stepped} | {id(getattr(time, name)): now for name in _CLOCKS}
     for module in sglang_modules():
-        if is_lora_module(module.__name__) or module.__name__.endswith("time_stats"):
+        if is_lora_module(module.__name__) or module.__name__.endswith(("time_stats", "managers.scheduler")):
             vars(module).update({name: clocks[id(v)] for name, v in vars(module).items() if id(v) in clocks})

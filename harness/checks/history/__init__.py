@@ -37,7 +37,9 @@ class HistoryCheck(Check[EngineCase]):
                 return failing_without_lora(Outcome(), calibration, doubts_the_reference=True)
             seen.base_share_of_bound = calibration.share_of_bound
         outcome = self.judge(case, seen)
-        if outcome.failures and not is_due_to_lora(case, outcome):
+        # Only LoRA's own streams are on trial.
+        is_in_doubt = any(found.kind != "race" or found.locus.kernel for found in outcome.failures)
+        if is_in_doubt and not is_due_to_lora(case, outcome):
             control = run(events.without_lora(case))
             if control.verdict != "pass":
                 return failing_without_lora(outcome, control, doubts_the_reference=True)
