@@ -63,7 +63,7 @@ def through_engine(case: Case) -> EngineCase:
     if isinstance(case, EngineCase):
         return case
     if not isinstance(case, ServingCase):
-        raise BadInput("the engine cannot run this case: it calls one function, and has no model")
+        raise BadInput("the engine cannot run this case: it has no model")
     dtype = case.server.dtype if case.server.backend == "triton_v2" else "float32"
     history = as_history(replace(case, server=replace(case.server, dtype=dtype)))
     if reason := problem(history) or excess(history):

@@ -74,9 +74,13 @@ def test_a_script_has_the_flags_and_variables_that_its_case_runs_with(judge):
         }
 
 
-@pytest.mark.parametrize("field", [field.name for field in fields(Engine)])
+# These say how a machine behaves, which is not up to a script.
+TIMING = ("copy_takes", "copy_lag", "clock_gain")
+
+
+@pytest.mark.parametrize("field", [field.name for field in fields(Engine) if field.name not in TIMING])
 def test_every_setting_of_an_engine_changes_its_script(judge, pinned_case, field):
-    case = replace(pinned_case("batch-races-unload"), engine=Engine())
+    case = replace(pinned_case("batch-races-unload"), engine=Engine(drainer=field == "drain_after"))
     usual = getattr(case.engine, field)
     other = "host" if field == "prefix_cache" else True if usual is False else usual + 2
     assert script_of(judge, replace(case, engine=replace(case.engine, **{field: other}))) != script_of(
@@ -119,8 +123,11 @@ def test_pytest_fails_the_script_and_passes_its_control(rslora, command):
     assert "1 failed, 1 passed" in done.stdout
 
 
-@pytest.mark.parametrize("name", ["foreign-token-sentinel", "batch-races-unload", "other-files-loaded"])
-def test_a_function_a_race_and_a_folder_reproduce(judge, pinned_case, tmp_path, name):
+@pytest.mark.parametrize(
+    "name",
+    ["foreign-token-sentinel", "batch-races-unload", "other-files-loaded", "overlap-load-splits-ranks"],
+)
+def test_a_function_a_race_a_folder_and_a_hang_reproduce(judge, pinned_case, tmp_path, name):
     assert export(judge, pinned_case(name), tmp_path)[0]
 
 

@@ -8,16 +8,25 @@ from typing import NamedTuple
 
 from ...cases import launches, server_flags
 from ...cases.checks.architectures import MOST_SERVING_RANKS
+from ...cases.controls import without
 from ...cases.deployment import Deployment
 from ...cases.facts import holds
 from ...cases.refusals import may_be_refused
-from ...cases.types import AlignmentCase, ArchitectureCase, Case, ImportsCase, MappingCase, ServingCase
+from ...cases.types import (
+    AlignmentCase,
+    ArchitectureCase,
+    Case,
+    EngineCase,
+    ImportsCase,
+    MappingCase,
+    ServingCase,
+)
 from ...models.derived.adapters import Unfit
 from ...models.derived.matching import Foreign
 from ...models.published import CannotBuild
 from .. import errors
 from ..evaluate import Evaluator
-from ..known import KnownFindings
+from ..known import Entry, KnownFindings
 from ..known.on_target import KnownOnTarget
 from ..reports.disk import write_together
 from . import engine_script, function_scripts, issue, source, widening
@@ -36,10 +45,10 @@ _OBSTACLES = {
     "packed-weights": "the fault may need quantized base weights, and the script's are plain",
     "far-slot": "the fault needs a pool past element 2^31, whose earlier slots are all taken",
     "tokenizer-workers": "the fault needs the HTTP server, with several tokenizer workers",
-    "path=fallback": "here the script takes the kernel, as on a GPU",
     "drains-by-two-clocks": "the fault needs two ranks to read their clocks on either side of the threshold",
     "image": "the fault may need an image, and the script sends none",
 }
+_FEATURE_BEHIND = {"copies-end-apart": "overlap-loading", "drains-by-two-clocks": "drainer"}
 
 
 class Variant(NamedTuple):
@@ -75,10 +84,16 @@ def _deployment(subject: Subject, case: ServingCase | ArchitectureCase, without_
     return widening.of_serving(case, closing, without_lora)
 
 
+def _without_the_cause(entry: Entry, case: Case) -> Case | None:
+    """A script cannot make its ranks alike, so it does without the feature that tells them apart."""
+    feature = _FEATURE_BEHIND.get(entry.control or "") if isinstance(case, EngineCase) else None
+    return without(case, feature) if feature else entry.without_its_cause(case)
+
+
 def script(subject: Subject, variant: Variant, is_control: bool = False) -> str | None:
     """The reproduction, or its control. A function's case has none unless its known finding does."""
     case, heading = variant.case, source.heading(subject.title, is_control)
-    controlled = subject.entry.without_its_cause(case) if is_control and subject.entry else None
+    controlled = _without_the_cause(subject.entry, case) if is_control and subject.entry else None
     case, without_lora = controlled or case, is_control and not controlled
     if isinstance(case, ImportsCase):
         raise CannotBuild("it runs no code, and its message says all there is")
@@ -170,6 +185,8 @@ def export(subject: Subject, folder: Path) -> tuple[bool, str]:
     """Returns whether the script reproduces the fault, and a line that says so."""
     attempts: list[Attempt] = []
     obstacle = next((why for fact, why in _OBSTACLES.items() if holds(fact, subject.case)), None)
+    if subject.failure and subject.failure.kind == "race":
+        obstacle = "a race changes a value only on a GPU, and not every time"
     try:
         for variant in _variants(subject):
             attempts.append(_attempt(subject, variant))
@@ -179,8 +196,6 @@ def export(subject: Subject, folder: Path) -> tuple[bool, str]:
         if not attempts:
             raise errors.CannotTest(f"cannot write a script for this case: {reason}") from None
     kept = next((attempt for attempt in attempts if not attempt.doubt), attempts[0])
-    if subject.failure and subject.failure.kind == "race":
-        obstacle = "a race shows only on a GPU, and not every time"
     if kept.doubt and obstacle and subject.failure:
         kept = dataclasses.replace(kept, doubt=f"{kept.doubt}; {obstacle}")
     texts = {"repro.py": kept.repro.script, "issue.md": issue.text(subject, kept)}

@@ -1,5 +1,6 @@
 """Runs a user's script in a process that has imported SGLang, and lets its engines start on this machine."""
 
+import contextlib
 import multiprocessing
 import os
 import runpy
@@ -15,9 +16,9 @@ from transformers import PretrainedConfig
 from ....cases import launches
 from ... import runner
 from ...bridge import models, runtime, startup
-from ...bridge.features import around
+from ...bridge.features import around, need
 from ...place import Place
-from ...stand_ins import any_model, engine, gpu_engine
+from ...stand_ins import any_model, cpu, engine, gpu_engine
 from . import processes, start
 
 # SGLang decides on shared-expert fusion as on this card.
@@ -62,7 +63,19 @@ def _adapt_engines(root: Path, device: str, home: Path) -> None:
         stock(self, **start.on_this_machine(given, defaults, Path(tempfile.mkdtemp(prefix="e", dir=home))))
 
 
+def _keep_the_scripts_tensors_on_the_cpu() -> None:
+    """A script that calls a function of SGLang's means "cpu" as it says it. Only a scheduler's stands for a GPU."""
+    outside_a_scheduler = contextlib.ExitStack()
+    outside_a_scheduler.enter_context(cpu.as_another_device())
+
+    @around(need("Scheduler", "sglang.srt.managers.scheduler"), "__init__")
+    def init(stock: Any, *args: Any, **kwargs: Any) -> None:
+        outside_a_scheduler.close()
+        stock(*args, **kwargs)
+
+
 def _adapt(root: Path, device: str, home: Path) -> None:
+    _keep_the_scripts_tensors_on_the_cpu()
     _adapt_engines(root, device, home)
     processes.fork_for_spawn()
     torch.set_grad_enabled(True)
