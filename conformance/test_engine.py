@@ -72,7 +72,7 @@ def test_two_ranks_serve_a_history(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(6)
+@pytest.mark.cases(10)
 @pytest.mark.not_in_smoke
 @pytest.mark.needs("cpu")
 @given(case=histories.ranks_short_of_slots())

@@ -2,12 +2,11 @@
 
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
-from lora_conformance.cases.types import ImportsCase
+from lora_conformance.strategies.hardware import import_cases
 
 
 @pytest.mark.cases(1)
-@given(case=st.just(ImportsCase()))
+@given(case=import_cases())
 def test_every_import_resolves(conforms, case):
     conforms(case)

@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ..cases.types import Adapter, Batch, Layout, Model, Request, ServingCase
+from ..cases.types import Adapter, Batch, ImportsCase, Layout, Model, Request, ServingCase
 from ..models.family import DENSE, MOE
 from ..models.registry import SIMPLEST_DENSE, SIMPLEST_MOE, sites
 from . import serving, space
@@ -71,3 +71,8 @@ def far_expert_cases(draw: Draw) -> ServingCase:
     return ServingCase(
         "moe-kernels", model, Layout(), server, (_on_experts(model),), (batch,), seed=space.seed(draw)
     )
+
+
+def import_cases() -> st.SearchStrategy[ImportsCase]:
+    """One case has them all, those that only a GPU would run too."""
+    return st.just(ImportsCase())

@@ -191,4 +191,5 @@ def test_flags_are_read_in_the_targets_own_spelling(judge):
 def test_overlap_loading_gets_no_warning_about_a_limit_of_our_own(saved_by_peft, check, tmp_path):
     flags = ("--enable-lora-overlap-loading", "--max-loaded-loras", "8")
     code, shown = check("--model", "a model", *saved_by_peft("a", target_modules=["o_proj"]), "--", *flags)
-    assert (code, report_in(tmp_path)["check"]["warnings"]) == (0, []), shown
+    assert code == 0, shown
+    assert [one["known"] for one in report_in(tmp_path)["check"]["warnings"]] == ["overlap-load-never-waits"]

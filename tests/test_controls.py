@@ -40,7 +40,7 @@ def test_the_control_of_each_pinned_case_passes(judge, entry):
 
 
 def test_the_controls_suit_generated_cases():
-    drawn = (itertools.islice(cases, 12) for _, cases in ci_cases.by_property(seed=0, scale=0.1))
+    drawn = (itertools.islice(cases, 12) for _, cases in ci_cases.by_property(seed=0, scale=0.5))
     met = [(e, case) for case in itertools.chain(*drawn) for e in OPEN if e.has_its_cause(case)]
     assert len({entry for entry, _ in met}) > len([entry for entry in OPEN if not entry.modules]) / 2
     assert [(entry.id, case) for entry, case in met if entry.without_its_cause(case) is None] == []

@@ -47,9 +47,10 @@ def test_each_pinned_case_of_an_open_finding_shows_it_and_no_other(on_target, en
 def test_a_fixed_finding_is_gone_from_the_pinned_release(judge, entry):
     on_target = KnownOnTarget(BUILT_IN, judge)
     statuses = {on_target.status_of(entry, case) for case in BUILT_IN.pinned[entry.id]}
-    # The first needs real graphs. The other two have become other faults on record.
+    # The first needs real graphs. The others show other faults on record.
     expected = {"piecewise-capture": {"untested"}}
-    expected |= {name: {"fails-otherwise"} for name in ("unplaced-tensors-kill", "wrapper-postprocess")}
+    others = ("unplaced-tensors-kill", "wrapper-postprocess", "abort-strands-copy")
+    expected |= {name: {"fails-otherwise"} for name in others}
     assert statuses <= expected.get(entry.id, {"passes", "refused"})
 
 

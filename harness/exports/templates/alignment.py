@@ -55,11 +55,10 @@ def align_classic(routes):
     return blocks_by_slot(*outputs)
 
 
-def blocks_by_virtual_expert(align, routes):
+def blocks_by_virtual_expert(align, virtual_ids):
     """Each block's slot, its expert and its routes."""
     total = SLOTS * EXPERTS
-    shifted = torch.where(routes < EXPERTS, routes + integers(slots_of_tokens())[:, None] * EXPERTS, total)
-    order, experts, count = align(torch.where(routes < 0, -1, shifted).int(), BLOCK, total)
+    order, experts, count = align(virtual_ids, BLOCK, total)
     blocks = order[: int(count[0])].view(-1, BLOCK).tolist()
     for expert, members in zip(experts.tolist(), blocks, strict=False):
         if 0 <= expert < total:
@@ -67,11 +66,15 @@ def blocks_by_virtual_expert(align, routes):
 
 
 def align_torch(routes):
-    return blocks_by_virtual_expert(virtual_experts._align_block_size_torch, routes)
+    shifted = routes + integers(slots_of_tokens())[:, None] * EXPERTS
+    ids = torch.where(routes < 0, -1, torch.where(routes < EXPERTS, shifted, SLOTS * EXPERTS)).int()
+    return blocks_by_virtual_expert(virtual_experts._align_block_size_torch, ids)
 
 
 def align_virtual(routes):
-    return blocks_by_virtual_expert(moe_align_block_size, routes)
+    slots = integers(slots_of_tokens())
+    ids, *_ = virtual_experts._fused_virtual_topk_ids(routes, slots, EXPERTS, False, SLOTS)
+    return blocks_by_virtual_expert(moe_align_block_size, ids)
 
 
 ALIGN = align_naive
