@@ -89,15 +89,14 @@ def of_lora(case: ServingCase) -> Flags:
 
 
 def _of_loading(case: EngineCase) -> Flags:
+    # A threshold of 0 would switch the drainer off.
+    threshold = float(case.engine.drain_after) or 1e-9
     return {
         "max_lora_rank": None if case.server.targets == "inferred" else case.server.max_rank,
         "lora_target_modules": sorted(target_modules(case) or ()),
         "max_host_loras": case.engine.host_slots,
         "enable_lora_overlap_loading": case.engine.overlap_loading,
-        # The scheduler reads the real clock, so only a threshold that has always passed replays.
-        "lora_drain_wait_threshold": (float(case.engine.drain_after) or 1e-9)
-        if case.engine.drainer
-        else None,
+        "lora_drain_wait_threshold": threshold if case.engine.drainer else None,
     }
 
 

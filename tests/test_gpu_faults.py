@@ -200,6 +200,17 @@ def test_imports_that_never_run_on_a_cpu_are_resolved(planted):
     ]
 
 
+def test_a_tree_with_no_import_to_resolve_is_no_pass(tmp_path):
+    (tmp_path / "sglang").mkdir()
+    script = (
+        "import pathlib, types\n"
+        "from lora_conformance.kernels.checks import imports\n"
+        "imports.run(None, types.SimpleNamespace(root=pathlib.Path.cwd()), None)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "SetUpError: there is no import" in done.stderr
+
+
 def test_the_aligner_leaves_a_disabled_slot_unwritten(planted, judge):
     case = replace(
         SPLIT_K, server=Server(bare=True, max_rank=16), model=replace(SPLIT_K.model, expert_inner=16)

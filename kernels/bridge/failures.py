@@ -115,6 +115,10 @@ def _is_ours(error: BaseException) -> bool:
     )
 
 
+def _placed(message: str, where: traceback.FrameSummary) -> str:
+    return f"{message} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
+
+
 def _is_in_lora(stack: list[traceback.FrameSummary], root: Path) -> bool:
     return any("lora" in f"{frame.filename.removeprefix(str(root))} {frame.name}".lower() for frame in stack)
 
@@ -125,7 +129,7 @@ def _exception_stop(error: BaseException, root: Path, may_refuse: bool, lora_onl
     below_us = stack[ours[-1] + 1 :] if ours else stack
     theirs = [frame for frame in below_us if frame.filename.startswith(f"{root}/sglang/")]
     where = theirs[-1] if theirs else stack[-1]
-    message = f"{_headline(error)} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
+    message = _placed(_headline(error), where)
     locus = Locus(exception=type(error).__name__, function=where.name)
     if _LOST_PEER.search(str(error)):
         return Stop("error", message, lost_a_peer=True)
@@ -177,8 +181,7 @@ def _capture_stop(error: BaseException, root: Path, lora_only: bool) -> Stop | N
     if not theirs or (lora_only and not _is_in_lora(theirs, root)):
         return None
     where = theirs[-1]
-    message = f"{words} (in {where.name}, {Path(where.filename).name}:{where.lineno})"
-    return Stop("crash", message, locus=Locus(aspect="graph capture", function=where.name))
+    return Stop("crash", _placed(words, where), locus=Locus(aspect="graph capture", function=where.name))
 
 
 def stop_for(

@@ -13,8 +13,10 @@ from typing import NamedTuple
 from ...cases.lora_code import is_lora_module, names_lora
 from ...cases.observations import Hazard, Locus, Observation
 from ...cases.types import ImportsCase
+from ..bridge.features import SetUpError
 from ..monitors import tracer
 from ..place import Place
+from ..stand_ins.packages import catches_a_failure
 
 # Diffusion models have a LoRA of their own.
 _NOT_SERVING = ("sglang.multimodal_gen", "sglang.test")
@@ -28,9 +30,7 @@ def _may_fail(node: ast.AST) -> bool:
     """Whether an import in the node's body never runs, or is tried in case it is there."""
     if isinstance(node, ast.If):
         return ast.unparse(node.test).endswith("TYPE_CHECKING")
-    if isinstance(node, ast.With):
-        return "suppress(" in ast.unparse(node.items[0])
-    return isinstance(node, ast.Try) and any(not isinstance(one.body[-1], ast.Raise) for one in node.handlers)
+    return catches_a_failure(node)
 
 
 def _imports(node: ast.AST, is_loras: bool) -> Iterator[Import]:
@@ -106,19 +106,26 @@ def _wanted(statement: Import, package: str) -> list[tuple[str, list[str]]]:
     return [(importlib.util.resolve_name("." * statement.level + (statement.module or ""), package), names)]
 
 
-def run(case: ImportsCase, place: Place, seen: Observation) -> None:
-    root = place.root
+def _of_sglang(root: Path) -> Iterator[tuple[Path, Import, str, list[str]]]:
+    """Each import to resolve: its file, its statement, the module, and the names that are taken from it."""
     for path in sorted((root / "sglang").rglob("*.py")):
-        file = str(path.relative_to(root / "sglang"))
         package = ".".join(path.parent.relative_to(root).parts)
-        is_loras = is_lora_module(file)
+        is_loras = is_lora_module(str(path.relative_to(root / "sglang")))
         if package.startswith(_NOT_SERVING) or not (is_loras or _declares_lora(path)):
             continue
         for statement in _imports(ast.parse(path.read_bytes(), path), is_loras):
             for module, names in _wanted(statement, package):
-                if module.partition(".")[0] != "sglang" or module.startswith(_NOT_SERVING):
-                    continue
-                tracer.note_statement(str(path), statement)
-                for name in _missing(root, module, names):
-                    message = f"{file}:{statement.lineno} imports {name}, which is not there"
-                    seen.hazards.append(Hazard("broken-import", Locus(aspect=name), message))
+                if module.partition(".")[0] == "sglang" and not module.startswith(_NOT_SERVING):
+                    yield path, statement, module, names
+
+
+def run(case: ImportsCase, place: Place, seen: Observation) -> None:
+    root = place.root
+    if not (imports := list(_of_sglang(root))):
+        raise SetUpError("there is no import of LoRA's to resolve")
+    for path, statement, module, names in imports:
+        tracer.note_statement(str(path), statement)
+        where = f"{path.relative_to(root / 'sglang')}:{statement.lineno}"
+        for name in _missing(root, module, names):
+            message = f"{where} imports {name}, which is not there"
+            seen.hazards.append(Hazard("broken-import", Locus(aspect=name), message))

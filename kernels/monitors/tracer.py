@@ -6,7 +6,6 @@ to a file that forks share, and so outlast an engine's killed processes.
 
 import ast
 import builtins
-import fcntl
 import functools
 import inspect
 import linecache
@@ -21,6 +20,7 @@ from triton.runtime import interpreter
 
 from ...cases.observations import Observation
 from ..bridge.features import around
+from .shared_log import SharedLog
 
 # By file: a statement's line and column, its number, and what to do: note, measure, import or read.
 Probes = dict[str, list[tuple[int, int, int, str]]]
@@ -29,7 +29,7 @@ _NOTE = struct.Struct("iiq")
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
 
 _probes: dict[str, dict[tuple[int, int], tuple[int, str]]] = {}
-_log = -1
+_log = SharedLog()
 # What this process has noted during the case.
 _largest: dict[tuple[int, int], int] = {}
 # The statements that ran before any worker was forked.
@@ -40,7 +40,7 @@ def _note(number: int, operand: int = -1, value: int = 0) -> None:
     # torch.compile would try to put the note into its graph.
     if not torch.compiler.is_compiling() and _largest.get((number, operand), -1) < value:
         _largest[number, operand] = value
-        os.write(_log, _NOTE.pack(number, operand, value))
+        _log.append(_NOTE.pack(number, operand, value))
 
 
 def _measure(number: int, operand: int, value: Any) -> Any:
@@ -147,9 +147,7 @@ def _watch_reads(files: dict[str, int]) -> None:
 
 def begin() -> None:
     """Starts this process's own notes."""
-    global _log
-    _log = os.memfd_create("notes")
-    fcntl.fcntl(_log, fcntl.F_SETFL, os.O_APPEND)
+    _log.renew()
 
 
 def install(root: Path, probes: Probes) -> None:
@@ -161,7 +159,6 @@ def install(root: Path, probes: Probes) -> None:
             data[path] = own[0][2]
         else:
             _probes[path] = {(line, column): (number, how) for line, column, number, how in own}
-    begin()
     vars(builtins).update(__note_statement__=_note, __note_operand__=_measure)
     if _probes:
         _instrument_kernels()
@@ -185,12 +182,11 @@ def _caches(_modules_imported: int) -> list[Any]:
 
 def take(seen: Observation) -> None:
     """Moves the notes into `seen`."""
-    for number, operand, value in _NOTE.iter_unpack(os.pread(_log, os.fstat(_log).st_size, 0)):
+    for number, operand, value in _NOTE.iter_unpack(_log.take()):
         if operand < 0:
             seen.reached.add(number)
         else:
             seen.operands[number, operand] = max(value, seen.operands.get((number, operand), 0))
-    os.ftruncate(_log, 0)
     _largest.clear()
     # What a case runs must not depend on the cases before it.
     for cache in _caches(len(sys.modules)) if _probes else ():

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..bridge.features import modules_named, need_module
 from ..interpreter.bounds import OutOfBounds
 from ..interpreter.launches import KernelError
+from .elementwise import at_its_pointer
 from .usage import StandInError, note
 
 Ints = NDArray[Any]
@@ -38,7 +39,7 @@ def _memory(tensor: Any, count: int, name: str, dtype: Any = torch.int32) -> Int
     """What lies at the tensor's pointer, whatever its strides and its dtype."""
     if tensor.nbytes < count * dtype.itemsize:
         raise _overrun(f"takes {count} values from {tensor.nbytes} bytes of {name}", name)
-    raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    raw = at_its_pointer(tensor).view(-1).view(torch.uint8)
     values: Ints = raw[: count * dtype.itemsize].view(dtype).numpy()
     return values
 

@@ -11,21 +11,21 @@ from . import packages
 from .usage import note
 
 
-def _at_its_pointer(tensor: torch.Tensor) -> torch.Tensor:
-    """The kernels take no strides."""
+def at_its_pointer(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as a CUDA kernel that takes no strides sees it."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(tensor.shape)
 
 
 def _silu_and_mul(gate_up: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     note("elementwise")
-    gate, up = _at_its_pointer(gate_up).float().chunk(2, dim=-1)
+    gate, up = at_its_pointer(gate_up).float().chunk(2, dim=-1)
     result = (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
-    return result if out is None else _at_its_pointer(out).copy_(result)
+    return result if out is None else at_its_pointer(out).copy_(result)
 
 
 def _moe_sum(routes: torch.Tensor, out: torch.Tensor, scale: Any = 1.0) -> None:
     note("elementwise")
-    _at_its_pointer(out).copy_(_at_its_pointer(routes).float().sum(dim=1) * scale)
+    at_its_pointer(out).copy_(at_its_pointer(routes).float().sum(dim=1) * scale)
 
 
 def adapt_first_moe_runner() -> None:

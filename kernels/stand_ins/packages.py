@@ -85,15 +85,17 @@ def placeholder(path: str) -> Any:
     return Placeholder(path, (), _ANY_SCHEMA | {"__version__": "0"})
 
 
+def catches_a_failure(node: ast.AST) -> bool:
+    """Whether the code goes on if an import in the node's body fails."""
+    if isinstance(node, ast.With):
+        return "suppress" in ast.unparse(node.items[0])
+    return isinstance(node, ast.Try) and any(not isinstance(one.body[-1], ast.Raise) for one in node.handlers)
+
+
 @functools.cache
 def _guarded_lines(filename: str) -> list[range]:
     tree = ast.parse(Path(filename).read_bytes())
-    guards = [
-        node
-        for node in ast.walk(tree)
-        if (isinstance(node, ast.Try) and any(not isinstance(h.body[-1], ast.Raise) for h in node.handlers))
-        or (isinstance(node, ast.With) and "suppress" in ast.unparse(node.items[0]))
-    ]
+    guards: list[Any] = [node for node in ast.walk(tree) if catches_a_failure(node)]
     return [range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1) for node in guards]
 
 
