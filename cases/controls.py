@@ -21,6 +21,7 @@ from .types import (
     ArchitectureCase,
     Batch,
     Case,
+    EngineCase,
     Layout,
     Load,
     Request,
@@ -163,6 +164,8 @@ def _with_all_targets(case: ServingCase) -> Case:
 
 def _without_updates(case: ServingCase) -> Case:
     steps = tuple(step for step in case.steps if not isinstance(step, Update))
+    if isinstance(case, EngineCase) and case.engine.memory_saver == "discards":
+        case = replace(case, engine=replace(case.engine, memory_saver="backs-up"))
     # With no step left, some checks have nothing to look at.
     needs_a_batch = not steps and problem(replace(case, steps=()))
     return replace(case, steps=(Batch(),) if needs_a_batch else steps)

@@ -15,6 +15,8 @@ from .types import Adapter, ArchitectureCase, EngineCase, Event, Flaw, Generate,
 
 # Names the folder of the hierarchical cache's files, relative to the deployment's own.
 CACHE_FOLDER = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
+# SGLang's word for a request whose keys and values come from nowhere. Nothing is sent there.
+_NO_PREFILL_SERVER = "2.2.2.2"
 
 
 class DeployedAdapter(NamedTuple):
@@ -36,6 +38,8 @@ class Deployment:
     # The files are made when they are asked for: the model's after a number of weight updates, and an adapter's.
     model_folder: Callable[[int], Folder]
     adapter_folder: Callable[[int, Flaw | None], Folder]
+    # A load first writes its weights to the folder of its name.
+    folder_for_each_name: bool = False
 
     def name_of(self, adapter: int) -> str:
         """A call may name an adapter that is not there."""
@@ -73,6 +77,8 @@ def _request(case: EngineCase, step: int, call: Generate) -> dict[str, Any]:
     # Older releases take one key for a whole batch.
     if (first := call.prompts[0]).cache_key != "none":
         fields["extra_key"] = f"key-{first.key_of}"
+    if case.engine.role == "decodes":
+        fields["bootstrap_host"] = _NO_PREFILL_SERVER
     sampling = {"temperature": 0, "max_new_tokens": call.new_tokens, "ignore_eos": True, "n": call.samples}
     return fields | {
         "sampling_params": sampling,
@@ -94,6 +100,7 @@ def _of_history(case: EngineCase) -> Deployment:
         {step: _request(case, step, call) for step, call in enumerate(calls) if isinstance(call, Generate)},
         lambda updates: folders.of_model(events.with_weights(case, updates)),
         lambda index, flaw: folders.of_adapter(case, index, flaw),
+        case.engine.folder_for_each_name,
     )
 
 
@@ -102,7 +109,7 @@ def _of_architecture(case: ArchitectureCase) -> Deployment:
         DeployedAdapter(adapter_name(index) if one.name is None else one.name, one.loaded, one.pinned)
         for index, one in enumerate(case.adapters)
     )
-    calls: list[Event] = []
+    calls = launches.update_calls(case)
     requests: dict[int, dict[str, Any]] = {}
     for asker, ids in () if case.kind.allocates_only else launches.calls(case):
         if not ids:
@@ -126,7 +133,7 @@ def _of_architecture(case: ArchitectureCase) -> Deployment:
         adapters,
         tuple(calls),
         requests,
-        lambda _: folders.of_saved_model(case),
+        lambda updates: folders.of_saved_model(case, updates),
         lambda index, _: folders.of_saved_adapter(case, index),
     )
 

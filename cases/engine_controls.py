@@ -5,8 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .engine_facts import calls_beside_a_swap, is_instant_hang_up, is_too_long
-from .types import Abort, Control, EngineCase, Event, Generate, Timing
+from .engine_facts import calls_beside_a_swap, is_instant_hang_up, is_too_long, pauses_that_hold_an_unload
+from .events import as_needed
+from .types import Abort, Control, EngineCase, Event, EveryRoute, Generate, Timing
 
 Edit = Callable[[EngineCase], EngineCase]
 
@@ -48,12 +49,32 @@ def _without_hang_ups(case: EngineCase) -> EngineCase:
     return replace(case, steps=tuple(e for e in case.steps if not (isinstance(e, Abort) and e.hangs_up)))
 
 
-def _waiting_for_swaps(case: EngineCase) -> EngineCase:
-    early = calls_beside_a_swap(case)
-    steps = (
-        replace(event, after=Timing()) if step in early else event for step, event in enumerate(case.steps)
+def _once_idle(chosen: Callable[[EngineCase], list[int]]) -> Edit:
+    """The chosen steps wait until the engine has nothing left to do."""
+
+    def edit(case: EngineCase) -> EngineCase:
+        early = chosen(case)
+        steps = (replace(e, after=Timing()) if step in early else e for step, e in enumerate(case.steps))
+        return replace(case, steps=tuple(steps))
+
+    return edit
+
+
+def _by_the_field(naming: str) -> Edit:
+    def edited(event: Event) -> Event:
+        return (
+            replace(event, naming="field")
+            if isinstance(event, EveryRoute) and event.naming == naming
+            else event
+        )
+
+    return lambda case: replace(case, steps=tuple(map(edited, case.steps)))
+
+
+def _without_needless_resumes(case: EngineCase) -> EngineCase:
+    return replace(
+        case, steps=tuple(call for step in range(len(case.steps)) for call in as_needed(case, step))
     )
-    return replace(case, steps=tuple(steps))
 
 
 def _shortened(case: EngineCase, request: Generate) -> Generate:
@@ -68,10 +89,12 @@ def _with_words_as_keys(case: EngineCase, request: Generate) -> Generate:
 
 CONTROLS: dict[str, Edit] = {
     "abort": _without_aborts,
+    "adapter-as-a-suffix": _by_the_field("suffix"),
+    "adapter-as-the-model": _by_the_field("bare"),
     "batch-beside-an-unload": _one_by_one,
     "batch-request": _one_by_one,
     "cache-storage": _engine(prefix_cache="host"),
-    "call-beside-a-swap": _waiting_for_swaps,
+    "call-beside-a-swap": _once_idle(calls_beside_a_swap),
     "chunked-prefill": _engine(prefill_chunk=0, mixed_chunk=False),
     "copies-end-apart": _engine(copy_lag=0),
     "drainer": _engine(drainer=False),
@@ -84,10 +107,17 @@ CONTROLS: dict[str, Edit] = {
         case, steps=tuple(replace(e, after=Timing(1)) if is_instant_hang_up(e) else e for e in case.steps)
     ),
     "mixed-chunk": _engine(mixed_chunk=False),
+    "more-adapters-than-slots": lambda case: replace(
+        _engine(host_slots=0, overlap_loading=False)(case),
+        server=replace(case.server, slots=len(case.adapters) + 1),
+    ),
+    "needless-resume": _without_needless_resumes,
     "over-long": _requests(_shortened),
     "overlap-loading": _engine(overlap_loading=False),
     "overlap-scheduler": _engine(overlap_scheduler=False),
     "pp": _engine(pp=1),
     "samples": _requests(lambda _, request: replace(request, samples=1)),
+    "streaming-session": _engine(streaming_session=False),
     "tokenizer-workers": _engine(http_workers=1),
+    "unload-awaited-in-a-pause": _once_idle(pauses_that_hold_an_unload),
 }

@@ -3,8 +3,20 @@
 import itertools
 from collections.abc import Callable
 
-from .events import is_paused_after
-from .types import Abort, Control, EngineCase, Event, Generate, Load, Prompt, Unload
+from .events import as_needed, is_paused_after, name_index, whole_history
+from .types import (
+    Abort,
+    Control,
+    EngineCase,
+    Event,
+    EveryRoute,
+    Generate,
+    Load,
+    Memory,
+    Prompt,
+    TimedUpdate,
+    Unload,
+)
 
 
 def requests(case: EngineCase) -> list[Generate]:
@@ -70,6 +82,41 @@ def calls_beside_a_swap(case: EngineCase) -> list[int]:
     ]
 
 
+def pauses_that_hold_an_unload(case: EngineCase) -> list[int]:
+    """Those that keep requests, and within which the client waits for an unload, or for what may cause one."""
+    unloading = Unload | Load if case.engine.host_slots else Unload
+    history, found = whole_history(case), []
+    for step, pause in enumerate(history):
+        keeps = isinstance(pause, Control) and pause.action in ("pause-retract", "pause-in_place")
+        if keeps and pause.after.iterations is not None:
+            within = itertools.takewhile(
+                lambda n: is_paused_after(history[:n]), range(step + 1, len(history))
+            )
+            calls = list(
+                itertools.dropwhile(lambda e: not isinstance(e, unloading), (history[n] for n in within))
+            )
+            if any(call.after.iterations is None for call in calls[1:]):
+                found.append(step)
+    return found
+
+
+def turns_with_another_adapter(case: EngineCase) -> list[int]:
+    """The session's turns that follow one for another name, or a load of their own name."""
+    turns = [
+        step for step, event in enumerate(case.steps) if isinstance(event, Generate) and event.in_session
+    ]
+
+    def weights_at(step: int) -> tuple[int | None, int]:
+        name = case.steps[step].prompts[0].adapter  # type: ignore[union-attr]
+        return name, sum(isinstance(e, Load | Unload) and name_index(e) == name for e in case.steps[:step])
+
+    return [turn for turn in turns if any(weights_at(one) != weights_at(turn) for one in turns if one < turn)]
+
+
+def _names_by(case: EngineCase, naming: str) -> bool:
+    return any(isinstance(e, EveryRoute) and e.adapter is not None and e.naming == naming for e in case.steps)
+
+
 def _aborts(case: EngineCase) -> bool:
     later = [event for burst in _bursts(case) for event in burst[1:]]
     by_pause = any(isinstance(event, Control) and event.action == "pause-abort" for event in later)
@@ -91,6 +138,17 @@ OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
     "instant-hang-up": lambda c: any(map(is_instant_hang_up, c.steps)),
     "reload-on-request": lambda c: c.engine.host_slots or any(isinstance(e, Unload) for e in c.steps),
     "pause": lambda c: _has(c, "pause"),
+    "unload-awaited-in-a-pause": pauses_that_hold_an_unload,
+    "update-from-disk": lambda c: any(isinstance(e, TimedUpdate) and e.from_disk for e in c.steps),
+    "released-memory": lambda c: any(isinstance(e, Memory) and e.action == "release" for e in c.steps),
+    "needless-resume": lambda c: any(as_needed(c, step) != [event] for step, event in enumerate(c.steps)),
+    "folder-for-each-name": lambda c: c.engine.folder_for_each_name,
+    "session-changes-adapter": turns_with_another_adapter,
+    "streaming-session": lambda c: c.engine.streaming_session,
+    "decode-server": lambda c: c.engine.role == "decodes",
+    "more-adapters-than-slots": lambda c: len(c.adapters) >= c.server.slots,
+    "adapter-as-a-suffix": lambda c: _names_by(c, "suffix"),
+    "adapter-as-the-model": lambda c: _names_by(c, "bare"),
     "flush": lambda c: _has(c, "flush"),
     "batch-request": lambda c: any(map(_is_batch, c.steps)),
     "batch-beside-an-unload": _has_a_batch_beside_an_unload,

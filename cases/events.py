@@ -3,10 +3,10 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import get_args
 
 from msgspec.structs import replace
 
-from ..models.family import Rules
 from ..models.registry import family_of
 from . import noise
 from .types import (
@@ -15,12 +15,15 @@ from .types import (
     Engine,
     EngineCase,
     Event,
+    EveryRoute,
     Generate,
     Load,
+    Memory,
+    MemoryTag,
     Prompt,
     TimedLoad,
     TimedUnload,
-    Timing,
+    Unload,
     Update,
 )
 
@@ -37,9 +40,9 @@ def attends_in_triton(case: EngineCase) -> bool:
     return case.model.head_size in (64, 128) and not family_of(case.model).latent_attention
 
 
-def name_index(load: Load) -> int:
-    """The adapter whose name the load uses."""
-    return load.adapter if load.name_of is None else load.name_of
+def name_index(change: Load | Unload) -> int:
+    """The adapter whose name the call uses."""
+    return change.name_of if isinstance(change, Load) and change.name_of is not None else change.adapter
 
 
 def with_weights(case: EngineCase, updates: int) -> EngineCase:
@@ -68,16 +71,49 @@ def is_paused_after(events: tuple[Event, ...]) -> bool:
     return bool(switches) and switches[-1] != "continue"
 
 
+def missing_memory(case: EngineCase, step: int) -> set[str]:
+    """The tags that are released before this step, and "values" if discarded weights have not been sent anew."""
+    missing: set[str] = set()
+    for event in case.steps[:step]:
+        if isinstance(event, Memory):
+            tags = set(event.tags or get_args(MemoryTag))
+            if "weights" in tags and event.action == "release" and case.engine.memory_saver == "discards":
+                tags.add("values")
+            missing = missing | tags if event.action == "release" else missing - tags
+        elif isinstance(event, Update):
+            missing.discard("values")
+    return missing
+
+
+def as_needed(case: EngineCase, step: int) -> list[Event]:
+    """The call, but a resume only for the memory that is released."""
+    event = case.steps[step]
+    if not (isinstance(event, Memory) and event.action == "resume"):
+        return [event]
+    asked = event.tags or get_args(MemoryTag)
+    needed = tuple(tag for tag in asked if tag in missing_memory(case, step))
+    if needed == asked:
+        return [event]
+    return [replace(event, tags=needed)] if needed else []
+
+
+def _served(case: EngineCase, adapter: int | None) -> Event:
+    if case.engine.role == "embeds":
+        return EveryRoute(adapter)
+    # A decode server is handed the first token.
+    return Generate((Prompt(adapter),), 2 if case.engine.role == "decodes" else 1)
+
+
 def whole_history(case: EngineCase) -> tuple[Event, ...]:
     """The case's own calls. Then each adapter's name is served and unloaded, and loaded and served again."""
     closing: list[Event] = [Control("continue")] if is_paused_after(case.steps) else []
     if case.engine.without_lora:
-        return (*case.steps, *closing, Generate((Prompt(None),)))
+        return (*case.steps, *closing, _served(case, None))
     indices = range(len(case.adapters))
     for index in indices:
-        closing += [Generate((Prompt(index),)), TimedUnload(index)]
+        closing += [_served(case, index), TimedUnload(index)]
     for index in indices:
-        closing += [TimedLoad(index), Generate((Prompt(index),))]
+        closing += [TimedLoad(index), _served(case, index)]
     return (*case.steps, *closing)
 
 
@@ -92,7 +128,10 @@ def _unlike_texts(case: EngineCase) -> Iterator[int]:
 
 
 def without_lora(case: EngineCase) -> EngineCase:
-    """Every request asks for the base model, of a server that has no LoRA."""
+    """Every request asks for the base model, of a server that has no LoRA.
+
+    A trainer's first step resumes memory that it never released. That is on trial too, and so left out here.
+    """
     steps: list[Event] = []
     loads = Counter[int | None]()
     texts = defaultdict[object, int](_unlike_texts(case).__next__)
@@ -102,11 +141,15 @@ def without_lora(case: EngineCase) -> EngineCase:
         identity = prompt.text, prompt.adapter, loads[prompt.adapter], prompt.cache_key
         return Prompt(None, prompt.tokens, texts[identity])
 
-    for event in case.steps:
+    for step, event in enumerate(case.steps):
         if isinstance(event, TimedLoad):
             loads[event.adapter] += 1
         if isinstance(event, Generate):
             steps.append(replace(event, prompts=tuple(map(plain, event.prompts))))
+        elif isinstance(event, EveryRoute):
+            steps.append(replace(event, adapter=None))
+        elif isinstance(event, Memory):
+            steps += as_needed(case, step)
         elif isinstance(event, TimedLoad | TimedUnload):
             # An abort of no request keeps the timing of the calls after it.
             steps.append(Abort(back=len(case.steps), hangs_up=True, after=event.after))
@@ -120,65 +163,3 @@ def base_alone(case: EngineCase) -> EngineCase:
     request = Generate(tuple(Prompt(None, 16, text) for text in range(3)), 2, scores_prompt=True)
     server = replace(case.server, graph_batch=0, graph_tokens=0)
     return replace(case, server=server, steps=(request,), engine=Engine(pp=case.engine.pp, without_lora=True))
-
-
-def _suits_http(event: Event) -> bool:
-    if isinstance(event, Abort):
-        return event.hangs_up
-    return isinstance(event, Generate | Load | TimedUnload) and event.after == Timing()
-
-
-def rules(case: EngineCase) -> Rules:
-    """The rules for the server, and for each call alone. The calls may come in any order."""
-    server, engine, adapters = case.server, case.engine, case.adapters
-    yield (
-        not (server.slots_before or server.absorb_prefill),
-        "an engine has no far slots, and chooses how it attends",
-    )
-    if server.graph_batch or server.graph_tokens:
-        yield attends_in_triton(case), "an engine's graphs need plain attention, with heads of 64 or 128"
-    at_startup = [adapter for adapter in adapters if adapter.at_startup]
-    yield (
-        sum(adapter.pinned for adapter in at_startup) < server.slots,
-        "pinned adapters must leave a slot free",
-    )
-    if engine.host_slots:
-        yield engine.host_slots >= max(server.slots, len(at_startup)), "the host has too few slots"
-    if engine.overlap_loading:
-        yield (
-            0 < engine.host_slots <= 2 * server.slots,
-            "overlap loading needs at most two host slots for each slot",
-        )
-    yield engine.prefill_chunk % engine.page_size == 0, "a chunk of a prefill is a whole number of pages"
-    yield engine.prefill_chunk or not engine.mixed_chunk, "mixed chunks need a chunked prefill"
-    yield engine.pp <= len(case.model.layers), "each stage of a pipeline needs a layer"
-    yield (
-        engine.pp == 1 or not (engine.overlap_scheduler or engine.mixed_chunk),
-        "a pipeline has its own schedule",
-    )
-    if engine.prefix_cache in ("host", "file"):
-        yield case.layout.tp * engine.pp == 1, "the hierarchical cache is stepped on one rank only"
-    if engine.http_workers:
-        yield (
-            all(adapter.source != "bucket" for adapter in adapters),
-            "over HTTP, no adapter comes as a bucket",
-        )
-        yield (
-            all(map(_suits_http, case.steps)),
-            "over HTTP, each call waits for the last, unless it hangs up on it",
-        )
-    for event in case.steps:
-        if isinstance(event, Generate):
-            yield event.prompts, "a request needs a prompt"
-            is_plain = len(event.prompts) == 1 and not (event.streamed or event.scores_prompt)
-            yield (
-                not event.openai or (engine.http_workers and is_plain),
-                "the OpenAI route takes one plain prompt",
-            )
-            keys = {(prompt.cache_key, prompt.key_of) for prompt in event.prompts}
-            yield len(keys) == 1, "the prompts of one request have one cache key"
-        elif isinstance(event, Load):
-            yield event.adapter < len(adapters), "a load names an adapter that is not there"
-            from_disk = adapters[event.adapter].source in ("safetensors", "bin")
-            flaws = (None, "rank-too-large", "dora", *(("missing-file", "added-tokens") if from_disk else ()))
-            yield event.flaw in flaws, "that flaw does not fit the adapter's source"

@@ -8,8 +8,9 @@ from typing import get_args
 from ..models.keys import is_saved_module
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from .checks import kinds
-from .launch_facts import ARCHITECTURE, UNPLACED
+from .launch_facts import ARCHITECTURE, QUANTIZATION, UNPLACED
 from .limits import has_a_far_expert
+from .quantized import FORMATS, rounds_inputs
 from .sites import targeted_sites
 from .types import Adapter, Backend, Batch, Case, Dtype, Load, Model, ServingCase, Unload, Update
 
@@ -29,6 +30,11 @@ def _wraps_experts(case: ServingCase) -> bool:
     """SGLang goes by a module's last name, which the experts share with the dense MLPs."""
     named = any(site.module in ("gate_up_proj", "up_proj", "down_proj") for site in targeted_sites(case))
     return bool(case.model.experts) and (named or _names_all_modules(case))
+
+
+def _wraps_8_bit_layers(case: ServingCase) -> bool:
+    named = any(site.layer is not None and not site.experts for site in targeted_sites(case))
+    return rounds_inputs(case.model) and (named or _names_all_modules(case))
 
 
 def _names_half_of_the_experts(case: ServingCase) -> bool:
@@ -79,7 +85,8 @@ OF_CASES: dict[str, Callable[[ServingCase], object]] = {
     "fused-shared-expert": lambda c: c.model.fused_shared_expert,
     "routed-scale": lambda c: c.model.routed_scale != 1,
     "packed-weights": lambda c: c.model.packing != "none",
-    "fp8": lambda c: c.model.packing == "fp8",
+    "fp8": lambda c: "fp8" in c.model.packing,
+    "wrapped-8-bit-layers": _wraps_8_bit_layers,
     "marlin": lambda c: c.model.packing == "marlin",
     "virtual-experts": lambda c: c.server.virtual_experts,
     "odd-max-rank": lambda c: c.max_rank.bit_count() > 1 and c.max_rank > 8,
@@ -194,6 +201,7 @@ def possible_serving_facts() -> set[str]:
         "target": [part.target for model in models for site in sites(model) for part in site.parts],
         "backend": get_args(Backend),
         "dtype": get_args(Dtype),
+        "packing": FORMATS,
     }
     settings = (f"{name}={value}" for name, allowed in values.items() for value in allowed)
     return {*OF_CASES, *OF_ADAPTERS, *settings}
@@ -205,6 +213,7 @@ def serving_facts(case: ServingCase, adapter: int | None) -> set[str]:
         {name for name, has in OF_CASES.items() if has(case)}
         | {name for name, has in OF_ADAPTERS.items() if any(has(case, one) for one in adapters)}
         | {f"family={case.model.family}", f"backend={case.server.backend}", f"dtype={case.server.dtype}"}
+        | ({f"packing={case.model.packing}"} if case.model.packing != "none" else set())
         | {f"target={target}" for one in case.adapters for target in one.targets}
     )
 
@@ -217,7 +226,7 @@ def all_facts() -> frozenset[str]:
 
 
 def is_fact(text: str) -> bool:
-    return text in all_facts() or text.startswith(ARCHITECTURE)
+    return text in all_facts() or text.startswith((ARCHITECTURE, QUANTIZATION))
 
 
 @functools.lru_cache(maxsize=256)

@@ -51,7 +51,10 @@ def _in_float32(tensors: Iterable[tuple[str, NDArray[Any]]]) -> Tensors:
 def of_model(case: ServingCase) -> Folder:
     saved = (one for name, weight in checkpoint(case).items() for one in quantized.saved(case, name, weight))
     weights = {name: Stored(values, dtype) for name, values, dtype in saved}
-    return Folder({"config.json": _json(hf_config(case.model, case.server.dtype))}, {MODEL_WEIGHTS: weights})
+    config = hf_config(case.model, case.server.dtype)
+    if (form := quantized.format_of(case.model)) and form.config:
+        config["quantization_config"] = form.config
+    return Folder({"config.json": _json(config)}, {MODEL_WEIGHTS: weights})
 
 
 def of_adapter(case: ServingCase, index: int, flaw: Flaw | None = None) -> Folder:
@@ -75,12 +78,13 @@ def of_adapter(case: ServingCase, index: int, flaw: Flaw | None = None) -> Folde
     return Folder(texts, {weights_file(adapter.source == "bin"): tensors})
 
 
-def of_saved_model(case: ArchitectureCase) -> Folder:
+def of_saved_model(case: ArchitectureCase, updates: int = 0) -> Folder:
     """A twin that serves has plain weights. A start-up has none, and keeps their true format."""
     config = launches.parsed(case.config)
     texts = {"config.json": _json(config if case.kind.allocates_only else unquantized(config))}
     texts |= {name: text.encode() for name, text in case.model_files}
-    weights = _in_float32(launches.values_of(case.seed, case.checkpoint))
+    is_outdated = case.updated and not updates
+    weights = _in_float32(launches.values_of(case.seed ^ is_outdated, case.checkpoint))
     return Folder(texts, {MODEL_WEIGHTS: weights} if weights else {})
 
 

@@ -204,6 +204,8 @@ CONTROLS: dict[str, Edit] = {
     "unknown-modules": lambda case: keeping(case, lambda _, t: not launch_facts.is_for_an_unknown_module(t)),
     "unlisted-vocabulary": _leaving_out(lambda _, adapter: launch_facts.unlisted_vocabulary(adapter)),
     "virtual-experts": _flags(lora_use_virtual_experts=None),
+    "weight-update": lambda case: replace(case, updated=False),
+    "wrapped-experts": lambda case: without_modules(case, "(gate|up|gate_up|down)_proj|w[123]|experts"),
     "whole-dense-mlps": _flags(moe_dense_tp_size=None),
 }
 
@@ -213,6 +215,7 @@ def simpler(case: ArchitectureCase) -> Iterator[tuple[object, ArchitectureCase]]
     for index in range(len(case.adapters) if len(case.adapters) > 1 else 0):
         yield ("adapter", index), replace(case, adapters=case.adapters[:index] + case.adapters[index + 1 :])
     yield "image", replace(case, image=False)
+    yield "update", replace(case, updated=False)
     yield "ranks", with_flags(case, tp_size=None, ep_size=None, pp_size=None, attn_dp_size=None)
     yield "variables", replace(case, variables=())
     yield "load", _adapters(lambda adapter: replace(adapter, loaded="at-start-up"))(case)

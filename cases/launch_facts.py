@@ -14,7 +14,8 @@ from . import launches
 from .launches import flag, parsed
 from .types import ArchitectureCase, SavedAdapter, SavedTensor
 
-ARCHITECTURE = "architecture="
+# Any name after one of these is a fact.
+ARCHITECTURE, QUANTIZATION = "architecture=", "quantization="
 _USUAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "unembed_tokens": "lm_head"}
 ROUTERS = ("gate", "router")
 _FIRST_HALF = {"gate_proj", "up_proj", "gate_up_proj"}
@@ -166,6 +167,7 @@ OF_CASES: dict[str, Callable[[ArchitectureCase], object]] = {
     "declared-shared-outer": lambda c: flag(c, "experts_shared_outer_loras"),
     "strict-loading": lambda c: flag(c, "lora_strict_loading"),
     "whole-dense-mlps": lambda c: flag(c, "moe_dense_tp_size") == 1 and flag(c, "tp_size", 1) > 1,
+    "weight-update": lambda c: c.updated,
     "image": lambda c: c.image,
     "quantized": launches.is_quantized,
     "transformers-fallback": lambda c: flag(c, "model_impl") == "transformers",
@@ -275,8 +277,16 @@ OF_ADAPTERS: dict[str, Callable[[ArchitectureCase, SavedAdapter], object]] = {
 }
 
 
+def quantization(case: ArchitectureCase) -> str | None:
+    """The method, as far as the flags or the config name it. compressed-tensors has many, which its format tells."""
+    stored = launches.text_config(case).get("quantization_config")
+    stored = stored if isinstance(stored, dict) else {}
+    method = flag(case, "quantization") or stored.get("quant_method")
+    return stored.get("format", method) if method == "compressed-tensors" else method  # type: ignore[no-any-return]
+
+
 def possible() -> set[str]:
-    """The fixed facts. Any architecture's name is a fact too."""
+    """The fixed facts."""
     return {*OF_CASES, *OF_ADAPTERS}
 
 
@@ -287,6 +297,7 @@ def of(case: ArchitectureCase, adapter: int | None) -> set[str]:
         "family": family(case),
         "backend": flag(case, "lora_backend", "csgmv"),
         "dtype": flag(case, "dtype"),
+        "quantization": quantization(case),
     }
     return (
         {name for name, has in OF_CASES.items() if has(case)}

@@ -14,7 +14,7 @@ from ..models.family import Config
 from ..models.keys import keys_of
 from ..models.published import unquantized
 from . import images, noise
-from .types import ArchitectureCase, SavedAdapter, SavedTensor
+from .types import ArchitectureCase, Event, Memory, SavedAdapter, SavedTensor, TimedUpdate
 
 PROMPTS = 3
 # Of a prompt's last tokens, this many are scored. So are the two that the engine generates.
@@ -28,6 +28,7 @@ RUNNABLE = re.compile(
     r"|max_(lora_rank|lora_chunk_size|device_loras|loras_per_batch|host_loras|loaded_loras)"
     r"|(device_)?lora_eviction_policy|experts_shared_outer_loras|moe_runner_backend"
     r"|(disable|enforce)_shared_experts_fusion|enable_fp32_lm_head|disable_(radix_cache|overlap_schedule)"
+    r"|enable_(memory_saver|weights_cpu_backup)"
 )
 # A start-up is given these too. They say how an adapter's files are read.
 OF_LOADING = re.compile(r"load_format|model_loader_extra_config")
@@ -196,6 +197,12 @@ def prompts(case: ArchitectureCase, asker: int | None) -> list[list[int]]:
     drawn = noise.bits(case.seed, f"prompts/{asker}", (PROMPTS, length)) % len(ordinary)
     image = images.tokens(parsed(case.config)) if case.image else []
     return [[*image, *(ordinary[position] for position in row)] for row in drawn]
+
+
+def update_calls(case: ArchitectureCase) -> list[Event]:
+    """They come before all others. A server that can give its memory to a trainer does so first."""
+    sleep = [Memory("release"), Memory("resume")] if flag(case, "enable_memory_saver") else []
+    return [*sleep, TimedUpdate()] if case.updated else []
 
 
 def calls(case: ArchitectureCase) -> list[tuple[int | None, list[int] | None]]:

@@ -13,7 +13,18 @@ from . import files, launches
 from .checks import Size, kinds
 from .inputs import BadInput
 from .sites import adapts, targeted_sites
-from .types import Adapter, ArchitectureCase, Batch, Case, EngineCase, Generate, Load, ServingCase, Update
+from .types import (
+    Adapter,
+    ArchitectureCase,
+    Batch,
+    Case,
+    EngineCase,
+    EveryRoute,
+    Generate,
+    Load,
+    ServingCase,
+    Update,
+)
 from .weights import rank_of, scale_of
 
 # The side of the smallest tile that a kernel's program takes.
@@ -116,6 +127,8 @@ def engine_sizes(case: EngineCase) -> Iterator[Size]:
         sum(r.new_tokens * r.samples * len(r.prompts) for r in requests),
         1 << 10,
     )
+    yield Size("requests to an engine", len(lengths), 1 << 10)
+    yield Size("calls to every route", sum(isinstance(event, EveryRoute) for event in case.steps), 16)
     yield Size("ranks of an engine", case.layout.tp * case.engine.pp, 8)
 
 

@@ -56,7 +56,7 @@ StopKind = Literal["crash", "hang", "out-of-bounds", "does-not-compile", "refuse
 class Hazard(NamedTuple):
     """A fault that does not end the case, and that need not change a value here."""
 
-    kind: Literal["race", "broken-import"]
+    kind: Literal["race", "broken-import", "wrong-state"]
     locus: Locus
     message: str
 
@@ -140,6 +140,15 @@ class Reply:
     table: tuple[tuple[float, ...], ...] = ()
 
 
+class RouteAnswer(NamedTuple):
+    status: int
+    text: str
+    # The adapter of each request that reached the scheduler. None is the base model.
+    served: frozenset[str | None]
+    # The route's own schema says that it takes an adapter.
+    takes_adapters: bool
+
+
 @dataclass
 class Call:
     """One call to the engine. Its start and its end are numbered together with those of all the others."""
@@ -156,6 +165,12 @@ class Call:
     replies: list[Reply] = field(default_factory=list)
     # The names that the answer to a load or an unload lists.
     reported: frozenset[str] | None = None
+    # Of a call to every route, by path.
+    routes: dict[str, RouteAnswer] = field(default_factory=dict)
+
+    @property
+    def is_answered(self) -> bool:
+        return self.error is None and bool(self.replies) and not any(one.aborted for one in self.replies)
 
 
 @dataclass(frozen=True)

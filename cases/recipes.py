@@ -39,4 +39,7 @@ class Recipe(Frozen, frozen=True):
     gpu: str = "H100"
     # SGLang picks the MoE runner for the card.
     automatic_runner: bool = False
+    # For a start-up: the method that --quantization names, and the text of the checkpoint's quantization_config.
+    quantization: str | None = None
+    quantization_config: str | None = None
     seed: int = 0

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import launches
 from .adapter_files import module_names
+from .quantized import format_of
 from .types import ArchitectureCase, Engine, EngineCase, Server, ServingCase
 
 # By the fields of SGLang's ServerArgs.
@@ -130,6 +131,20 @@ def _of_graphs(server: Server) -> Flags:
     }
 
 
+def _of_the_role(engine: Engine) -> Flags:
+    by_role: dict[str, Flags] = {
+        "generates": {},
+        # SGLang's own backend for benchmarks, which reports each transfer as done.
+        "decodes": {
+            "disaggregation_mode": "decode",
+            "disaggregation_transfer_backend": "fake",
+            "num_reserved_decode_tokens": 8,
+        },
+        "embeds": {"is_embedding": True},
+    }
+    return by_role[engine.role]
+
+
 def of_history(case: EngineCase) -> Flags:
     engine = case.engine
     scheduler = {
@@ -145,9 +160,14 @@ def of_history(case: EngineCase) -> Flags:
         "disable_overlap_schedule": not engine.overlap_scheduler,
         "speculative_algorithm": "NGRAM" if engine.drafts else None,
         "speculative_num_draft_tokens": engine.drafts,
+        "enable_streaming_session": engine.streaming_session,
+        "enable_memory_saver": engine.memory_saver != "off",
+        "enable_weights_cpu_backup": engine.memory_saver == "backs-up",
+        "quantization": (form := format_of(case.model)) and form.flag,
     }
     lora = {} if engine.without_lora else of_lora(case) | _of_loading(case)
-    return _given(of_model(case) | lora | scheduler | _of_the_cache(engine) | _of_graphs(case.server))
+    further = _of_the_cache(engine) | _of_the_role(engine) | _of_graphs(case.server)
+    return _given(of_model(case) | lora | scheduler | further)
 
 
 def as_saved(case: ArchitectureCase) -> Flags:

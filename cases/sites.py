@@ -2,7 +2,7 @@
 
 from ..models.registry import sites
 from ..models.sites import Part, Site
-from .types import Adapter, ServingCase
+from .types import Adapter, ServingCase, Update
 
 
 def adapts(adapter: Adapter, site: Site, part: Part) -> bool:
@@ -19,6 +19,9 @@ def targeted_sites(case: ServingCase) -> tuple[Site, ...]:
 def observed_sites(case: ServingCase) -> tuple[Site, ...]:
     """Where the `layers` check looks. The experts' first site stands for the whole MoE layer."""
     targeted = targeted_sites(case)
+    if case.model.packing != "none" and any(isinstance(step, Update) for step in case.steps):
+        # The update must also reach the quantized layers that no adapter is on.
+        targeted += tuple(site for site in sites(case.model) if site.layer is not None)
     # triton_v2 runs the experts itself, even where no adapter targets them.
     reached = sites(case.model) if case.server.backend == "triton_v2" else targeted
     moe_layers = {site.layer for site in reached if site.experts}

@@ -25,6 +25,9 @@ class Totals:
     graph_replays: int = 0
     # The watched statements that ran, by their numbers.
     reached: set[int] = dataclasses.field(default_factory=set)
+    # The HTTP server's routes that take a model or an adapter, and those of them that a case could test.
+    routes: set[str] = dataclasses.field(default_factory=set)
+    tested_routes: set[str] = dataclasses.field(default_factory=set)
 
     def totals(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Totals)}

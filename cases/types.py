@@ -21,6 +21,11 @@ Backend = Literal["triton", "csgmv", "torch_native", "triton_v2"]
 Mode = Literal["prefill", "decode", "verify"]
 Tier = Literal["exact", "real"]
 Aligner = Literal["classic", "virtual", "naive", "torch"]
+# How the base weights are stored. `quantized.py` describes each format.
+Packing = Literal[
+    "none", "wna16", "marlin", "gptq", "fp8", "fp8-tensor", "fp8-channel", "w8a8-fp8", "int8", "w8a8-int8"
+]
+MemoryTag = Literal["kv_cache", "weights", "cuda_graph"]
 
 
 class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
@@ -68,9 +73,7 @@ class Model(Frozen, frozen=True):
     state_heads: Count = 1
     state_key_heads: Count = 1
     state_size: Count = 8
-    # wna16 and marlin: the experts' base weights are 4-bit integers, laid out for that kernel.
-    # fp8: those of all the decoder's layers are FP8, with a scale for each block.
-    packing: Literal["none", "wna16", "marlin", "fp8"] = "none"
+    packing: Packing = "none"
     # The routed experts' sum is multiplied by this.
     routed_scale: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
 
@@ -359,6 +362,18 @@ class Generate(Frozen, frozen=True, tag="generate", tag_field="step"):
     # Over HTTP: goes to the OpenAI route, where the model's name is "model:adapter".
     openai: bool = False
     after: Timing = Timing()
+    # A turn of the history's one session: the prompt goes on from the last turn that was answered.
+    in_session: bool = False
+
+
+class EveryRoute(Frozen, frozen=True, tag="routes", tag_field="step"):
+    """One short request to each route of the HTTP server that takes a model or an adapter."""
+
+    adapter: Index | None = 0
+    # field: in lora_path. suffix: as the model "model:adapter". bare: as the model that /v1/models lists.
+    naming: Literal["field", "suffix", "bare"] = "field"
+    streamed: bool = False
+    after: Timing = Timing()
 
 
 class Abort(Frozen, frozen=True, tag="abort", tag_field="step"):
@@ -376,6 +391,15 @@ class Control(Frozen, frozen=True, tag="control", tag_field="step"):
     after: Timing = Timing()
 
 
+class Memory(Frozen, frozen=True, tag="memory", tag_field="step"):
+    """A trainer that shares the engine's GPUs takes their memory, or gives it back."""
+
+    action: Literal["release", "resume"] = "release"
+    # Empty means all.
+    tags: tuple[MemoryTag, ...] = ()
+    after: Timing = Timing()
+
+
 class TimedLoad(Load, frozen=True, tag="load", tag_field="step"):
     after: Timing = Timing()
 
@@ -390,9 +414,11 @@ class TimedUpdate(Update, frozen=True, tag="update", tag_field="step"):
     """Sends the next version of the base weights, and leaves the prefix cache as it is."""
 
     after: Timing = Timing()
+    # As a folder, and so in one piece.
+    from_disk: bool = False
 
 
-Event = Generate | Abort | Control | TimedLoad | TimedUnload | TimedUpdate
+Event = Generate | EveryRoute | Abort | Control | Memory | TimedLoad | TimedUnload | TimedUpdate
 
 
 class Engine(Frozen, frozen=True):
@@ -425,6 +451,14 @@ class Engine(Frozen, frozen=True):
     copy_lag: Annotated[int, Meta(ge=0, le=2)] = 1
     # An iteration takes a second. The clocks of odd ranks run faster by this many percent.
     clock_gain: Annotated[int, Meta(ge=0, le=100)] = 50
+    # What becomes of the base weights when their memory is released. With "off", no memory really is.
+    memory_saver: Literal["off", "discards", "backs-up"] = "off"
+    # Each name has one folder, which a load first writes its weights to.
+    folder_for_each_name: bool = False
+    # The session keeps its keys and values from turn to turn, outside the prefix cache.
+    streaming_session: bool = False
+    # decodes: the decode half of a disaggregated pair. embeds: it serves embeddings, and generates nothing.
+    role: Literal["generates", "decodes", "embeds"] = "generates"
 
 
 class EngineCase(ServingCase, frozen=True, tag="engine", tag_field="type"):
@@ -499,6 +533,8 @@ class ArchitectureCase(AnyCase, frozen=True, tag="architecture", tag_field="type
     variables: tuple[tuple[str, str], ...] = ()
     # Further JSON files in the model's folder, such as hf_quant_config.json, each with its text.
     model_files: tuple[tuple[Annotated[str, Meta(pattern=r"\A\w+\.json\Z")], str], ...] = ()
+    # The server starts with other base weights, and is then sent the checkpoint's.
+    updated: bool = False
 
 
 class Segment(Frozen, frozen=True):

@@ -41,7 +41,7 @@ def _model_rules(model: Model) -> Rules:
         "top_k must be 1 to experts",
     )
     yield (
-        model.experts or not (model.fused_shared_expert or model.packing in ("wna16", "marlin")),
+        model.experts or not (model.fused_shared_expert or model.packing in ("wna16", "marlin", "gptq")),
         "that option needs experts",
     )
     yield (

@@ -11,7 +11,7 @@ from ..models.sites import Part, Site
 from . import noise
 from .noise import Floats
 from .sites import adapts
-from .types import Adapter, Override, ServingCase
+from .types import Adapter, EngineCase, Override, ServingCase, Tier
 
 # SiLU equals ReLU on multiples of 64 * 2, even in float32. The gate is raised to that grid and the up
 # half lowered to match, which leaves a whole gated layer exact.
@@ -62,7 +62,9 @@ def _matrix(case: ServingCase, site: Site, role: str, name: str, shape: tuple[in
         return noise.dense(seed, label, shape, "real", case.server.dtype)
     if case.kind.weights == "unit-rows":
         shrink = 1.0 if site.name == "embed_tokens" else 2.0 ** -(shape[-1].bit_length() // 2)
-        return noise.dense(seed, label, shape, "real", case.server.dtype) * shrink
+        # Only signs fit every quantized format without loss.
+        tier: Tier = "exact" if role == "W" and case.model.packing != "none" else "real"
+        return noise.dense(seed, label, shape, tier, case.server.dtype) * shrink
     if site.name == "embed_tokens" and role != "B":
         return noise.dense(seed, label, shape, case.tier, case.server.dtype)
     # Two products in a row leave less room below the dtype's largest exact integer.
@@ -72,10 +74,14 @@ def _matrix(case: ServingCase, site: Site, role: str, name: str, shape: tuple[in
 
 
 def _stretch(case: ServingCase, site: Site, part: Part) -> float:
+    if isinstance(case, EngineCase) and case.engine.role == "decodes" and site.name == "o_proj":
+        # No prefill server sends the prompt's keys and values, so attention must add nothing.
+        return 0.0
     exact_silu = (
         case.kind.weights == "chained" and case.tier == "exact" and family_of(case.model).activation == "silu"
     )
-    if not (exact_silu and site.experts):
+    # SGLang gives gate and up the larger of their scales, if each has one alone.
+    if not (exact_silu and site.experts) or case.model.packing == "fp8-tensor":
         return 1.0
     return {"gate_proj": GATE_STRETCH, "up_proj": 1 / GATE_STRETCH}.get(part.name, 1.0)
 

@@ -19,8 +19,10 @@ from .types import (
     Control,
     EngineCase,
     Event,
+    EveryRoute,
     Generate,
     Load,
+    Memory,
     Prompt,
     Request,
     ServingCase,
@@ -29,6 +31,7 @@ from .types import (
     Unload,
 )
 
+NAMINGS = {"field": "lora_path", "suffix": "model:adapter", "bare": "its bare name"}
 _MOST_LISTED = 8
 _TELLING_SETTINGS = (
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
@@ -116,6 +119,11 @@ def of_event(event: Event) -> str:
         return f"{'hang up on' if event.hangs_up else 'abort'} {which}"
     if isinstance(event, Control):
         return event.action.replace("pause-", "pause in the mode ")
+    if isinstance(event, Memory):
+        return f"{event.action} the memory of {', '.join(event.tags) or 'all tags'}"
+    if isinstance(event, EveryRoute):
+        streamed = ", streamed" if event.streamed else ""
+        return f"ask every route for the {whose(event.adapter)}, by {NAMINGS[event.naming]}{streamed}"
     return of_step(event, 1)
 
 
@@ -137,6 +145,8 @@ def describe_launch(case: ArchitectureCase) -> Iterator[str]:
     yield "server: " + " ".join(
         name if value == "true" else f"{name}={_text(json.loads(value))}" for name, value in case.flags
     )
+    if case.updated:
+        yield "it starts with other base weights, and is sent these"
     if case.variables:
         yield "environment: " + " ".join(f"{name}={value}" for name, value in case.variables)
     for index, adapter in enumerate(case.adapters):

@@ -23,3 +23,10 @@ def test_any_architecture_serves_pefts_adapter(conforms, recipe):
 def test_any_architecture_starts_at_its_true_widths(conforms, recipe):
     """With the MoE runner and the fusion that SGLang picks for a card."""
     conforms.on_an_architecture(recipe)
+
+
+@pytest.mark.cases(60)
+@given(recipe=architectures.quantized_start_up_recipes())
+def test_any_quantization_method_starts_with_lora(conforms, recipe):
+    """Or says that it cannot. There are more recipes than methods, so that a new method runs too."""
+    conforms.with_each_quantization_method(recipe)

@@ -5,7 +5,7 @@ Every history is held to the same claims:
 1. Each logprob is the trainer's for that request's adapter, whatever else is in the batch or the cache.
 2. The engine stays alive. A bad request or load fails alone, with a message.
 3. Every call returns, and afterwards every adapter can be unloaded, loaded again and served.
-4. What the engine reports as loaded is what it serves.
+4. What the engine reports as loaded is what it serves, and it holds no tensor of what is unloaded.
 5. Its ranks schedule the same batches, and its streams do not race.
 """
 
@@ -37,7 +37,55 @@ def test_adapters_come_and_go_beside_requests(conforms, case):
 @pytest.mark.cases(14)
 @given(case=histories.training_engines())
 def test_an_rl_step_takes_effect(conforms, case):
-    """Pause in any mode, update the base weights or swap the adapter, flush, and continue."""
+    """Pause in any mode, update the base weights or swap the adapter, flush, and continue. Or many swaps."""
+    conforms(case)
+
+
+@pytest.mark.cases(12)
+@pytest.mark.needs("cpu")
+@pytest.mark.not_in_smoke
+@given(case=histories.sleeping_engines())
+def test_adapters_outlast_a_release_of_memory(conforms, case):
+    """By tag and in any order, with adapters loaded, pinned or in use. What SGLang discards is poisoned."""
+    conforms(case)
+
+
+@pytest.mark.cases(4)
+@pytest.mark.not_in_smoke
+@given(case=histories.quantized_training_engines())
+def test_quantized_weights_can_be_replaced(conforms, case):
+    """FP8 and 4-bit, from disk and from tensors."""
+    conforms(case)
+
+
+@pytest.mark.cases(8)
+@pytest.mark.not_in_smoke
+@given(case=histories.copying_engines())
+def test_an_overlapped_copy_can_be_given_up(conforms, case):
+    """By an abort, a hang-up or an unload."""
+    conforms(case)
+
+
+@pytest.mark.cases(8)
+@pytest.mark.not_in_smoke
+@given(case=histories.engines_with_a_session())
+def test_each_turn_of_a_session_gets_its_own_adapter(conforms, case):
+    """That goes for the keys and values of the earlier turns too. A turn that changes adapter may be refused."""
+    conforms(case)
+
+
+@pytest.mark.cases(4)
+@pytest.mark.needs("cpu")
+@pytest.mark.not_in_smoke
+@given(case=histories.decode_servers())
+def test_a_decode_server_serves_each_adapter(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(3)
+@pytest.mark.not_in_smoke
+@given(case=histories.crowded_engines())
+def test_a_crowd_of_requests_is_served(conforms, case):
     conforms(case)
 
 
@@ -103,6 +151,22 @@ def test_the_http_server_serves_a_history(conforms, case):
 @pytest.mark.needs("cpu")
 @given(case=histories.http_servers(workers=2))
 def test_two_tokenizer_workers_serve_alike(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(1)
+@pytest.mark.not_in_smoke
+@pytest.mark.needs("cpu")
+@given(case=histories.servers_asked_on_every_route("generates"))
+def test_every_route_serves_the_adapter_that_it_is_asked_for(conforms, case):
+    conforms(case)
+
+
+@pytest.mark.cases(1)
+@pytest.mark.not_in_smoke
+@pytest.mark.needs("cpu")
+@given(case=histories.servers_asked_on_every_route("embeds"))
+def test_so_does_every_route_of_an_embedding_server(conforms, case):
     conforms(case)
 
 

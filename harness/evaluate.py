@@ -84,6 +84,12 @@ class Evaluator:
         job = Job("weight files", (str(folder.absolute()),))
         return [folder / Path(name).name for name in self._ask(self._pool, job, f"have SGLang read {folder}")]
 
+    def quantization_methods(self) -> dict[str, str]:
+        """The last name of each one's module."""
+        return dict(
+            self._ask(self._pool, Job("quantization methods", ()), "list SGLang's quantization methods")
+        )
+
     def overridden(self, config: Config, overrides: Config) -> Config:
         job = Job("override", (config, overrides))
         return dict(self._ask(self._pool, job, "have SGLang apply --json-model-override-args"))

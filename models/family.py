@@ -75,8 +75,8 @@ class Family:
     dp_attention: bool = False
     # SGLang can load its unquantized weights under expert parallelism.
     loads_under_ep: bool = True
-    # SGLang's loader takes FP8 weights with a scale for each block, as they are.
-    loads_fp8_blocks: bool = False
+    # SGLang's loader takes FP8 and INT8 weights as they are.
+    loads_8_bits: bool = False
     # Whether a model of the family may have these.
     output_gate: bool = False
     attention_bias: bool = False

@@ -9,5 +9,5 @@ FAMILY = Family(
     layer_kinds=(DENSE,),
     whole_forward=True,
     head_norms=True,
-    loads_fp8_blocks=True,
+    loads_8_bits=True,
 )

@@ -26,6 +26,6 @@ FAMILY = Qwen3Moe(
     whole_forward=True,
     dp_attention=True,
     head_norms=True,
-    loads_fp8_blocks=True,
+    loads_8_bits=True,
     infers_head_size=True,
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..cases.activations import BASE, Routing
 from ..cases.noise import SIGNIFICAND_BITS, Floats, Ints
+from ..cases.quantized import FORMATS, Format, rounds_inputs
 from ..cases.types import ServingCase
 from ..cases.weights import base_weight, bias, low_rank, of_expert
 from ..models.registry import family_of, site_named
@@ -40,15 +41,15 @@ def _longest_sum(matrix: Floats) -> int:
     return int(np.count_nonzero(matrix, axis=1).max())
 
 
-def _in_fp8(x: Bounded) -> Bounded:
-    """A product with FP8 weights scales its input so that the largest value is 448, and rounds it to 4 bits."""
+def _in_8_bits(x: Bounded, form: Format) -> Bounded:
+    """A product with such weights scales its input so that the largest value is the type's, and rounds it."""
     size = np.abs(x.value) + x.error
     largest = size.max(axis=-1, keepdims=True)
-    # The largest value loses only what float32 does on the way there and back. FP8's own gaps end at 2**-9.
-    is_kept = (x.error == 0) & ((size == largest) | (size == 0))
-    return replace(
-        x, error=x.error + np.where(is_kept, size * 2.0**-20, size / 16 + largest * 2.0**-10 / 448)
-    )
+    # A row's largest value loses only what float32 does on the way there and back, if the row sets the scale.
+    is_kept = (x.error == 0) & ((size == 0) | ((size == largest) & any(form.block)))
+    # FP8 has 4 bits, and its gaps end at 2**-9. INT8 has 127 equal steps.
+    rounding = largest / 254 if form.levels == "int8" else size / 16 + largest * 2.0**-10 / 448
+    return replace(x, error=x.error + np.where(is_kept, size * 2.0**-20, rounding))
 
 
 class Bounds:
@@ -82,7 +83,8 @@ class Bounds:
 
     def _part(self, adapter: int, site: Site, part: Part, expert: int | None, x: Bounded) -> Bounded:
         weight = of_expert(base_weight(self.case, site, part), expert)
-        base_input = _in_fp8(x) if self.case.model.packing == "fp8" and site.layer is not None else x
+        is_rounded = rounds_inputs(self.case.model) and site.layer is not None
+        base_input = _in_8_bits(x, FORMATS[self.case.model.packing]) if is_rounded else x
         total = base_input.through(weight).rounded(self.bits, _OPERANDS + _RESULT, _longest_sum(weight))
         total = self._with_float16_allowance(site, total)
         if (offset := bias(self.case, site, part)) is not None:

@@ -68,3 +68,19 @@ def start_up_recipes(draw: st.DrawFn) -> Recipe:
         automatic_runner=not draw(_one_in(3)),
         seed=draw(_seeds),
     )
+
+
+@st.composite
+def quantized_start_up_recipes(draw: st.DrawFn) -> Recipe:
+    """The adapter is on the attention and on the experts, in the form that has the fewest tensors."""
+    return Recipe(
+        "start-up",
+        (AdapterRecipe(rank=draw(st.sampled_from([8, 16])), experts="shared-outer"),),
+        tp=1 + draw(_one_in(6)),
+        ep=draw(st.booleans()),
+        backend=draw(st.sampled_from(["csgmv", "triton"])),
+        dtype="bfloat16",
+        image=False,
+        automatic_runner=draw(_one_in(3)),
+        seed=draw(_seeds),
+    )

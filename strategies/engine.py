@@ -70,6 +70,7 @@ def scheduling(draw: Draw, slots: int) -> Engine:
         copy_takes=pick(draw, (2, 0, 1)) if overlap_loading else Engine().copy_takes,
         drainer=drainer,
         drain_after=pick(draw, (0, 2, 3)) if drainer else 0,
+        folder_for_each_name=one_in(draw, 2),
     )
 
 

@@ -82,7 +82,8 @@ TIMING = ("copy_takes", "copy_lag", "clock_gain")
 def test_every_setting_of_an_engine_changes_its_script(judge, pinned_case, field):
     case = replace(pinned_case("batch-races-unload"), engine=Engine(drainer=field == "drain_after"))
     usual = getattr(case.engine, field)
-    other = "host" if field == "prefix_cache" else True if usual is False else usual + 2
+    words = {"prefix_cache": "host", "memory_saver": "discards", "role": "decodes"}
+    other = words[field] if field in words else True if usual is False else usual + 2
     assert script_of(judge, replace(case, engine=replace(case.engine, **{field: other}))) != script_of(
         judge, case
     )

@@ -94,6 +94,10 @@ class _StartUp(_AnyModelKind):
     name = "start-up"
     allocates_only = True
 
+    def rules(self, case: Any) -> Rules:
+        yield from super().rules(case)
+        yield not case.updated, "a start-up has no weights to update"
+
     def sizes(self, case: ArchitectureCase, device: str) -> Iterator[Size]:
         yield from super().sizes(case, device)
         yield Size("ranks of an engine", launches.ranks(case), 64)

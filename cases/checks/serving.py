@@ -5,7 +5,17 @@ from typing import Any, Literal
 
 from ...models.family import Rules
 from ...models.registry import family_of
-from .. import activations, engine_facts, events, facts, limits, model_files, quantized, validity, wording
+from .. import (
+    activations,
+    engine_facts,
+    engine_rules,
+    facts,
+    limits,
+    model_files,
+    quantized,
+    validity,
+    wording,
+)
 from ..history import History
 from ..noise import Floats, Ints
 from ..sites import targeted_sites
@@ -132,6 +142,7 @@ class _Layers(ServingKind):
 
     def own_rules(self, case: ServingCase) -> Rules:
         if case.model.packing != "none":
+            yield case.tier == "exact", "quantized values are for the exact tier"
             yield from quantized.rules(case)
         yield from _something_runs(case)
 
@@ -187,12 +198,15 @@ class _Logprobs(_WholeModelKind):
 class _Histories(_WholeModelKind):
     name = "history"
     starts_engine = True
+    options = ("a weight update", "packing")
 
     def rules(self, case: Any) -> Rules:
         yield isinstance(case, EngineCase), "the history check takes a case of the type engine"
         yield from validity.serving_rules(case)
         yield from self.own_rules(case)
-        yield from events.rules(case)
+        yield from engine_rules.rules(case)
+        if case.model.packing != "none":
+            yield from quantized.rules(case)
 
     def sizes(self, case: Any, device: str) -> Iterator[Size]:
         yield from super().sizes(case, device)

@@ -64,8 +64,8 @@ def failing_without_lora(outcome: Outcome, control: Outcome, doubts_the_referenc
     if not control.failures:
         return control
     found = control.failures[0]
-    # A stop or an abort is not the reference's doing.
-    gives_an_answer = not (found.is_stop or found.locus.aspect == "generate fails")
+    # A stop, or a call that fails, is not the reference's doing.
+    gives_an_answer = not (found.is_stop or found.locus.aspect.endswith(" fails"))
     return Outcome(
         "error" if gives_an_answer and doubts_the_reference else "absent",
         reason=f"the engine fails without LoRA too: {found.kind} at {found.signature}: {one_line(found.message)}",

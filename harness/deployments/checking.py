@@ -113,17 +113,17 @@ class CheckRun:
                 self._show_substitute(one, one.case)
 
     def _warn(self, examination: Examination, target: KnownOnTarget) -> list[dict[str, Any]]:
-        faults, outcome = examination.on_other_paths()
-        warnings: list[tuple[str, str | None, list[str]]] = [
-            ("a load into the running server", fault.finding.known, self._lines_of(fault)) for fault in faults
-        ]
-        if outcome and outcome.refusal and not faults:
-            warnings.append(
-                ("a load into the running server", None, [f"SGLang declines it: {outcome.reason}"])
-            )
+        warnings: list[tuple[str, str | None, list[str]]] = []
+        for path, faults, outcome in examination.on_other_paths():
+            warnings += [(path, fault.finding.known, self._lines_of(fault)) for fault in faults]
+            if outcome.refusal and not faults:
+                warnings.append((path, None, [f"SGLang declines it: {outcome.reason}"]))
         for path, entry in coverage.on_record_for_other_paths(examination, target.entries):
-            if entry.has_appeared_by(self.judge.target.version):
-                warnings.append((path, entry.id, wording.about(entry, self.judge.target)))
+            if target.state(entry) == "present":
+                case = target.known.pinned[entry.id][0]
+                warnings.append(
+                    (path, entry.id, [*wording.about(entry, self.judge.target), self._replay(case)])
+                )
         for path, _, lines in warnings:
             say()
             say(f"warning: {path} would go wrong", *lines)

@@ -93,19 +93,29 @@ def on_record_for_the_command(examination: Examination, entries: list[Entry]) ->
         "verify": planner.command.values.get("speculative_algorithm"),
         "drains-by-two-clocks": examination.started
         and holds("drains-by-two-clocks", examination.started.case),
+        "decode-server": planner.command.values.get("disaggregation_mode") == "decode",
+        "more-adapters-than-slots": planner.is_late
+        or len(planner.command.adapters) >= planner.command.values.get("max_device_loras", 8),
         "tokenizer-workers": planner.is_late and planner.command.values.get("tokenizer_worker_num", 1) > 1,
     }
     return needing({fact for fact, value in has.items() if value}, examination, entries)
 
 
 def on_record_for_other_paths(examination: Examination, entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
-    planner = examination.planner
-    paths = {"weight-update": "a weight update"}
-    if planner.command.values.get("tokenizer_worker_num", 1) > 1 and not planner.is_late:
-        paths["tokenizer-workers"] = "a late load"
-    if planner.command.values.get("pp_size", 1) > 1:
-        paths["pp"] = "a late load that is refused"
-    if planner.command.values.get("enable_lora_overlap_loading"):
-        paths["overlap-loading"] = "an unload"
-    for fact, path in paths.items():
-        yield from ((path, entry) for entry in needing({fact}, examination, entries))
+    """The entries for what a client may do, and no twin can. The first fact of each path is what sets it apart."""
+    planner, paths = examination.planner, dict[str, tuple[str, ...]]()
+    values = planner.command.values
+    if examination.resolved.get("quantization") == "fp8" and any(
+        ".layers." in wrapper.name and not wrapper.top_k for wrapper in examination.wrappers
+    ):
+        paths["an update of FP8 weights"] = ("wrapped-8-bit-layers", "weight-update")
+    if values.get("tokenizer_worker_num", 1) > 1 and not planner.is_late:
+        paths["a late load"] = ("tokenizer-workers",)
+    if values.get("pp_size", 1) > 1:
+        paths["a late load that is refused"] = ("pp",)
+    if values.get("enable_lora_overlap_loading"):
+        paths["an unload"] = ("overlap-loading",)
+    if values.get("enable_streaming_session"):
+        paths["a session that changes its adapter"] = ("streaming-session", "session-changes-adapter")
+    for path, facts in paths.items():
+        yield from ((path, e) for e in needing({*facts}, examination, entries) if facts[0] in e.when)

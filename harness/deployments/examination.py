@@ -191,13 +191,18 @@ class Examination:
             for view in range(max(len(given.carried.views) for given in self.planner.files.adapters)):
                 self._compare_values(self.planner.values(self.resolved, view))
 
-    def on_other_paths(self) -> tuple[list[Fault], Outcome | None]:
-        """What would go wrong if the adapters were loaded otherwise. It does not count against the launch."""
+    def on_other_paths(self) -> Iterator[tuple[str, list[Fault], Outcome]]:
+        """What would go wrong if the server were used otherwise. It does not count against the launch."""
         if not self.main or self.setbacks:
-            return [], None
-        faults: dict[object, Fault] = {}
-        outcome, _ = self._run(trials.by_other_paths(self.main), faults)
-        return list(faults.values()), outcome
+            return
+        paths = {
+            "a load into the running server": trials.by_other_paths,
+            "a weight update": trials.after_an_update,
+        }
+        for path, vary in paths.items():
+            faults: dict[object, Fault] = {}
+            outcome, _ = self._run(vary(self.main), faults)
+            yield path, list(faults.values()), outcome
 
     @property
     def unchecked(self) -> int:

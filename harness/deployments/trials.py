@@ -226,3 +226,8 @@ def by_other_paths(trial: Trial) -> Trial:
     )
     subjects = tuple(trial.subjects[index] for index, _ in others)
     return Trial(f"values on the other paths of loading, {layout_text(case)}", case, subjects, trial.view)
+
+
+def after_an_update(trial: Trial) -> Trial:
+    name = f"values after a weight update, {layout_text(trial.case)}"
+    return Trial(name, replace(trial.case, updated=True), trial.subjects, trial.view)

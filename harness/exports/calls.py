@@ -6,7 +6,8 @@ from ...cases import events
 from ...cases.adapter_files import adapter_name
 from ...cases.deployment import Deployment
 from ...cases.engine_facts import room_for_a_request
-from ...cases.types import Abort, Control, Event, Generate, Load, Timing, Unload, Update
+from ...cases.types import Abort, Control, Event, EveryRoute, Generate, Load, Memory, TimedUpdate, Timing
+from ...models.published import CannotBuild
 from .source import literal
 
 _SECONDS_FOR_AN_ITERATION = 0.01
@@ -24,6 +25,9 @@ class Calls:
         early = [index for index, one in enumerate(deployment.adapters) if one.loaded == "at-start-up"]
         self._weights, self._loaded = {index: index for index in early}, set(early)
         self._version = 0
+        # A decode server is told where each request's keys and values come from.
+        hosts = {one["bootstrap_host"] for one in deployment.requests.values() if "bootstrap_host" in one}
+        self._of_every_request = [f"bootstrap_host={literal(host)}" for host in hosts]
 
     def _name(self, adapter: int | None) -> str:
         return literal(None if adapter is None else self._deployment.name_of(adapter))
@@ -33,6 +37,7 @@ class Calls:
             f"[{', '.join(self._name(one.adapter) for one in call.prompts)}]",
             f"[{', '.join(f'prompt({one.text}, {one.tokens})' for one in call.prompts)}]",
             f"new_tokens={call.new_tokens}",
+            *self._of_every_request,
         ]
         if call.samples > 1:
             arguments.append(f"samples={call.samples}")
@@ -53,7 +58,8 @@ class Calls:
         (prompt,) = call.prompts
         sampling = literal({"max_new_tokens": call.new_tokens, "ignore_eos": True})
         ids, name = f"prompt({prompt.text}, {prompt.tokens})", self._name(prompt.adapter)
-        return f"engine.async_generate(input_ids={ids}, lora_path={name}, sampling_params={sampling})"
+        fields = [f"input_ids={ids}", f"lora_path={name}", f"sampling_params={sampling}"]
+        return f"engine.async_generate({', '.join(fields + self._of_every_request)})"
 
     def _is_too_long(self, call: Generate) -> bool:
         flags = self._deployment.flags
@@ -71,10 +77,15 @@ class Calls:
         self._loaded |= {one for one in asked if one is not None}
         has_key = call.prompts[0].cache_key != "none"
         answers = "generate_with_key(engine, asked)" if has_key else "engine.generate(**asked)"
+        if call.in_session:
+            answers = "take_turn(engine, session, asked)"
         meant = literal([None if one is None else adapter_name(self._weights[one]) for one in asked])
         version = f", version={self._version}" if self._version else ""
         check = f"check(asked, {answers}, {meant}{version})"
         return [f"asked = {self._request(call)}", check if self._compares_values else answers]
+
+    def _overwrites(self, call: Event) -> bool:
+        return self._deployment.folder_for_each_name and isinstance(call, Load) and not call.flaw
 
     def _load(self, call: Load, overlapping: bool) -> list[str]:
         adapter, slot = self._deployment.adapters[call.adapter], events.name_index(call)
@@ -82,7 +93,8 @@ class Calls:
         if is_sound:
             self._weights[slot] = call.adapter
             self._loaded.add(slot)
-        arguments = f"{self._name(slot)}, {literal('nowhere' if call.flaw else adapter_name(call.adapter))}"
+        folder = adapter_name(slot if self._overwrites(call) else call.adapter)
+        arguments = f"{self._name(slot)}, {literal('nowhere' if call.flaw else folder)}"
         if adapter.pinned:
             arguments += ", pinned=True"
         if overlapping:
@@ -112,16 +124,26 @@ class Calls:
 
     def _is_overlapped(self, step: int) -> bool:
         calls = self._calls
-        is_paused = events.is_paused_after(calls[:step]) and isinstance(calls[step], Generate | Load | Unload)
+        is_paused = events.is_paused_after(calls[:step]) and isinstance(calls[step], Generate)
         return is_paused or any(call.after != Timing() for call in calls[step : step + 2])
 
     def _lines(self, step: int, call: Event) -> list[str]:
         overlapping = self._is_overlapped(step)
         if isinstance(call, Abort):
             return self._abort(step, call)
-        if isinstance(call, Update):
+        if isinstance(call, EveryRoute):
+            raise CannotBuild(
+                "it needs SGLang's HTTP server, and its message names the route and the request"
+            )
+        if isinstance(call, Memory):
+            return [
+                f"engine.{call.action}_memory_occupation({literal(list(call.tags)) if call.tags else ''})"
+            ]
+        if isinstance(call, TimedUpdate):
             self._version += 1
-            return [f"update_weights(engine, version={self._version})"]
+            return [
+                f"update_weights{'_from_disk' if call.from_disk else ''}(engine, version={self._version})"
+            ]
         if isinstance(call, Control):
             lines = [self._control(call, overlapping)]
         elif isinstance(call, Generate):
@@ -136,12 +158,17 @@ class Calls:
 
     def __iter__(self) -> Iterator[str]:
         running: list[str] = []
+        if any(isinstance(call, Generate) and call.in_session for call in self._calls):
+            yield "session = open_session(engine)"
         for step, call in enumerate(self._calls):
             if step == self._hanging_step:
                 yield "exit_if_it_hangs()"
             if call.after.iterations:
                 yield f"let_calls_run(engine, seconds={call.after.iterations * _SECONDS_FOR_AN_ITERATION:g})"
             yield from ["turn_the_event_loop(engine)"] * call.after.turns
+            if isinstance(call, Load) and self._overwrites(call):
+                folder, adapter = adapter_name(events.name_index(call)), adapter_name(call.adapter)
+                yield f"overwrite({literal(folder)}, {literal(adapter)})"
             lines = self._lines(step, call)
             yield from lines
             running += [f"call_{step}" for line in lines if line.startswith(f"call_{step} = ")]

@@ -159,5 +159,5 @@ def of_architecture(case: ArchitectureCase, without_lora: bool) -> Deployment:
     # One batch, since a script cannot judge requests that overlap.
     prompts = tuple(Prompt(asker, _TOKENS, text) for text, asker in enumerate(launches.askers(case)))
     loads: list[Event] = [call for call in deployed.calls if isinstance(call, Load)]
-    calls = (*loads, Generate(prompts, new_tokens=4))
+    calls = (*launches.update_calls(case), *loads, Generate(prompts, new_tokens=4))
     return dataclasses.replace(deployed, flags=flags, calls=calls)

@@ -86,7 +86,15 @@ def headline(results: Sequence[PropertyResult], base: str) -> str:
     return f"Against {base}: {', '.join(counts)}."
 
 
-def lost_and_fixed(results: Sequence[PropertyResult]) -> Iterator[str]:
+def untested_routes(results: Sequence[PropertyResult]) -> list[str]:
+    """The HTTP server's routes that take a model or an adapter, and that no case could ask for one."""
+    tested = {path for result in results for path in result.tested_routes}
+    return sorted({path for result in results for path in result.routes} - tested)
+
+
+def notes(results: Sequence[PropertyResult]) -> Iterator[str]:
+    if paths := untested_routes(results):
+        yield f"routes that were not tested: {', '.join(paths)}"
     for reason, count in lost(results).items():
         yield f"lost: {counted(count, 'case')} that used to run could not be tested: {reason}"
     for fix in fixes(results):

@@ -48,6 +48,8 @@ _OF_THE_RUN = (
     "reached",
     "tested",
     "untested_models",
+    "routes",
+    "tested_routes",
 )
 
 
@@ -140,7 +142,7 @@ def _described(target: Target | None, spec: str | None = None) -> dict[str, str 
 
 def _notes(run: Run) -> list[str]:
     """What both pages say below the run's ending."""
-    notes = [run.base_note(), *changes.lost_and_fixed(run.results)]
+    notes = [run.base_note(), *changes.notes(run.results)]
     if run.results:
         notes.append(changes.cases_line(run.results))
     return [note for note in notes if note]
@@ -252,6 +254,7 @@ class ReportFolder:
             "profile": run.profile,
             "environment": {name: value for result in results for name, value in result.environment.items()},
             "stand_ins": sorted({name for result in results for name in result.stand_ins}),
+            "untested_routes": changes.untested_routes(results),
             "compiled_specialisations": len({name for result in results for name in result.compiled}),
             "fixed": [fix.id for fix in fixes if not fix.in_part],
             "fixed_in_part": [fix.id for fix in fixes if fix.in_part],

@@ -75,7 +75,7 @@ def lines(run: Run, folder: ReportFolder, verbose: bool = False) -> Iterator[str
     faults = sorted(changes.faults(results), key=lambda fault: _gravity(fault[0]))
     inherited = [fault for fault in faults if fault[0].is_allowed and not fault[0].known]
     yield errors.printable(" ".join(filter(None, (run.verdict, run.base_note()))))
-    yield from map(errors.one_line, changes.lost_and_fixed(results))
+    yield from map(errors.one_line, changes.notes(results))
     if run.is_idle:
         return
     yield ""

@@ -25,7 +25,7 @@ def _lanes(step: object) -> list[str]:
         asking = step.prompts if isinstance(step, Generate) else step.requests
         return list(dict.fromkeys(wording.whose(one.adapter) for one in asking))
     if isinstance(step, Load | Unload):
-        return [wording.whose(events.name_index(step) if isinstance(step, Load) else step.adapter)]
+        return [wording.whose(events.name_index(step))]
     return [SERVER]
 
 

@@ -88,8 +88,11 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
         raise CannotBuild(f"PEFT's adapter {reason}") from None
     image = recipe.image and images.can_show(twin.config) and configs.takes_images(twin.config)
     checkpoint = () if case.kind.allocates_only else twin.checkpoint if image else twin.without_towers
+    stored = (
+        {"quantization_config": json.loads(recipe.quantization_config)} if recipe.quantization_config else {}
+    )
     case = replace(
-        case, config=json.dumps(twin.config), checkpoint=checkpoint, adapters=adapters, image=image
+        case, config=json.dumps(twin.config | stored), checkpoint=checkpoint, adapters=adapters, image=image
     )
     is_late = any(adapter.loaded != "at-start-up" for adapter in adapters)
     listed = sorted({target for one in adapters for target in launches.parsed(one.config)["target_modules"]})
@@ -106,6 +109,7 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
         "lora_target_modules": ["all"] if recipe.all_targets else listed if is_late else None,
         "max_lora_rank": max(one.rank for one in recipe.adapters) if is_late else None,
         "moe_runner_backend": None if recipe.automatic_runner else "triton",
+        "quantization": recipe.quantization,
         "model_impl": served.FALLBACK if name == FALLBACK else None,
     }
     return launches.with_flags(case, **flags)

@@ -20,6 +20,7 @@ from ..failures import Outcome
 from ..known import BUILT_IN, Entry, KnownFindings
 from ..workers import compilation
 from ..workers.pool import group_sizes
+from . import quantization
 from .budget import Allowance, Draw
 from .corpus import Corpus
 from .profiles import PROFILES
@@ -139,6 +140,17 @@ class OnArchitectures(Plan):
     def _after_the_probe(self, skipped: int) -> Iterator[Case | None]:
         pairs = itertools.islice(self._pairs(self.draw(None, 0)), self._probes + skipped, None)
         return itertools.starmap(self._built, pairs)
+
+
+class OnQuantizationMethods(OnArchitectures):
+    """Makes each recipe a start-up with the next of the target's quantization methods, until each has had one."""
+
+    def _pairs(self, recipes: Iterator[Recipe]) -> Iterator[tuple[str, Recipe]]:
+        registered = self.search.verdicts.target.evaluator.quantization_methods()
+        order = quantization.launches(registered, self.change.files, str(self.settings.seed))
+        return quantization.pairs(
+            recipes, itertools.cycle(order) if self.corpus else order[self.allowance.taken :]
+        )
 
 
 @dataclass

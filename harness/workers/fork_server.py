@@ -135,6 +135,7 @@ class ForkServer:
             "compile": compiler.compile_one,
             "parse flags": functools.partial(_answer, parser.parse),
             "weight files": functools.partial(_answer, reading.weight_files),
+            "quantization methods": functools.partial(_answer, reading.quantization_methods),
             "override": functools.partial(_answer, reading.overridden),
             "run script": functools.partial(_answer, script.run_in_a_fork, place=place()),
         }

@@ -77,6 +77,9 @@ def _is_refusal(error: BaseException, raised_at: traceback.FrameSummary) -> bool
     deliberate = statement.startswith("raise ") or isinstance(error, AssertionError)
     if isinstance(error, AssertionError) and str(error).startswith("Failed to "):
         return False
+    if isinstance(error, NotImplementedError) and " must implement " in str(error):
+        # An abstract method speaks to a developer, and tells a user nothing.
+        return False
     return deliberate and len(str(error).split()) >= 3 and not _SHAPE_COMPLAINT.search(str(error))
 
 

@@ -1,6 +1,7 @@
 """Turns a model's or an adapter's folder into torch's tensors, and into files."""
 
 import itertools
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ def in_chunks(tensors: list[Any], update: Update) -> list[list[Any]]:
 
 
 def write(folder: Folder, path: Path) -> None:
+    """Takes the place of a folder that is there. Whoever has mapped its old files keeps them."""
+    shutil.rmtree(path, ignore_errors=True)
     path.mkdir()
     for name, text in folder.texts.items():
         (path / name).write_bytes(text)

@@ -12,11 +12,12 @@ from unittest import mock
 
 import torch
 
-from ...cases import folders, quantized
+from ...cases import folders
 from ...cases.types import Dtype, Model, ServingCase
 from ...models import served
 from ...models.family import Config, InSglang
 from ...models.registry import family_of, hf_config
+from ..stand_ins import packing
 from ..stand_ins.usage import note
 from .features import Absent, find_module, need
 from .files import in_torch, torch_dtype
@@ -61,11 +62,6 @@ def _as_launched(family: InSglang) -> Iterator[None]:
         yield
 
 
-def _fp8_config() -> Any:
-    kind = need("Fp8Config", "sglang.srt.layers.quantization.fp8")
-    return kind(is_checkpoint_fp8_serialized=True, weight_block_size=[quantized.BLOCK] * 2)
-
-
 def construct(case: ServingCase, config: Any, device: str) -> Any:
     architecture = config.architectures[0]
     model_class = getattr(module_of(case.model), architecture, None)
@@ -74,11 +70,10 @@ def construct(case: ServingCase, config: Any, device: str) -> Any:
     if torch.cuda.is_initialized():
         # SGLang shares rotary tables between models, and sizing builds its model off the GPU.
         need("_ROPE_DICT", "sglang.srt.layers.rotary_embedding.factory").clear()
-    with _defaults(case.server.dtype, device), _as_launched(family_of(case.model).sglang):
+    launched = _as_launched(family_of(case.model).sglang)
+    with _defaults(case.server.dtype, device), launched, packing.building(case.model.packing):
         try:
-            return model_class(
-                config=config, quant_config=_fp8_config() if case.model.packing == "fp8" else None
-            )
+            return model_class(config=config, quant_config=packing.parsed_config(case.model.packing))
         except AssertionError as error:
             if case.layout.dp > 1 and "tensor parallel world size" in str(error).lower():
                 raise Absent(f"this release has no DP attention for {architecture}") from None

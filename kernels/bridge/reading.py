@@ -44,3 +44,8 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
         else:
             changed[key] = section
     return config | changed
+
+
+def quantization_methods() -> dict[str, str]:
+    methods = need("QUANTIZATION_METHODS", "sglang.srt.layers.quantization")
+    return {name: kind.__module__.rpartition(".")[2] for name, kind in methods.items()}

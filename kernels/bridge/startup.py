@@ -18,7 +18,7 @@ import torch
 from ...models.registry import FAMILIES
 from ..cuda import gpu
 from ..interpreter import launches
-from ..monitors import debugger
+from ..monitors import debugger, leaks
 from ..stand_ins import (
     aligners,
     attention,
@@ -164,6 +164,7 @@ def import_sglang(root: Path, device: str, cache: Path) -> None:
     collectives.install(layer_level_only if device == "cuda" else contextlib.ExitStack())
     tiles.install(device)
     load_errors.keep()
+    leaks.watch()
     if device == "cpu":
         cpu.adapt_sglang()
         aligners.install_for_cpu()

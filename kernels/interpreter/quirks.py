@@ -70,10 +70,14 @@ def _launch_through_run() -> None:
     function.__init__, function.run, function.__getitem__ = init, run, KernelInterface.__getitem__
 
 
-def _supply_division() -> None:
-    """The interpreter has nothing of CUDA's libdevice. NumPy's own division rounds to nearest, as this one does."""
+def _round_away_from_zero(value: Any) -> Any:
+    return tl.where(value < 0, -tl.floor(0.5 - value), tl.floor(value + 0.5))
+
+
+def _supply_libdevice() -> None:
+    """The interpreter has nothing of CUDA's libdevice. NumPy's own division rounds to nearest, as `div_rn` does."""
     for module in (libdevice, cuda_libdevice):
-        module.div_rn = operator.truediv
+        module.div_rn, module.round = operator.truediv, _round_away_from_zero
 
 
 def _round_to_fp8_as_a_gpu_does() -> None:
@@ -98,7 +102,7 @@ def install() -> None:
     """Call it before any kernel is defined."""
     _make_comparisons_boolean()
     _let_scalars_bound_loops()
-    _supply_division()
+    _supply_libdevice()
     _skip_assertions()
     _round_to_fp8_as_a_gpu_does()
     for name in vars(interpreter).keys() & {"BlockPointerHandle", "TensorDescHandle"}:

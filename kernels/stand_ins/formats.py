@@ -1,7 +1,6 @@
 """Builds a model in its weights' true format, as on a named card, on tensors that hold no values."""
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +8,6 @@ from ..bridge.features import Absent, MovedSeam, around, call, need
 from . import cards, packing
 from .usage import note
 
-# Formats that SGLang reads with a package of the same name.
-_PACKAGES = ("compressed_tensors", "gguf")
 # The methods that could not finish loading in this process.
 _unfinished: set[str] = set()
 
@@ -35,10 +32,7 @@ def config_for(card: str, model_config: Any, load_config: Any) -> Any:
     """SGLang's own, which picks each layer's method and runner as on that card. None for plain weights."""
     if not model_config.quantization:
         return None
-    package = str(model_config.quantization).replace("-", "_")
-    if package in _PACKAGES and not importlib.util.find_spec(package):
-        advice = 'in the suite\'s folder, run pip install ".[quantized]"'
-        raise Absent(f"this format needs {model_config.quantization}: {advice}", is_environment=True)
+    packing.require_package(str(model_config.quantization))
     with cards.pretending(card):
         config = call(
             need("_get_quantization_config", "sglang.srt.model_loader.loader"), model_config, load_config

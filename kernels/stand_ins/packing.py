@@ -1,9 +1,11 @@
-"""Gives a model's experts 4-bit weights, through SGLang's own compressed-tensors schemes.
+"""Lets SGLang's own quantization methods hold a case's base weights.
 
-Stood in for are the parsed quantization config, and on a CPU Marlin's repacking, by its shapes alone.
+Stood in for are the parsed config of compressed-tensors' 4-bit experts, and on a CPU the card's capability, CUDA's
+INT8 product, and Marlin's repacking, by its shapes alone.
 """
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +13,8 @@ from unittest import mock
 
 import torch
 
-from ...cases.quantized import GROUP
+from ...cases.quantized import FORMATS, GROUP
+from ...cases.types import Packing
 from ..bridge.features import Absent, call, find, need, need_module
 from .stubs import Stub
 from .usage import note
@@ -19,6 +22,14 @@ from .usage import note
 _HOME = "sglang.srt.layers.quantization.compressed_tensors"
 _SCHEMES = {"marlin": "CompressedTensorsWNA16MoE", "wna16": "CompressedTensorsWNA16TritonMoE"}
 _BITS = 4
+# Formats that SGLang reads with a package of the same name.
+_PACKAGES = ("compressed_tensors", "gguf")
+
+
+def require_package(method: str) -> None:
+    if (package := method.replace("-", "_")) in _PACKAGES and not importlib.util.find_spec(package):
+        advice = 'in the suite\'s folder, run pip install ".[quantized]"'
+        raise Absent(f"this format needs {method}: {advice}", is_environment=True)
 
 
 def _repacked(packed: torch.Tensor, _order: Any, inputs: int, outputs: int, bits: int) -> torch.Tensor:
@@ -48,10 +59,7 @@ def _scheme(packing: str) -> Any:
 
 
 @contextlib.contextmanager
-def packed_experts(packing: str) -> Iterator[None]:
-    if packing not in _SCHEMES:
-        yield
-        return
+def _packed_experts(packing: str) -> Iterator[None]:
     note("packed-weights")
     method = find("CompressedTensorsFusedMoEMethod", f"{_HOME}.compressed_tensors")
     if not hasattr(method, "get_marlin_quant_info" if packing == "marlin" else "get_triton_quant_info"):
@@ -71,3 +79,32 @@ def packed_experts(packing: str) -> Iterator[None]:
     config = _config(get_quant_method=get_quant_method, get_name=lambda: "compressed_tensors")
     with mock.patch.object(experts, "__init__", initialize):
         yield
+
+
+def _int8_product(
+    left: Any, right: Any, left_scales: Any, right_scales: Any, out_dtype: Any, bias: Any = None
+) -> Any:
+    note("packed-weights")
+    product = (left.float() @ right.float()) * left_scales.view(-1, 1) * right_scales.view(1, -1)
+    return (product if bias is None else product + bias).to(out_dtype)
+
+
+def parsed_config(packing: Packing) -> Any:
+    """SGLang's own, as its loader would make it from config.json. None if that has no format."""
+    if not ((form := FORMATS.get(packing)) and form.config):
+        return None
+    methods = need("QUANTIZATION_METHODS", "sglang.srt.layers.quantization")
+    return methods[form.flag or form.config["quant_method"]].from_config(dict(form.config))
+
+
+def building(packing: Packing) -> contextlib.AbstractContextManager[object]:
+    """Build the model within it."""
+    if packing in _SCHEMES:
+        return _packed_experts(packing)
+    if (form := FORMATS.get(packing)) and form.config:
+        require_package(form.config["quant_method"])
+        if not torch.cuda.is_available():
+            need_module("sglang.srt.layers.quantization.w8a8_int8").int8_scaled_mm = _int8_product
+            config = need("CompressedTensorsConfig", f"{_HOME}.compressed_tensors")
+            return mock.patch.object(config, "_check_scheme_supported", lambda *_, **__: True)
+    return contextlib.nullcontext()

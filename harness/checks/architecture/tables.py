@@ -108,7 +108,11 @@ def _note_error(call: Call, adapter: int | None, outcome: Outcome) -> None:
 
 def judge_answers(case: ArchitectureCase, seen: Observation, outcome: Outcome) -> None:
     calls: dict[int | None, list[Call]] = defaultdict(list)
-    for step, (asker, _) in enumerate(launches.calls(case)):
+    updating = len(launches.update_calls(case))
+    if failed := next((call for step, call in seen.calls.items() if step < updating and call.error), None):
+        outcome.fail("wrong-state", Locus(aspect="update fails"), f"the weight update fails: {failed.error}")
+        return
+    for step, (asker, _) in enumerate(launches.calls(case), updating):
         if step in seen.calls and seen.calls[step].ended is not None:
             calls[asker].append(seen.calls[step])
     for asker, made in calls.items():

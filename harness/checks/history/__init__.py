@@ -2,9 +2,10 @@
 
 from ....cases import events
 from ....cases.observations import Observation
-from ....cases.types import EngineCase, Generate
+from ....cases.types import EngineCase, EveryRoute, Generate
 from ...failures import Outcome
 from ..base import USING_TRANSFORMERS, Blame, Check, Rerun, failing_without_lora
+from . import routes
 from .calls import Obligations
 
 
@@ -22,6 +23,8 @@ def compare(case: EngineCase, seen: Observation, outcome: Outcome) -> None:
                 outcome.failures += obligations.failures(step)
             if isinstance(event := obligations.history[step], Generate):
                 replies.judge(step, event)
+            elif isinstance(event, EveryRoute):
+                routes.judge(step, event, call, outcome)
 
 
 class HistoryCheck(Check[EngineCase]):

@@ -7,9 +7,21 @@ from collections.abc import Iterator
 from ....cases import events
 from ....cases.activations import BASE
 from ....cases.adapter_files import adapter_name
-from ....cases.engine_facts import is_too_long
+from ....cases.engine_facts import is_too_long, turns_with_another_adapter
 from ....cases.observations import Call, Locus
-from ....cases.types import Abort, Control, EngineCase, Event, Generate, Load, Prompt, Unload, Update
+from ....cases.types import (
+    Abort,
+    Control,
+    EngineCase,
+    Event,
+    EveryRoute,
+    Generate,
+    Load,
+    Memory,
+    Prompt,
+    Unload,
+    Update,
+)
 from ...failures import Failure
 
 _AT_STARTUP = Call(-1, frozenset(), ended=-1)
@@ -22,9 +34,9 @@ def _end(call: Call) -> float:
 def _names(event: Event) -> set[int]:
     if isinstance(event, Generate):
         return {prompt.adapter for prompt in event.prompts if prompt.adapter is not None}
-    if isinstance(event, Load):
+    if isinstance(event, Load | Unload):
         return {events.name_index(event)}
-    return {event.adapter} if isinstance(event, Unload) else set()
+    return {event.adapter} if isinstance(event, EveryRoute) and event.adapter is not None else set()
 
 
 class Obligations:
@@ -61,7 +73,24 @@ class Obligations:
         """The adapters that may serve the prompt. A request beside a reload of its name may get either."""
         if prompt.adapter is None:
             return [BASE]
-        return list(dict.fromkeys(e.adapter for e, _ in self._latest_loads(prompt.adapter, self.calls[step])))
+        loads = self._latest_loads(prompt.adapter, self.calls[step])
+        if loads and self.case.engine.folder_for_each_name:
+            # A load that was turned down has written its weights all the same, and a reload would read them.
+            since = min(made.started for _, made in loads)
+            loads += [
+                (e, made)
+                for e, made in self._made()
+                if isinstance(e, Load) and events.name_index(e) == prompt.adapter and not e.flaw
+                if since < made.started < _end(self.calls[step])
+            ]
+        return list(dict.fromkeys(e.adapter for e, _ in loads))
+
+    def earlier_turns(self, step: int) -> dict[int, Generate]:
+        """By step, the turns that a request goes on from."""
+        turns = {
+            n: e for n, e in enumerate(self.history[: step + 1]) if isinstance(e, Generate) and e.in_session
+        }
+        return {n: e for n, e in turns.items() if step in turns and n < step and self.calls[n].is_answered}
 
     def weight_updates(self, step: int) -> int | None:
         """How many a request comes after. None if it may rightly meet old and new weights together."""
@@ -130,6 +159,9 @@ class Obligations:
             return False
         if any(isinstance(other, Unload) and other.adapter in names for other in beside):
             return False
+        if step in turns_with_another_adapter(self.case):
+            # The session's keys and values may be of no use to it.
+            return False
         missing = {name for name in names if adapter_name(name) not in call.before}
         if not missing:
             return True
@@ -168,7 +200,7 @@ class Obligations:
             if is_contested or self._may_be_evicted(step):
                 return None
             return True if adapter_name(event.adapter) in call.before else None
-        return True if isinstance(event, Update) and not self._beside(step) else None
+        return True if isinstance(event, Update | Memory) and not self._beside(step) else None
 
     def _wrong_registry(self, step: int) -> Iterator[str]:
         event, call, slots = self.history[step], self.calls[step], self.case.engine.host_slots
@@ -178,7 +210,7 @@ class Obligations:
             return
         named = set(map(adapter_name, _names(event)))
         pinned, is_unload = set(map(adapter_name, self._pinned(call))), isinstance(event, Unload)
-        may_come = named if isinstance(event, Generate) or call.error is None else set()
+        may_come = named if isinstance(event, Generate | EveryRoute) or call.error is None else set()
         may_go = named if is_unload else set()
         if slots and len(call.before | named) > slots and not is_unload:
             may_go = set(call.before - pinned)

@@ -1,6 +1,8 @@
 """Compares the logprobs that an engine has answered with the trainer's."""
 
 import functools
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,7 +37,7 @@ class _Served:
         return self._sequences.logprobs(adapter, self.ids)[self.scored]
 
     def distance(self, adapter: int) -> float:
-        return float(np.nan_to_num(np.abs(self.got - self.expected(adapter)), nan=np.inf).max())
+        return float(np.nan_to_num(np.abs(self.got - self.expected(adapter)), nan=np.inf).max(initial=0))
 
     def bounds(self, adapter: int) -> Floats:
         negligible = np.full(len(self.got), self._sequences.negligible)
@@ -50,8 +52,9 @@ class _Served:
     def is_that_of(self, adapter: int) -> bool:
         return self.distance(adapter) <= self._sequences.negligible
 
-    def shows_an_effect(self, bounds: Floats) -> bool:
-        return bool((np.abs(self.got - self.expected(BASE)) > _CLEAR_EFFECT * bounds).any())
+    def is_far_from(self, sequences: Sequences, adapter: int, bounds: Floats) -> bool:
+        other = sequences.logprobs(adapter, self.ids)[self.scored]
+        return bool((np.abs(self.got - other) > _CLEAR_EFFECT * bounds).any())
 
 
 class Replies:
@@ -64,15 +67,21 @@ class Replies:
     def _wrong_shape(self, step: int, message: str) -> None:
         self._outcome.fail("wrong-shape", LOGPROBS, f"step {step}: {message}", step=step)
 
-    def _compare(self, step: int, position: int, served: _Served, allowed: list[int]) -> None:
+    def _could_have_failed(self, served: _Served, adapter: int, updates: int) -> bool:
+        """Whether the adapter has a clear effect, or the latest weight update has."""
+        bounds = served.bounds(adapter)
+        if adapter != BASE and served.is_far_from(self._sequences(updates), BASE, bounds):
+            return True
+        return updates > 0 and served.is_far_from(self._sequences(updates - 1), adapter, bounds)
+
+    def _compare(self, step: int, position: int, served: _Served, allowed: list[int], updates: int) -> None:
         outcome, adapter = self._outcome, min(allowed, key=served.distance)
         expected, bounds = served.expected(adapter), served.bounds(adapter)
         difference = np.abs(served.got - expected)
         # Written so that NaN counts as different.
         wrong = ~(difference <= bounds)
         if not wrong.any():
-            is_base = adapter == BASE
-            outcome.effective = outcome.effective or (not is_base and served.shows_an_effect(bounds))
+            outcome.effective = outcome.effective or self._could_have_failed(served, adapter, updates)
             if self._case.server.dtype != "float32":
                 share = float((difference / served.worst_case(adapter)).max())
                 outcome.share_of_bound = max(outcome.share_of_bound, share)
@@ -91,6 +100,11 @@ class Replies:
                 break
         found = Failure("wrong-value", LOGPROBS, message, adapter, None, step, picture(wrong[None]))
         outcome.add(found, (step, position), WrongValues(served.got, wrong, 2 * np.nan_to_num(bounds)))
+
+    def _session_before(self, step: int) -> Iterator[int]:
+        for earlier, turn in self._obligations.earlier_turns(step).items():
+            yield from events.token_ids(self._case, turn.prompts[0])
+            yield from self._obligations.calls[earlier].replies[0].output_ids
 
     def judge(self, step: int, event: Generate) -> None:
         obligations, call = self._obligations, self._obligations.calls[step]
@@ -113,7 +127,9 @@ class Replies:
                 message = f"step {step}: the {whose(prompt.adapter)} is served, and was never loaded"
                 self._outcome.fail("wrong-state", Locus(aspect="generate succeeds"), message, step=step)
             elif updates is not None:
-                served = _Served(
-                    self._sequences(updates), events.token_ids(self._case, prompt), reply, self._share
-                )
-                self._compare(step, position, served, allowed)
+                ids = [*self._session_before(step), *events.token_ids(self._case, prompt)]
+                if self._case.engine.role == "decodes":
+                    # The first token and its logprob are the prefill server's.
+                    reply = replace(reply, output_logprobs=reply.output_logprobs[1:])
+                served = _Served(self._sequences(updates), ids, reply, self._share)
+                self._compare(step, position, served, allowed, updates)

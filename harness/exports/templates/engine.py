@@ -134,6 +134,32 @@ def update_weights(engine, version):
         engine.end_weight_update()
 
 
+def update_weights_from_disk(engine, version):
+    base_model(version).save_pretrained("update")
+    print(engine.update_weights_from_disk("update"))
+
+
+def overwrite(name, adapter):
+    """A trainer saves each version of an adapter to the same folder."""
+    save(Path(name), ADAPTERS[adapter](base_model().state_dict()))
+
+
+def open_session(engine):
+    streaming = {"streaming": True} if FLAGS.get("enable_streaming_session") else {}
+    return {"params": {"id": engine.open_session(1024, **streaming)}, "tokens": []}
+
+
+def take_turn(engine, session, asked):
+    """Afterwards `asked` has all the tokens that the answer depends on."""
+    (ids,), names = asked["input_ids"], asked["lora_path"]
+    one = asked | {"input_ids": ids, "lora_path": names and names[0]}
+    answer = engine.generate(**one, session_params=session["params"])
+    asked["input_ids"] = [session["tokens"] + ids]
+    session["tokens"] = asked["input_ids"][0] + answer["output_ids"]
+    session["params"]["rid"] = answer["meta_info"]["id"]
+    return [answer]
+
+
 def pause(engine, mode):
     return engine.tokenizer_manager.pause_generation(io_struct.PauseGenerationReqInput(mode=mode))
 

@@ -17,9 +17,11 @@ class Answers:
         details = answer["meta_info"]
         finish, outputs = details.get("finish_reason") or {}, details.get("output_token_logprobs") or ()
         tables = (details.get(f"{side}_token_ids_logprobs") or () for side in ("input", "output"))
+        ids = answer.get("output_ids") or ()
         self._latest[position] = Reply(
             position // self._samples,
-            tuple(entry[1] for entry in outputs),
+            # A decode server has no logprob for the token that it was handed, and lists a placeholder.
+            tuple(ids if len(ids) == len(outputs) else (entry[1] for entry in outputs)),
             tuple(entry[0] for entry in (details.get("input_token_logprobs") or ())[1:]),
             tuple(entry[0] for entry in outputs),
             str(finish.get("message") or "aborted") if finish.get("type") == "abort" else None,

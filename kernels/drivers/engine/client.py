@@ -14,7 +14,7 @@ from ....cases import events, folders
 from ....cases.deployment import Deployment
 from ....cases.observations import Call
 from ....cases.server_flags import Flags
-from ....cases.types import Abort, Control, Generate, Load, Unload, Update
+from ....cases.types import Abort, Control, Generate, Load, Memory, TimedUpdate, Unload, Update
 from ...bridge import files, runtime
 from ...bridge.features import call, need
 from . import start
@@ -46,12 +46,21 @@ class EngineClient:
         self._engine.loop = SimpleNamespace(run_until_complete=lambda awaitable: awaitable)
         self._manager = self._engine.tokenizer_manager
         self._requests: dict[int, asyncio.Task[Any] | None] = {}
+        # Once the session is open: its id, and that of the last turn that was answered.
+        self._session: dict[str, str] = {}
 
     def _adapters(self) -> dict[str, Any]:
         return dict(self._manager.lora_registry.get_all_adapters()) if self._deployment.adapters else {}
 
     def loaded(self) -> frozenset[str]:
         return frozenset(self._adapters())
+
+    async def _next_turn(self) -> dict[str, str]:
+        if not self._session:
+            streaming = bool(self._deployment.flags.get("enable_streaming_session"))
+            opening = call(self._engine.open_session, capacity_of_str_len=1 << 10, streaming=streaming)
+            self._session["id"] = await opening
+        return dict(self._session)
 
     async def generate(self, step: int, event: Generate, made: Call) -> None:
         self._requests[step] = asyncio.current_task()
@@ -60,6 +69,8 @@ class EngineClient:
             owner := self._adapters().get(self._deployment.name_of(first.key_of))
         ):
             fields["extra_key"] = owner.lora_id
+        if event.in_session:
+            fields["session_params"] = await self._next_turn()
         request, answers = need("GenerateReqInput", _MESSAGES)(**fields), Answers(event)
         try:
             async with contextlib.aclosing(self._manager.generate_request(request, None)) as stream:
@@ -67,6 +78,8 @@ class EngineClient:
                     answers.add(answer)
         finally:
             made.replies = answers.replies()
+        if event.in_session and made.is_answered:
+            self._session["rid"] = fields["rid"]
 
     async def abort(self, step: int, event: Abort, made: Call) -> None:
         if event.back is None and not event.hangs_up:
@@ -91,11 +104,14 @@ class EngineClient:
             mode = event.action.removeprefix("pause-")
             await self._manager.pause_generation(need("PauseGenerationReqInput", _MESSAGES)(mode=mode))
 
+    async def memory(self, step: int, event: Memory, made: Call) -> None:
+        await getattr(self._engine, f"{event.action}_memory_occupation")(list(event.tags) or None)
+
     async def load(self, step: int, event: Load, made: Call) -> None:
         deployment, engine = self._deployment, self._engine
         name, adapter = deployment.name_of(events.name_index(event)), deployment.adapters[event.adapter]
         if adapter.loaded != "as-tensors":
-            path = start.adapter_path(deployment, self._folder, event.adapter, event.flaw)
+            path = start.path_for(deployment, self._folder, event)
             _note_result(await engine.load_lora_adapter(name, path, adapter.pinned), made)
             return
         if adapter.pinned:
@@ -108,9 +124,15 @@ class EngineClient:
     async def unload(self, step: int, event: Unload, made: Call) -> None:
         _note_result(await self._engine.unload_lora_adapter(self._deployment.name_of(event.adapter)), made)
 
-    async def update(self, step: int, event: Update, made: Call) -> None:
+    async def update(self, step: int, event: TimedUpdate, made: Call) -> None:
         engine, deployment = self._engine, self._deployment
         updates = sum(isinstance(one, Update) for one in deployment.calls[: step + 1])
+        if event.from_disk:
+            files.write(deployment.model_folder(updates), path := self._folder / "update")
+            request = need("UpdateWeightFromDiskReqInput", _MESSAGES)(model_path=str(path), flush_cache=False)
+            success, message, _ = await self._manager.update_weights_from_disk(request, None)
+            made.error = None if success else str(message)
+            return
         newer = files.in_torch(deployment.model_folder(updates).own_weights)
         has_sessions, results = hasattr(engine, "begin_weight_update"), []
         if has_sessions:

@@ -10,6 +10,7 @@ from ....cases.server_flags import Flags
 from ....cases.types import EngineCase
 from ...bridge import models, runtime
 from ...bridge.features import Absent
+from ...stand_ins import packing
 from . import players
 from .processes import Stops
 
@@ -19,9 +20,14 @@ def _defaults_for_the_device(case: EngineCase) -> Flags:
     if not torch.cuda.is_available():
         if case.server.graph_batch or case.server.graph_tokens:
             raise Absent("an engine's graphs need --device cuda", is_environment=True)
+        if case.model.packing == "marlin":
+            raise Absent("Marlin's kernels need --device cuda", is_environment=True)
         return in_torch
-    if case.engine.drafts or case.engine.prefix_cache in ("host", "file"):
-        raise Absent("speculation and the cache's tiers run on a CPU only", is_environment=True)
+    engine = case.engine
+    if engine.drafts or engine.prefix_cache in ("host", "file") or engine.memory_saver != "off":
+        raise Absent(
+            "speculation, the cache's tiers and the memory saver run on a CPU only", is_environment=True
+        )
     return {} if events.attends_in_triton(case) else in_torch
 
 
@@ -31,4 +37,5 @@ def play(case: EngineCase, folder: Path, stops: Stops, seen: Observation) -> Non
         runtime.require_backend(case.server.backend)
     models.module_of(case.model)
     player = players.HttpPlayer if case.engine.http_workers else players.SteppedPlayer
-    player(deployment.of(case), defaults, folder, stops, seen).play()
+    with packing.building(case.model.packing):
+        player(deployment.of(case), defaults, folder, stops, seen).play()

@@ -15,16 +15,18 @@ from uvicorn.supervisors import Multiprocess
 
 from ....cases import events, folders
 from ....cases.deployment import Deployment
-from ....cases.observations import Call, Reply
+from ....cases.observations import Call, Observation, Reply
 from ....cases.server_flags import Flags
-from ....cases.types import Abort, Generate, Load, Unload
+from ....cases.types import Abort, EveryRoute, Generate, Load, Unload
 from ...bridge import files
 from ...bridge.features import UTILS, need
 from ...stand_ins.usage import note
 from . import start
 from .answers import Answers
+from .routes import MODEL, Routes
 
-_KEY, _MODEL = "admin", "base"
+_KEY = "admin"
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
 def _write_tokenizer(folder: Path, vocab: int) -> None:
@@ -32,7 +34,8 @@ def _write_tokenizer(folder: Path, vocab: int) -> None:
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(vocab)}, "0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def _serve(arguments: dict[str, Any], listeners: list[socket.socket]) -> None:
@@ -64,13 +67,13 @@ def _error_of(response: httpx.Response, made: Call) -> str | None:
 
 
 class HttpClient:
-    def __init__(self, deployment: Deployment, defaults: Flags, folder: Path) -> None:
+    def __init__(self, deployment: Deployment, defaults: Flags, folder: Path, seen: Observation) -> None:
         note("worker-ports")
-        self._deployment, self._folder = deployment, folder
+        self._deployment, self._folder, self._seen, self._routes = deployment, folder, seen, Routes()
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         of_a_server = {
-            "served_model_name": _MODEL,
+            "served_model_name": MODEL,
             "admin_api_key": _KEY,
             "skip_tokenizer_init": False,
             "skip_server_warmup": True,
@@ -93,7 +96,7 @@ class HttpClient:
         cards: Iterable[Any] = (
             card for url in self._urls for card in self._blocking.get(f"{url}/v1/models").json()["data"]
         )
-        return frozenset(card["id"] for card in cards) - {_MODEL}
+        return frozenset(card["id"] for card in cards) - {MODEL}
 
     def _url(self, step: int, route: str) -> str:
         return f"{self._urls[step % len(self._urls)]}/{route}"
@@ -101,7 +104,7 @@ class HttpClient:
     async def _complete(self, step: int, event: Generate, made: Call) -> None:
         native = self._deployment.requests[step]
         body = {
-            "model": f"{_MODEL}:{native['lora_path']}" if "lora_path" in native else _MODEL,
+            "model": f"{MODEL}:{native['lora_path']}" if "lora_path" in native else MODEL,
             "prompt": native["input_ids"],
             "max_tokens": event.new_tokens,
             "n": event.samples,
@@ -140,6 +143,12 @@ class HttpClient:
             has_begun.set()
             made.replies += answers.replies()
 
+    async def routes(self, step: int, event: EveryRoute, made: Call) -> None:
+        name = None if event.adapter is None else self._deployment.name_of(event.adapter)
+        made.routes = await self._routes.ask_all(self._http, self._urls[step % len(self._urls)], name, event)
+        self._seen.routes |= self._routes.working | self._routes.untested
+        self._seen.tested_routes |= made.routes.keys() if name else set()
+
     async def abort(self, step: int, event: Abort, made: Call) -> None:
         """The client hangs up as soon as it has the first part of its answer."""
         for aborted in events.aborted_among(self._deployment.calls, step):
@@ -172,7 +181,7 @@ class HttpClient:
         if adapter.loaded == "as-tensors":
             await self._change(step, "load_lora_adapter_from_tensors", body | self._as_tensors(event), made)
         else:
-            path = start.adapter_path(deployment, self._folder, event.adapter, event.flaw)
+            path = start.path_for(deployment, self._folder, event)
             await self._change(step, "load_lora_adapter", body | {"lora_path": path}, made)
 
     async def unload(self, step: int, event: Unload, made: Call) -> None:

@@ -11,7 +11,7 @@ from ....cases import events
 from ....cases.deployment import Deployment
 from ....cases.observations import Call, Locus, Observation, Stop
 from ....cases.server_flags import Flags
-from ....cases.types import Event, Timing
+from ....cases.types import Event, Generate, Timing
 from ...bridge.features import Absent
 from .client import EngineClient
 from .processes import Stopped, Stops
@@ -91,7 +91,7 @@ class SteppedPlayer(_Player):
         self._stepper.take_over(deployment.flags.get("attn_dp_size", 1) * deployment.flags.get("dp_size", 1))
 
     def _until_idle(self) -> None:
-        """While the engine is paused, calls may rightly wait."""
+        """While the engine is paused, a request rightly waits. A trainer waits for any other call to return."""
         idle = 0
         for _ in range(_MOST_ITERATIONS):
             idle = 0 if self._stepper.iterate() else idle + 1
@@ -100,7 +100,9 @@ class SteppedPlayer(_Player):
         waiting = self._unfinished()
         if waiting and not idle:
             self._hang(waiting[0], f"the engine is still busy after {_MOST_ITERATIONS} iterations")
-        if waiting and not events.is_paused_after(self._started):
+        if events.is_paused_after(self._started):
+            waiting = [step for step in waiting if not isinstance(self._started[step], Generate)]
+        if waiting:
             self._hang(waiting[0], f"nothing has happened for {idle} iterations")
 
     def _wait(self, timing: Timing) -> None:
@@ -123,7 +125,7 @@ class HttpPlayer(_Player):
             )
         from .http import HttpClient
 
-        client = HttpClient(deployment, defaults, folder)
+        client = HttpClient(deployment, defaults, folder, seen)
         super().__init__(deployment.calls, client, asyncio.SelectorEventLoop(), stops, seen)
 
     def _wait(self, timing: Timing) -> None:

@@ -7,11 +7,12 @@ import torch
 
 from ....cases.adapter_files import adapter_name
 from ....cases.deployment import CACHE_FOLDER, Deployment
+from ....cases.events import name_index
 from ....cases.server_flags import Flags
-from ....cases.types import Flaw
+from ....cases.types import Flaw, Load
 from ...bridge import files, runtime
 from ...monitors import debugger
-from ...stand_ins import cache_tiers, engine, gpu_engine, ranks, speculation
+from ...stand_ins import cache_tiers, engine, gpu_engine, memory_saver, ranks, speculation
 from . import agreement, sockets
 
 
@@ -27,7 +28,10 @@ def on_this_machine(flags: Flags, defaults: Flags, folder: Path) -> Flags:
         return runtime.offered(gpu_engine.arguments() | defaults) | flags
     if flags.get("speculative_algorithm") == "NGRAM":
         speculation.install()
-    if flags.get("enable_hierarchical_cache"):
+    if flags.get("enable_memory_saver"):
+        memory_saver.install()
+    # A decode server moves the keys and values of a retracted request to the host.
+    if flags.get("enable_hierarchical_cache") or flags.get("disaggregation_mode") == "decode":
         cache_tiers.install()
     if flags.get("enable_lora_overlap_loading") or flags.get("lora_backend") == "triton_v2":
         engine.watch_streams()
@@ -42,6 +46,14 @@ def adapter_path(deployment: Deployment, folder: Path, index: int, flaw: Flaw | 
     path = folder / "-".join(filter(None, (adapter_name(index), flaw)))
     if not path.exists():
         files.write(deployment.adapter_folder(index, flaw), path)
+    return str(path)
+
+
+def path_for(deployment: Deployment, folder: Path, load: Load) -> str:
+    if load.flaw or not deployment.folder_for_each_name:
+        return adapter_path(deployment, folder, load.adapter, load.flaw)
+    path = folder / adapter_name(name_index(load))
+    files.write(deployment.adapter_folder(load.adapter, None), path)
     return str(path)
 
 

@@ -54,7 +54,8 @@ class ManagerDriver(Driver):
         # An exception that reaches the scheduler's loop kills the server, however well it is worded.
         answered = isinstance(step, Update) or (isinstance(step, Load) and isinstance(error, _FailedChange))
         may_refuse = answered or not self._takes_requests
-        stop = failures.stop_for(cause, root, rank, self._step, may_refuse)
+        # The same loader has taken such weights before LoRA wrapped the model.
+        stop = failures.stop_for(cause, root, rank, self._step, may_refuse, not isinstance(step, Update))
         return dataclasses.replace(stop, adapter=getattr(step, "adapter", None))
 
     def _note_state(self, step: int, **notes: Any) -> None:

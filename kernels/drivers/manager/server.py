@@ -16,7 +16,7 @@ from ....models.registry import family_of
 from ...bridge import files, models, runtime
 from ...bridge.features import Absent, SetUpError, call
 from ...bridge.runtime import RankContext
-from ...stand_ins import attention, cpu, packing, scheduler, tiles
+from ...stand_ins import attention, cpu, scheduler, tiles
 from . import batches, pool, updates
 from .modules import ModuleFinder
 
@@ -39,7 +39,7 @@ class ServerRank:
         self.config = models.load_config(case.model, case.server.dtype)
         self.arguments = runtime.enter(case, context, self.config)
         untouched = case.kind.allocates_only
-        with cpu.lazy_memory(wanted=untouched), packing.packed_experts(case.model.packing):
+        with cpu.lazy_memory(wanted=untouched):
             self.model = models.construct(case, self.config, "cpu" if untouched else context.device)
         if case.live:
             outdated = any(isinstance(step, Update) for step in case.steps)
@@ -64,7 +64,8 @@ class ServerRank:
         from sglang.srt.lora.lora_registry import LoRARef
 
         serial = f"{adapter_name(load.adapter)}-{len(self._owners)}"
-        path = self.folder / f"rank{self.context.rank}-{serial}"
+        # As a trainer does, each load of a name writes to the same folder.
+        path = self.folder / f"rank{self.context.rank}-{adapter_name(name_index(load))}"
         files.write(folders.of_adapter(self.case, load.adapter, load.flaw), path)
         pinned = self.case.adapters[load.adapter].pinned or load.flaw == "pins-last-slot"
         reference = LoRARef(
