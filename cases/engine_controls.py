@@ -60,15 +60,9 @@ def _once_idle(chosen: Callable[[EngineCase], list[int]]) -> Edit:
     return edit
 
 
-def _by_the_field(naming: str) -> Edit:
-    def edited(event: Event) -> Event:
-        return (
-            replace(event, naming="field")
-            if isinstance(event, EveryRoute) and event.naming == naming
-            else event
-        )
-
-    return lambda case: replace(case, steps=tuple(map(edited, case.steps)))
+def _named_by_the_field(case: EngineCase) -> EngineCase:
+    steps = (replace(e, naming="field") if isinstance(e, EveryRoute) else e for e in case.steps)
+    return replace(case, steps=tuple(steps))
 
 
 def _without_needless_resumes(case: EngineCase) -> EngineCase:
@@ -89,8 +83,7 @@ def _with_words_as_keys(case: EngineCase, request: Generate) -> Generate:
 
 CONTROLS: dict[str, Edit] = {
     "abort": _without_aborts,
-    "adapter-as-a-suffix": _by_the_field("suffix"),
-    "adapter-as-the-model": _by_the_field("bare"),
+    "adapter-in-the-model-name": _named_by_the_field,
     "batch-beside-an-unload": _one_by_one,
     "batch-request": _one_by_one,
     "cache-storage": _engine(prefix_cache="host"),

@@ -113,10 +113,6 @@ def turns_with_another_adapter(case: EngineCase) -> list[int]:
     return [turn for turn in turns if any(weights_at(one) != weights_at(turn) for one in turns if one < turn)]
 
 
-def _names_by(case: EngineCase, naming: str) -> bool:
-    return any(isinstance(e, EveryRoute) and e.adapter is not None and e.naming == naming for e in case.steps)
-
-
 def _aborts(case: EngineCase) -> bool:
     later = [event for burst in _bursts(case) for event in burst[1:]]
     by_pause = any(isinstance(event, Control) and event.action == "pause-abort" for event in later)
@@ -147,8 +143,7 @@ OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
     "streaming-session": lambda c: c.engine.streaming_session,
     "decode-server": lambda c: c.engine.role == "decodes",
     "more-adapters-than-slots": lambda c: len(c.adapters) >= c.server.slots,
-    "adapter-as-a-suffix": lambda c: _names_by(c, "suffix"),
-    "adapter-as-the-model": lambda c: _names_by(c, "bare"),
+    "adapter-in-the-model-name": lambda c: any(isinstance(e, EveryRoute) and e.naming != "field" for e in c.steps),
     "flush": lambda c: _has(c, "flush"),
     "batch-request": lambda c: any(map(_is_batch, c.steps)),
     "batch-beside-an-unload": _has_a_batch_beside_an_unload,

@@ -282,7 +282,7 @@ def quantization(case: ArchitectureCase) -> str | None:
     stored = launches.text_config(case).get("quantization_config")
     stored = stored if isinstance(stored, dict) else {}
     method = flag(case, "quantization") or stored.get("quant_method")
-    return stored.get("format", method) if method == "compressed-tensors" else method  # type: ignore[no-any-return]
+    return stored.get("format", method) if method == "compressed-tensors" else method
 
 
 def possible() -> set[str]:

@@ -21,7 +21,9 @@ def observed_sites(case: ServingCase) -> tuple[Site, ...]:
     targeted = targeted_sites(case)
     if case.model.packing != "none" and any(isinstance(step, Update) for step in case.steps):
         # The update must also reach the quantized layers that no adapter is on.
-        targeted += tuple(site for site in sites(case.model) if site.layer is not None)
+        # On a CPU, SGLang's own experts go wrong where each token has only one.
+        in_decoder = (site for site in sites(case.model) if site.layer is not None)
+        targeted += tuple(site for site in in_decoder if not site.experts or case.model.top_k > 1)
     # triton_v2 runs the experts itself, even where no adapter targets them.
     reached = sites(case.model) if case.server.backend == "triton_v2" else targeted
     moe_layers = {site.layer for site in reached if site.experts}

@@ -171,7 +171,8 @@ class Clients:
         draw, name = self._draw, self._name()
         request, pause = self._request([name], self._when()), self._pause()
         update: list[Event] = [self._update()]
-        changes = pick(draw, (update, self._swap(name, _IDLE), [*update, *self._swap(name, _IDLE)], []))
+        swap = self._swap(name, _IDLE)
+        changes: list[Event] = pick(draw, (update, swap, update + swap, []))
         gated = [self._request([self._name()], self._soon())] if one_in(draw, 3) else []
         after = Timing(4) if one_in(draw, 4) else _IDLE
         in_the_pause = [
@@ -217,7 +218,7 @@ class Clients:
         draw = self._draw
         name = None if one_in(draw, 6) else self._name()
         swap = [replace(call, after=_IDLE) for call in self._swap(self._recent, _IDLE)]
-        before = pick(draw, ([], [], [self._request([self._name()], _IDLE)], swap))
+        before: list[Event] = pick(draw, ([], [], [self._request([self._name()], _IDLE)], swap))
         prompt = Prompt(name, pick(draw, (5, 2, 7)), pick(draw, (0, 1)))
         return [*before, Generate((prompt,), pick(draw, (2, 1, 3)), in_session=True)]
 

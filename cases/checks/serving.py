@@ -154,7 +154,7 @@ class _Layers(ServingKind):
 class _WholeModelKind(ServingKind):
     """The whole forward pass runs, from token ids to logprobs."""
 
-    options = ("a weight update",)
+    options: tuple[str, ...] = ("a weight update",)
     live = True
     weights = "unit-rows"
 

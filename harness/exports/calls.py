@@ -84,8 +84,8 @@ class Calls:
         check = f"check(asked, {answers}, {meant}{version})"
         return [f"asked = {self._request(call)}", check if self._compares_values else answers]
 
-    def _overwrites(self, call: Event) -> bool:
-        return self._deployment.folder_for_each_name and isinstance(call, Load) and not call.flaw
+    def _overwrites(self, call: Load) -> bool:
+        return self._deployment.folder_for_each_name and not call.flaw
 
     def _load(self, call: Load, overlapping: bool) -> list[str]:
         adapter, slot = self._deployment.adapters[call.adapter], events.name_index(call)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from ...cases.types import Case
+from ...cases.types import ArchitectureCase, Case
 from ..checks.base import Blame
 from ..evaluate import Evaluator
 from ..failures import Failure, Outcome
@@ -32,12 +32,20 @@ class KnownOnTarget:
         self.entries = [entry for entry in known.entries if entry.applies_to(evaluator.target.version)]
         self.before_run: Callable[[Case], None] = lambda _: None
         self.as_run: Callable[[Case], Case] = lambda case: case
-        self.is_due_to_lora: Blame = lambda *_: False
+        self.is_due_to_lora: Blame = self._has_a_control_on_record
         self._recent = functools.lru_cache(_OUTCOMES_KEPT)(self.run)
         # A pinned case is asked for again and again: as a test, as a witness, and to see if its fault is there.
         self._pinned = {case for cases in known.pinned.values() for case in cases}
         self._of_pinned = functools.cache(self.run)
         self._statuses: dict[tuple[str, Case], PinnedStatus] = {}
+
+    def _has_a_control_on_record(self, case: Case, outcome: Outcome) -> bool:
+        """An entry's control is tried in any case, and says more than an engine without LoRA would."""
+        if isinstance(case, ArchitectureCase) and not case.kind.allocates_only:
+            # Many a twin is wrong without LoRA too.
+            return False
+        entries = [entry for entry in self.entries if entry.has_a_control]
+        return bool(outcome.failures) and all(any(e.covers(case, f) for e in entries) for f in outcome.failures)
 
     def run(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
         self.before_run(case)

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -44,23 +45,52 @@ def _answers(name: str, card: Card) -> dict[str, Any]:
     }
 
 
-@contextlib.contextmanager
-def pretending(name: str) -> Iterator[None]:
-    note("card")
-    card = CARDS[name]
+@functools.cache
+def _answering(name: str) -> dict[Any, Any]:
+    """For each of SGLang's functions that asks about the GPU, one that gives the card's answer."""
     found = (
         (find(question, *UTILS, "sglang.srt.utils.device"), answer)
-        for question, answer in _answers(name, card).items()
+        for question, answer in _answers(name, CARDS[name]).items()
     )
-    answering = {asked: (lambda *_, answer=answer, **__: answer) for asked, answer in found if asked}
+    return {asked: (lambda *_, answer=answer, **__: answer) for asked, answer in found if asked}
+
+
+@functools.lru_cache(maxsize=1)
+def _questions(name: str, _modules_imported: int) -> list[tuple[dict[str, Any], str, Any]]:
+    """Each place where a module keeps a question, and its answer. Finding them takes longer than building a layer."""
+    answers = {id(asked): answer for asked, answer in _answering(name).items()}
+    return [
+        (vars(module), key, True if key == "_is_cuda" else answers[id(value)])
+        for module in sglang_modules()
+        for key, value in vars(module).items()
+        if key == "_is_cuda" or id(value) in answers
+    ]
+
+
+_pretended: list[str] = []
+
+
+@contextlib.contextmanager
+def pretending(name: str) -> Iterator[None]:
+    if _pretended:
+        yield
+        return
+    note("card")
+    card, imported = CARDS[name], len(sys.modules)
     major, minor = card.capability
     properties = SimpleNamespace(major=major, minor=minor, total_memory=card.gigabytes << 30, name=name)
+
+    def undo_in_new_modules() -> None:
+        if len(sys.modules) != imported:
+            replace_everywhere({new: old for old, new in _answering(name).items()})
+
     with contextlib.ExitStack() as stack:
-        replace_everywhere(answering)
-        stack.callback(replace_everywhere, {new: old for old, new in answering.items()})
-        for module in sglang_modules():
-            if "_is_cuda" in vars(module):
-                stack.enter_context(mock.patch.object(module, "_is_cuda", True))
+        _pretended.append(name)
+        stack.callback(_pretended.clear)
+        stack.callback(undo_in_new_modules)
+        for variables, key, answer in _questions(name, imported):
+            stack.callback(variables.__setitem__, key, variables[key])
+            variables[key] = answer
         stack.enter_context(
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: card.capability)
         )

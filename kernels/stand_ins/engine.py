@@ -106,6 +106,13 @@ def _do_ahead() -> None:
         load_plugins()
 
 
+@functools.cache
+def prepare_http_server() -> None:
+    """Its imports and its list of routes would take most of each server's time. A server reports their failure."""
+    with contextlib.suppress(Exception):
+        need("app", "sglang.srt.entrypoints.http_server").openapi()
+
+
 def watch_streams() -> None:
     """Call it in the first process of an engine on a CPU. Each scheduler is then watched until it ends."""
     for_good = contextlib.ExitStack()

@@ -14,8 +14,6 @@ from ..bridge.features import need_module
 from .host_memory import tensors_in
 from .usage import note
 
-# Every float of such bytes is NaN, and every integer -1.
-_POISON = 0xFF
 
 
 @dataclass
@@ -30,7 +28,7 @@ _allocations = weakref.WeakKeyDictionary[torch.UntypedStorage, _Allocation]()
 
 class _Region(TorchDispatchMode):
     def __init__(self, tag: str, enable_cpu_backup: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tag, self._is_backed_up = tag, enable_cpu_backup
 
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,17 +44,22 @@ def _tagged(tag: str) -> Iterator[tuple[torch.UntypedStorage, _Allocation]]:
     return ((storage, one) for storage, one in list(_allocations.items()) if one.tag == tag)
 
 
+def _poison(storage: Any) -> None:
+    """Every float of such bytes is NaN, and every integer -1."""
+    storage.fill_(0xFF)
+
+
 def _pause(tag: str) -> None:
     for storage, allocation in _tagged(tag):
         allocation.backup = storage.clone() if allocation.is_backed_up else None
-        storage.fill_(_POISON)
+        _poison(storage)
 
 
 def _resume(tag: str) -> None:
     """What was written in the meantime is lost too."""
     for storage, allocation in _tagged(tag):
         if allocation.backup is None:
-            storage.fill_(_POISON)
+            _poison(storage)
         else:
             storage.copy_(allocation.backup)
         allocation.backup = None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....cases.observations import Locus, Observation, Stop
-from ....cases.types import ArchitectureCase, Case
+from ....cases.types import ArchitectureCase, Case, EngineCase
 from ...bridge.features import Absent
 from ...interpreter import launches
 from ...place import Place
@@ -50,6 +50,8 @@ def observe(play: Play, case: Case, place: Place, seen: Observation) -> None:
     if isinstance(case, ArchitectureCase) and place.device != "cpu":
         raise Absent("an architecture's case runs on a CPU only", is_environment=True)
     engine.install(place.device)
+    if isinstance(case, EngineCase) and case.engine.http_workers:
+        engine.prepare_http_server()
     processes.supervise(Place(place.root, place.device, place.scratch))
     with tempfile.TemporaryDirectory(dir=place.scratch, prefix="e") as name:
         result = Path(name, "observation")
@@ -63,6 +65,9 @@ def observe(play: Play, case: Case, place: Place, seen: Observation) -> None:
         _reap_all()
         if result.exists():
             seen.absorb(pickle.loads(result.read_bytes()))
+        elif stop := processes.first_stop_in(Path(name)):
+            # A process of the HTTP server has failed, and told the first one to quit.
+            seen.stop = stop
         elif code in (0, -signal.SIGKILL):
             seen.stop = Stop("error", "the engine's process ended without a result")
         else:

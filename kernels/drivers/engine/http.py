@@ -69,7 +69,8 @@ def _error_of(response: httpx.Response, made: Call) -> str | None:
 class HttpClient:
     def __init__(self, deployment: Deployment, defaults: Flags, folder: Path, seen: Observation) -> None:
         note("worker-ports")
-        self._deployment, self._folder, self._seen, self._routes = deployment, folder, seen, Routes()
+        self._deployment, self._folder, self._seen = deployment, folder, seen
+        self._routes = Routes(embeds=bool(deployment.flags.get("is_embedding")))
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         of_a_server = {

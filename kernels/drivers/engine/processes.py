@@ -43,6 +43,11 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
+def first_stop_in(folder: Path) -> Stop | None:
+    recorded: list[Stop] = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.stop"))]
+    return min(recorded, key=lambda stop: stop.lost_a_peer, default=None)
+
+
 class Stops:
     """Each process that fails leaves its reason in the engine's folder."""
 
@@ -82,8 +87,7 @@ class Stops:
         return stop.message, stop.signature
 
     def first(self) -> Stop | None:
-        recorded = [pickle.loads(path.read_bytes()) for path in sorted(self._folder.glob("*.stop"))]
-        return min(recorded, key=lambda stop: stop.lost_a_peer, default=None)
+        return first_stop_in(self._folder)
 
     def explain(self, error: BaseException) -> Stop:
         """An exception in the first process is often only the echo of another's."""

@@ -16,8 +16,7 @@ from ...monitors.shared_log import SharedLog
 MODEL = "base"
 Body = dict[str, Any]
 
-# Older releases take two tokens off the length of a response.
-_TEXT, _LENGTH = "5 6 7", 3
+_TEXT = "5 6 7"
 # A route gets those of these fields that its schema has.
 _FIELDS: Body = {
     "model": MODEL,
@@ -28,9 +27,6 @@ _FIELDS: Body = {
     "tokens": [5, 6],
     "embedding_types": ["float"],
     "label_token_ids": [2, 3],
-    **dict.fromkeys(("max_tokens", "max_output_tokens"), _LENGTH),
-    "sampling_params": {"max_new_tokens": _LENGTH},
-    "options": {"num_predict": _LENGTH},
 }
 # A route that has both fields takes only the first, or means something else by the second.
 _RATHER_THAN = {"input": "text", "messages": "prompt"}
@@ -68,12 +64,20 @@ def _listed(document: Body) -> dict[str, set[str]]:
     }
 
 
-def _body(fields: set[str], name: str | None, event: EveryRoute) -> Body | None:
+def _lengths(tokens: int) -> Body:
+    return {
+        **dict.fromkeys(("max_tokens", "max_output_tokens"), tokens),
+        "sampling_params": {"max_new_tokens": tokens},
+        "options": {"num_predict": tokens},
+    }
+
+
+def _body(fields: set[str], name: str | None, event: EveryRoute, tokens: int) -> Body | None:
     """None if the route has no field for that way of naming an adapter."""
     if _NESTED in fields:
-        nested = _body({"lora_path", "sampling_params"}, name, event)
+        nested = _body({"lora_path", "sampling_params"}, name, event, tokens)
         return nested and {"instances": _FIELDS["instances"], _NESTED: nested}
-    values = _FIELDS | {
+    values = _FIELDS | _lengths(tokens) | {
         "stream": event.streamed,
         "questions": _QUESTIONS["state" if "state" in fields else "input"],
     }
@@ -92,7 +96,9 @@ def _body(fields: set[str], name: str | None, event: EveryRoute) -> Body | None:
 class Routes:
     """Make it before the server starts."""
 
-    def __init__(self) -> None:
+    def __init__(self, embeds: bool) -> None:
+        # A second token kills a server of embeddings. Older releases take two off the length of a response.
+        self._tokens = 1 if embeds else 3
         self._log, managers = SharedLog(), list[Any]()
         self._fields: dict[str, set[str]] = {}
         # Those that serve the base model, when they are asked for it with the fields above.
@@ -122,7 +128,7 @@ class Routes:
     async def _discover(self, http: httpx.AsyncClient, url: str) -> None:
         self._fields = _listed((await http.get(f"{url}/openapi.json")).raise_for_status().json())
         for path, fields in self._fields.items():
-            answer = await self._ask(http, url, path, _body(fields, None, EveryRoute()) or {})
+            answer = await self._ask(http, url, path, _body(fields, None, EveryRoute(), self._tokens) or {})
             if answer.status != httpx.codes.OK:
                 self.untested.add(path)
             elif answer.served:
@@ -133,5 +139,5 @@ class Routes:
     ) -> dict[str, RouteAnswer]:
         if not self._fields:
             await self._discover(http, url)
-        bodies = {path: _body(self._fields[path], name, event) for path in sorted(self.working)}
+        bodies = {path: _body(self._fields[path], name, event, self._tokens) for path in sorted(self.working)}
         return {path: await self._ask(http, url, path, body) for path, body in bodies.items() if body}

@@ -71,7 +71,7 @@ class Stepper:
                 raise MovedSeam("a process of the engine does not read a ZeroMQ PULL socket")
             arrived.append(Connection(self._listener.accept()[0].detach()))
         self._await(arrived)
-        if len(processes := psutil.Process().children(recursive=True)) > len(arrived):
+        if len(processes := psutil.Process().children(recursive=True)) > len(self._held):
             self._watched = [process.pid for process in processes]
         # From here on a death shows as a closed connection. Exceptions from a handler could land anywhere.
         signal.signal(signal.SIGQUIT, signal.SIG_IGN)
