@@ -143,7 +143,9 @@ OF_HISTORIES: dict[str, Callable[[EngineCase], object]] = {
     "streaming-session": lambda c: c.engine.streaming_session,
     "decode-server": lambda c: c.engine.role == "decodes",
     "more-adapters-than-slots": lambda c: len(c.adapters) >= c.server.slots,
-    "adapter-in-the-model-name": lambda c: any(isinstance(e, EveryRoute) and e.naming != "field" for e in c.steps),
+    "adapter-in-the-model-name": lambda c: any(
+        isinstance(e, EveryRoute) and e.naming != "field" for e in c.steps
+    ),
     "flush": lambda c: _has(c, "flush"),
     "batch-request": lambda c: any(map(_is_batch, c.steps)),
     "batch-beside-an-unload": _has_a_batch_beside_an_unload,

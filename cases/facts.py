@@ -27,9 +27,11 @@ def _names_all_modules(case: ServingCase) -> bool:
 
 
 def _wraps_experts(case: ServingCase) -> bool:
-    """SGLang goes by a module's last name, which the experts share with the dense MLPs."""
+    """SGLang goes by a module's last name, which the experts share with the dense MLPs. triton_v2 always wraps them."""
     named = any(site.module in ("gate_up_proj", "up_proj", "down_proj") for site in targeted_sites(case))
-    return bool(case.model.experts) and (named or _names_all_modules(case))
+    return bool(case.model.experts) and (
+        named or _names_all_modules(case) or case.server.backend == "triton_v2"
+    )
 
 
 def _wraps_8_bit_layers(case: ServingCase) -> bool:

@@ -11,7 +11,7 @@ from ..models.registry import hf_config
 from . import launches, quantized
 from .adapter_files import adapter_config, adapter_tensors
 from .model_files import checkpoint
-from .types import ArchitectureCase, Flaw, ServingCase
+from .types import ArchitectureCase, EngineCase, Flaw, ServingCase
 
 ADAPTER_CONFIG, MODEL_WEIGHTS = "adapter_config.json", "model.safetensors"
 
@@ -54,6 +54,9 @@ def of_model(case: ServingCase) -> Folder:
     config = hf_config(case.model, case.server.dtype)
     if (form := quantized.format_of(case.model)) and form.config:
         config["quantization_config"] = form.config
+    if isinstance(case, EngineCase) and case.engine.role == "embeds":
+        # The route that classifies takes each entry of an embedding for a class.
+        config["id2label"] = {number: str(number) for number in range(case.model.hidden)}
     return Folder({"config.json": _json(config)}, {MODEL_WEIGHTS: weights})
 
 

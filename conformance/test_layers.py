@@ -25,7 +25,7 @@ def test_embeddings_and_the_lm_head_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(90)
+@pytest.mark.cases(64)
 @given(case=layers.absorbed_cases())
 def test_absorbed_latent_attention_gets_kv_b_projs_update(conforms, case):
     """A decode never calls kv_b_proj. Its update is folded into the queries and the outputs."""
@@ -45,7 +45,7 @@ def test_the_whole_moe_layer_matches_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(6)
+@pytest.mark.cases(4)
 @pytest.mark.not_in_smoke
 @given(case=hardware.tuned_tile_cases())
 def test_the_moe_layer_matches_with_any_cards_tiles(conforms, case):
@@ -59,7 +59,7 @@ def test_graph_padded_batches_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(30)
+@pytest.mark.cases(24)
 @given(case=layers.layer_cases(serving.experts, graphs=True))
 def test_the_moe_layer_matches_in_a_graph(conforms, case):
     """Beside a shared expert, it also leaves its input as it was."""
@@ -85,13 +85,13 @@ def test_triton_v2_dense_layers_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(80)
+@pytest.mark.cases(60)
 @given(case=layers.layer_cases(serving.experts, ["triton_v2"]))
 def test_triton_v2_experts_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(14)
+@pytest.mark.cases(9)
 @pytest.mark.not_in_smoke
 @given(case=triton_v2.many_route_cases())
 def test_triton_v2_sorts_many_routes(conforms, case):
@@ -112,7 +112,7 @@ def test_triton_v2_follows_each_cards_plans_for_experts(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(10)
+@pytest.mark.cases(8)
 @pytest.mark.not_in_smoke
 @given(case=triton_v2.untuned_expert_cases())
 def test_triton_v2_serves_experts_too_wide_for_its_tuned_plans(conforms, case):

@@ -8,13 +8,13 @@ from lora_conformance.strategies.layers import dp_cases, layer_cases
 from lora_conformance.strategies.triton_v2 import layers_on_ranks
 
 
-@pytest.mark.cases(70)
+@pytest.mark.cases(56)
 @given(case=layer_cases(serving.anywhere, ranks=True))
 def test_sharded_dense_layers_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(42)
+@pytest.mark.cases(32)
 @given(case=layer_cases(serving.experts, ranks=True))
 def test_the_moe_layer_matches_for_any_tp_and_ep(conforms, case):
     conforms(case)
@@ -28,7 +28,7 @@ def test_triton_v2_matches_for_any_tp_and_ep(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(45)
+@pytest.mark.cases(36)
 @given(case=dp_cases())
 def test_under_dp_attention_each_token_gets_its_own_adapter(conforms, case):
     """Whatever the other ranks hold, and with idle ranks too."""

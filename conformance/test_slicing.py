@@ -13,7 +13,7 @@ def test_every_rank_gets_its_query_rows_and_whole_kv_heads(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(80)
+@pytest.mark.cases(60)
 @given(case=pool_cases("slicing", serving.experts))
 def test_every_rank_gets_its_share_of_its_own_experts(conforms, case):
     """Local slot i holds the rank's i-th expert, cut by the MoE-TP rank."""

@@ -45,7 +45,9 @@ class KnownOnTarget:
             # Many a twin is wrong without LoRA too.
             return False
         entries = [entry for entry in self.entries if entry.has_a_control]
-        return bool(outcome.failures) and all(any(e.covers(case, f) for e in entries) for f in outcome.failures)
+        return bool(outcome.failures) and all(
+            any(e.covers(case, f) for e in entries) for f in outcome.failures
+        )
 
     def run(self, case: Case, fresh: bool = False, sped_up: bool = False) -> Outcome:
         self.before_run(case)

@@ -13,14 +13,15 @@ from unittest import mock
 
 import torch
 
-from ...cases.launches import CARDS, Card
-from ..bridge.features import UTILS, find, need_module, parameters, replace_everywhere, sglang_modules
+from ...cases.launches import CARDS
+from ..bridge.features import UTILS, find, need_module, parameters, sglang_modules
 from .usage import note
 
 _ABOUT_FUSION = re.compile(r"(?=.*shared_expert).*fus")
 
 
-def _answers(name: str, card: Card) -> dict[str, Any]:
+def _answers(name: str) -> dict[str, Any]:
+    card = CARDS[name]
     major, minor = card.capability
     return {
         "is_cuda": True,
@@ -45,52 +46,67 @@ def _answers(name: str, card: Card) -> dict[str, Any]:
     }
 
 
-@functools.cache
-def _answering(name: str) -> dict[Any, Any]:
-    """For each of SGLang's functions that asks about the GPU, one that gives the card's answer."""
-    found = (
-        (find(question, *UTILS, "sglang.srt.utils.device"), answer)
-        for question, answer in _answers(name, CARDS[name]).items()
-    )
-    return {asked: (lambda *_, answer=answer, **__: answer) for asked, answer in found if asked}
+class _Questions:
+    """Keeps the places where SGLang's modules have a question, since finding them takes longer than a start-up."""
+
+    def __init__(self) -> None:
+        self.answers: dict[str, Any] = {}
+        found = {name: find(name, *UTILS, "sglang.srt.utils.device") for name in _answers(next(iter(CARDS)))}
+        self._real = {name: function for name, function in found.items() if function}
+        self._pretended = {name: (functools.partial(self._answer, name)) for name in self._real}
+        self._names = {
+            id(one): name for table in (self._real, self._pretended) for name, one in table.items()
+        }
+        self._searched: set[str] = set()
+        self._places: list[tuple[dict[str, Any], str, str]] = []
+
+    def _answer(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A function that was kept from a pretence may be called after it."""
+        return self.answers[name] if self.answers else self._real[name](*args, **kwargs)
+
+    def search_new_modules(self) -> None:
+        """One that was imported during a pretence gets the real functions."""
+        new = sys.modules.keys() - self._searched
+        self._searched |= new
+        for variables in (
+            vars(module) for name in new if name.startswith("sglang.") and (module := sys.modules[name])
+        ):
+            for key, value in variables.items():
+                if name := self._names.get(id(value)):
+                    variables[key] = self._real[name]
+                if name or key == "_is_cuda":
+                    self._places.append((variables, key, name or key))
+
+    @contextlib.contextmanager
+    def answered_as_by(self, card: str) -> Iterator[None]:
+        self.search_new_modules()
+        before = [(variables, key, variables[key]) for variables, key, _ in self._places]
+        self.answers = _answers(card)
+        for variables, key, name in self._places:
+            variables[key] = self._pretended.get(name, True)
+        try:
+            yield
+        finally:
+            for variables, key, value in before:
+                variables[key] = value
+            self.answers = {}
+            self.search_new_modules()
 
 
-@functools.lru_cache(maxsize=1)
-def _questions(name: str, _modules_imported: int) -> list[tuple[dict[str, Any], str, Any]]:
-    """Each place where a module keeps a question, and its answer. Finding them takes longer than building a layer."""
-    answers = {id(asked): answer for asked, answer in _answering(name).items()}
-    return [
-        (vars(module), key, True if key == "_is_cuda" else answers[id(value)])
-        for module in sglang_modules()
-        for key, value in vars(module).items()
-        if key == "_is_cuda" or id(value) in answers
-    ]
-
-
-_pretended: list[str] = []
+questions = functools.cache(_Questions)
 
 
 @contextlib.contextmanager
 def pretending(name: str) -> Iterator[None]:
-    if _pretended:
+    if questions().answers:
         yield
         return
     note("card")
-    card, imported = CARDS[name], len(sys.modules)
+    card = CARDS[name]
     major, minor = card.capability
     properties = SimpleNamespace(major=major, minor=minor, total_memory=card.gigabytes << 30, name=name)
-
-    def undo_in_new_modules() -> None:
-        if len(sys.modules) != imported:
-            replace_everywhere({new: old for old, new in _answering(name).items()})
-
     with contextlib.ExitStack() as stack:
-        _pretended.append(name)
-        stack.callback(_pretended.clear)
-        stack.callback(undo_in_new_modules)
-        for variables, key, answer in _questions(name, imported):
-            stack.callback(variables.__setitem__, key, variables[key])
-            variables[key] = answer
+        stack.enter_context(questions().answered_as_by(name))
         stack.enter_context(
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: card.capability)
         )

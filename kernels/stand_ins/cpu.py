@@ -16,7 +16,6 @@ from . import operators, streams, tiles
 from .host_memory import is_pinned, put_on_the_host
 from .usage import note
 
-_LARGE = 1 << 18
 _MAP_NORESERVE = 0x4000
 
 
@@ -96,12 +95,12 @@ def adapt_sglang() -> None:
     need_module("sglang.srt.lora.mem_pool").is_pin_memory_available = _answer(True)
 
 
-def lazy_memory(wanted: bool) -> contextlib.AbstractContextManager[object]:
+def lazy_memory(wanted: bool, least_bytes: int = 1 << 18) -> contextlib.AbstractContextManager[object]:
     """Makes large buffers take memory only where they are written to."""
 
     def allocate(factory: Any, *args: Any, **kwargs: Any) -> Any:
         outline = factory(*args, **kwargs | {"device": "meta"})
-        if outline.nbytes < _LARGE or torch.device(kwargs.get("device") or "cpu").type != "cpu":
+        if outline.nbytes < least_bytes or torch.device(kwargs.get("device") or "cpu").type != "cpu":
             return factory(*args, **kwargs)
         note("lazy-memory")
         memory = mmap.mmap(-1, outline.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)

@@ -17,7 +17,7 @@ import torch
 from ...models.registry import FAMILIES
 from ..bridge import startup
 from ..bridge.features import UTILS, around, find, find_module, need, replace_everywhere
-from . import gpu_engine, operators, ranks, streams
+from . import cards, gpu_engine, operators, ranks, streams
 from .usage import note
 
 _RUST_TREE = "sglang.srt.mem_cache.rust_tree_core"
@@ -108,9 +108,9 @@ def _do_ahead() -> None:
 
 @functools.cache
 def prepare_http_server() -> None:
-    """Its imports and its list of routes would take most of each server's time. A server reports their failure."""
+    """Its imports would take most of each server's time. One that fails here fails again in the server."""
     with contextlib.suppress(Exception):
-        need("app", "sglang.srt.entrypoints.http_server").openapi()
+        find_module("sglang.srt.entrypoints.http_server")
 
 
 def watch_streams() -> None:
@@ -151,6 +151,7 @@ def install(device: str = "cpu") -> None:
     ranks.time_copies(device)
     if device == "cpu":
         _on_a_cpu()
+        cards.questions().search_new_modules()
     else:
         gpu_engine.store_keys_apart()
         # Its algorithms for indexing wait for the GPU, which a graph cannot.

@@ -15,7 +15,6 @@ from .host_memory import tensors_in
 from .usage import note
 
 
-
 @dataclass
 class _Allocation:
     tag: str

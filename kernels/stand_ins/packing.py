@@ -107,4 +107,6 @@ def building(packing: Packing) -> contextlib.AbstractContextManager[object]:
             need_module("sglang.srt.layers.quantization.w8a8_int8").int8_scaled_mm = _int8_product
             config = need("CompressedTensorsConfig", f"{_HOME}.compressed_tensors")
             return mock.patch.object(config, "_check_scheme_supported", lambda *_, **__: True)
+        if not all(form.block) and not importlib.util.find_spec("sgl_kernel"):
+            raise Absent(f"on a GPU, {packing} weights need sgl_kernel", is_environment=True)
     return contextlib.nullcontext()

@@ -77,10 +77,14 @@ def _body(fields: set[str], name: str | None, event: EveryRoute, tokens: int) ->
     if _NESTED in fields:
         nested = _body({"lora_path", "sampling_params"}, name, event, tokens)
         return nested and {"instances": _FIELDS["instances"], _NESTED: nested}
-    values = _FIELDS | _lengths(tokens) | {
-        "stream": event.streamed,
-        "questions": _QUESTIONS["state" if "state" in fields else "input"],
-    }
+    values = (
+        _FIELDS
+        | _lengths(tokens)
+        | {
+            "stream": event.streamed,
+            "questions": _QUESTIONS["state" if "state" in fields else "input"],
+        }
+    )
     taken = fields - {other for first, other in _RATHER_THAN.items() if first in fields}
     body = {key: value for key, value in values.items() if key in taken}
     if name is None:

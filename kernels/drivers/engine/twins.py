@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from ....cases import deployment, launches
 from ....cases.observations import Observation
@@ -9,7 +10,8 @@ from ....cases.server_flags import Flags
 from ....cases.types import ArchitectureCase
 from ....models.family import Config
 from ...bridge import models, runtime
-from ...stand_ins import any_model, images
+from ...bridge.features import around, need
+from ...stand_ins import any_model, cpu, images
 from . import inspection, players
 from .processes import Stops
 
@@ -24,6 +26,15 @@ def defaults_for(config: Config) -> Flags:
     }
 
 
+def _leave_whole_towers_unwritten() -> None:
+    """Some models build a tower at its published size, whatever the config says. No twin's own matrix is so large."""
+
+    @around(need("ModelRunner", "sglang.srt.model_executor.model_runner"), "load_model")
+    def load_model(stock: Any, runner: Any) -> None:
+        with cpu.lazy_memory(wanted=True, least_bytes=1 << 21):
+            stock(runner)
+
+
 def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) -> None:
     deployed = deployment.of(case)
     if not runtime.can_pin_tensors():
@@ -33,6 +44,7 @@ def play(case: ArchitectureCase, folder: Path, stops: Stops, seen: Observation) 
     models.register(deployed.config, launches.flag(case, "model_impl"), stops.root)
     images.install(case)
     any_model.install_for(case)
+    _leave_whole_towers_unwritten()
     inspection.watch(case, folder)
     try:
         players.SteppedPlayer(deployed, defaults_for(deployed.config), folder, stops, seen).play()
