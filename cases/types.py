@@ -28,8 +28,8 @@ Packing = Literal[
 MemoryTag = Literal["kv_cache", "weights", "cuda_graph"]
 
 
-class Frozen(Struct, frozen=True, forbid_unknown_fields=True):
-    """Base of every piece of a case."""
+class Frozen(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
+    """Base of every piece of a case. Cases are the keys of many caches."""
 
 
 class AnyCase(Frozen, frozen=True):

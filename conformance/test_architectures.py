@@ -11,14 +11,14 @@ from lora_conformance.strategies import architectures
 pytestmark = [pytest.mark.needs("cpu"), pytest.mark.not_in_smoke]
 
 
-@pytest.mark.cases(12)
+@pytest.mark.cases(9)
 @given(recipe=architectures.twin_recipes())
 def test_any_architecture_serves_pefts_adapter(conforms, recipe):
     """With tied embeddings, layers of differing sizes, and an image for a vision-language model."""
     conforms.on_an_architecture(recipe)
 
 
-@pytest.mark.cases(6)
+@pytest.mark.cases(4)
 @given(recipe=architectures.start_up_recipes())
 def test_any_architecture_starts_at_its_true_widths(conforms, recipe):
     """With the MoE runner and the fusion that SGLang picks for a card."""

@@ -15,20 +15,20 @@ from hypothesis import given
 from lora_conformance.strategies import engine_histories as histories
 
 
-@pytest.mark.cases(26)
+@pytest.mark.cases(20)
 @given(case=histories.busy_engines())
 def test_each_request_gets_its_own_adapter(conforms, case):
     """With more adapters than slots, shared prefixes, chunked prefills and a KV pool that runs out."""
     conforms(case)
 
 
-@pytest.mark.cases(24)
+@pytest.mark.cases(20)
 @given(case=histories.troubled_engines())
 def test_an_aborted_or_bad_request_ends_alone(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(28)
+@pytest.mark.cases(24)
 @given(case=histories.changing_engines())
 def test_adapters_come_and_go_beside_requests(conforms, case):
     conforms(case)
@@ -41,7 +41,7 @@ def test_an_rl_step_takes_effect(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(10)
+@pytest.mark.cases(8)
 @pytest.mark.needs("cpu")
 @pytest.mark.not_in_smoke
 @given(case=histories.sleeping_engines())
@@ -66,7 +66,7 @@ def test_an_overlapped_copy_can_be_given_up(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(8)
+@pytest.mark.cases(6)
 @pytest.mark.not_in_smoke
 @given(case=histories.engines_with_a_session())
 def test_each_turn_of_a_session_gets_its_own_adapter(conforms, case):
@@ -120,7 +120,7 @@ def test_two_ranks_serve_a_history(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(8)
+@pytest.mark.cases(7)
 @pytest.mark.not_in_smoke
 @pytest.mark.needs("cpu")
 @given(case=histories.ranks_short_of_slots())

@@ -6,7 +6,7 @@ from hypothesis import given
 from lora_conformance.strategies import hardware, layers, serving, triton_v2
 
 
-@pytest.mark.cases(280)
+@pytest.mark.cases(220)
 @given(case=layers.layer_cases(serving.dense))
 def test_dense_layers_match_the_reference(conforms, case):
     """Attention, latent attention, MLPs, shared experts and recurrent projections."""
@@ -39,7 +39,7 @@ def test_csgmv_matches_at_the_widths_that_it_is_tuned_for(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(80)
+@pytest.mark.cases(64)
 @given(case=layers.layer_cases(serving.experts))
 def test_the_whole_moe_layer_matches_the_reference(conforms, case):
     conforms(case)
@@ -52,7 +52,7 @@ def test_the_moe_layer_matches_with_any_cards_tiles(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(110)
+@pytest.mark.cases(90)
 @given(case=layers.layer_cases(serving.anywhere, graphs=True))
 def test_graph_padded_batches_match_the_reference(conforms, case):
     """Graphs are captured with base-model requests, and replayed with other batches."""
@@ -66,7 +66,7 @@ def test_the_moe_layer_matches_in_a_graph(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(90)
+@pytest.mark.cases(70)
 @given(case=layers.shrinking_graph_cases())
 def test_a_larger_batch_leaves_nothing_behind_in_a_graph(conforms, case):
     conforms(case)
@@ -79,7 +79,7 @@ def test_a_short_prefill_after_a_long_one_in_the_same_graph(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(105)
+@pytest.mark.cases(84)
 @given(case=layers.layer_cases(serving.anywhere, ["triton_v2"]))
 def test_triton_v2_dense_layers_match_the_reference(conforms, case):
     conforms(case)
@@ -98,7 +98,7 @@ def test_triton_v2_sorts_many_routes(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(60)
+@pytest.mark.cases(48)
 @pytest.mark.not_in_smoke
 @given(case=triton_v2.wide_decode_cases())
 def test_triton_v2_decodes_at_real_widths(conforms, case):

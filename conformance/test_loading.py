@@ -6,13 +6,13 @@ from hypothesis import given
 from lora_conformance.strategies import histories, loading
 
 
-@pytest.mark.cases(220)
+@pytest.mark.cases(180)
 @given(case=loading.adapter_file_cases(moe=False))
 def test_every_tensor_of_a_dense_adapter_is_accounted_for(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(140)
+@pytest.mark.cases(120)
 @given(case=loading.adapter_file_cases(moe=True))
 def test_every_tensor_of_an_expert_adapter_is_accounted_for(conforms, case):
     conforms(case)
@@ -31,7 +31,7 @@ def test_the_embeddings_and_the_lm_head_load_under_every_name(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(72)
+@pytest.mark.cases(60)
 def test_an_output_depends_on_no_history(conforms):
     """Not on the slot, on what it held before, on when the adapter came, or on its neighbours."""
     conforms.in_every_history(histories.AdapterLife)

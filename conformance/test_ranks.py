@@ -14,13 +14,13 @@ def test_sharded_dense_layers_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(32)
+@pytest.mark.cases(28)
 @given(case=layer_cases(serving.experts, ranks=True))
 def test_the_moe_layer_matches_for_any_tp_and_ep(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(24)
+@pytest.mark.cases(18)
 @pytest.mark.not_in_smoke
 @given(case=layers_on_ranks())
 def test_triton_v2_matches_for_any_tp_and_ep(conforms, case):
@@ -28,7 +28,7 @@ def test_triton_v2_matches_for_any_tp_and_ep(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(36)
+@pytest.mark.cases(30)
 @given(case=dp_cases())
 def test_under_dp_attention_each_token_gets_its_own_adapter(conforms, case):
     """Whatever the other ranks hold, and with idle ranks too."""

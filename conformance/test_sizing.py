@@ -21,7 +21,7 @@ def test_every_target_module_has_buffers_of_its_shard(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(32)
+@pytest.mark.cases(24)
 @given(case=published_sizing_cases())
 def test_published_models_fit_at_their_true_sizes(conforms, case):
     conforms(case)

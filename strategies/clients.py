@@ -150,12 +150,9 @@ class Clients:
         draw, name = self._draw, self._name()
         others = [self._request([other], _IDLE) for other in self._names if other != name]
         during = Timing(pick(draw, (1, 1, 2, 0, 3)))
-        ends: list[Event] = [Abort(after=during), Abort(hangs_up=True, after=during)]
-        unload = TimedUnload(name, after=during)
-        interruption = pick(draw, ([ends[0]], [unload], [ends[0], unload], [ends[1]], [ends[1], unload]))
-        *earlier, running = others
+        ends: list[Event] = [Abort(hangs_up=one_in(draw, 3), after=during), TimedUnload(name, after=during)]
         asked = self._request([name], self._when())
-        return [*earlier, running, asked, *interruption, self._request([self._name()], self._when())]
+        return [*others, asked, *some(draw, ends), self._request([self._name()], self._when())]
 
     def _pause(self) -> Control:
         return Control(pick(self._draw, ("pause-abort", "pause-retract", "pause-in_place")), self._when())

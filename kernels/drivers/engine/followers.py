@@ -5,20 +5,22 @@ A barrier could deadlock a pipeline. A rank that sleeps has done all that it can
 """
 
 import contextlib
+import os
 import time
-
-import psutil
+from pathlib import Path
 
 _MOST_SECONDS = 5
 _SECONDS_BETWEEN_LOOKS = 0.0005
-_BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+# Running, and waiting for a disk.
+_BUSY = (b"R", b"D")
 
 
 def _is_busy(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        for thread in psutil.Process(pid).threads():
-            with contextlib.suppress(psutil.Error):
-                if psutil.Process(thread.id).status() in _BUSY:
+    """psutil would take longer over one look than a rank takes over an iteration."""
+    with contextlib.suppress(OSError):
+        for thread in os.scandir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                if Path(thread.path, "stat").read_bytes().rpartition(b") ")[2].startswith(_BUSY):
                     return True
     return False
 
