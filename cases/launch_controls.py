@@ -96,6 +96,11 @@ def _settings(**settings: Any) -> Edit:
     return _adapters(lambda adapter: _configured(adapter, **settings))
 
 
+def _with_plain_experts(case: ArchitectureCase) -> ArchitectureCase:
+    rest = without_modules(case, "(gate|up|gate_up|down)_proj|w[123]|experts")
+    return with_flags(rest, lora_backend="triton") if flag(rest, "lora_backend") == "triton_v2" else rest
+
+
 def _flags(**values: Any) -> Edit:
     return lambda case: with_flags(case, **values)
 
@@ -205,7 +210,7 @@ CONTROLS: dict[str, Edit] = {
     "unlisted-vocabulary": _leaving_out(lambda _, adapter: launch_facts.unlisted_vocabulary(adapter)),
     "virtual-experts": _flags(lora_use_virtual_experts=None),
     "weight-update": lambda case: replace(case, updated=False),
-    "wrapped-experts": lambda case: without_modules(case, "(gate|up|gate_up|down)_proj|w[123]|experts"),
+    "wrapped-experts": _with_plain_experts,
     "whole-dense-mlps": _flags(moe_dense_tp_size=None),
 }
 

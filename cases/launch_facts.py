@@ -157,7 +157,9 @@ OF_CASES: dict[str, Callable[[ArchitectureCase], object]] = {
     "experts": _has_experts,
     "gated-experts": lambda c: _has_experts(c) and _is_gated(c),
     "adapted-experts": lambda c: any(map(_of_experts, c.adapters)),
-    "wrapped-experts": _halves_named,
+    "wrapped-experts": lambda c: (
+        _halves_named(c) or (_has_experts(c) and flag(c, "lora_backend") == "triton_v2")
+    ),
     "half-of-the-experts-named": lambda c: _halves_named(c) == 1,
     "ungated-up-proj-listed": lambda c: not _is_gated(c) and named(c) & {"all", "up_proj"} == {"up_proj"},
     "fused-shared-expert": lambda c: _may_fuse_shared_expert(c) and _halves_named(c),

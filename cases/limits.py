@@ -127,7 +127,6 @@ def engine_sizes(case: EngineCase) -> Iterator[Size]:
         sum(r.new_tokens * r.samples * len(r.prompts) for r in requests),
         1 << 10,
     )
-    yield Size("requests to an engine", len(lengths), 1 << 10)
     yield Size("calls to every route", sum(isinstance(event, EveryRoute) for event in case.steps), 16)
     yield Size("ranks of an engine", case.layout.tp * case.engine.pp, 8)
 

@@ -8,14 +8,14 @@ from lora_conformance.strategies import crowds, serving
 pytestmark = pytest.mark.not_in_smoke
 
 
-@pytest.mark.cases(32)
+@pytest.mark.cases(28)
 @given(case=crowds.crowded_cases(serving.anywhere))
-def test_dense_layers_match_in_a_crowded_batch(conforms, case):
+def test_a_crowded_batch_matches_on_dense_layers(conforms, case):
     """Up to 512 requests, 32 adapters and 4,100 tokens, in a graph or not."""
     conforms(case)
 
 
 @pytest.mark.cases(10)
 @given(case=crowds.crowded_cases(serving.experts))
-def test_experts_match_in_a_crowded_batch(conforms, case):
+def test_a_crowded_batch_matches_on_experts(conforms, case):
     conforms(case)

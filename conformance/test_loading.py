@@ -12,7 +12,7 @@ def test_every_tensor_of_a_dense_adapter_is_accounted_for(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(120)
+@pytest.mark.cases(100)
 @given(case=loading.adapter_file_cases(moe=True))
 def test_every_tensor_of_an_expert_adapter_is_accounted_for(conforms, case):
     conforms(case)

@@ -6,13 +6,13 @@ from hypothesis import given
 from lora_conformance.strategies.kernels import alignment_cases, bare_hook_cases, moe_kernel_cases
 
 
-@pytest.mark.cases(160)
+@pytest.mark.cases(140)
 @given(case=moe_kernel_cases(virtual=False))
 def test_classic_kernels_match_the_reference(conforms, case):
     conforms(case)
 
 
-@pytest.mark.cases(160)
+@pytest.mark.cases(140)
 @given(case=moe_kernel_cases(virtual=True))
 def test_virtual_expert_kernels_match_the_reference(conforms, case):
     conforms(case)

@@ -128,7 +128,8 @@ def _fewer(case: EngineCase) -> EngineCase:
 def with_a_full_host(draw: Draw, case: EngineCase) -> EngineCase:
     """The last adapter's load has to evict another, and one of those is pinned."""
     *held, late = case.adapters if len(case.adapters) > 2 else (*case.adapters, case.adapters[0])
-    pinned = pick(draw, (0, *range(len(held))))
+    # The oldest is the one that would go, if it were not pinned.
+    pinned = pick(draw, range(len(held))) if one_in(draw, 3) else 0
     held = [
         replace(adapter, at_startup=True, pinned=index == pinned, source="safetensors")
         for index, adapter in enumerate(held)

@@ -60,7 +60,7 @@ def troubled_engines(draw: Draw) -> EngineCase:
 @st.composite
 def changing_engines(draw: Draw) -> EngineCase:
     case = engine.server(draw)
-    if one_in(draw, 5):
+    if one_in(draw, 3):
         case = engine.with_a_full_host(draw, case)
     return _with_history(draw, case, _CHANGES, pick(draw, (3, 2, 4)))
 

@@ -23,6 +23,7 @@ ON_EXPERTS = f"{LATE} gate_proj up_proj down_proj"
 DP = "--tp 2 --attn-dp-size 2"
 EAGER = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 ADAPTER = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["o_proj"]}
 SECRET = "hunter2Xyz"
 
@@ -94,8 +95,8 @@ def test_the_format_is_read_from_beside_the_config_and_its_method_is_built(launc
         '{"quantization": {"quant_algo": "FP8", "exclude_modules": []}}'
     )
     last, shown = launch(f"{ON_EXPERTS} --moe-runner-backend triton", MOE)
-    assert last.startswith("REFUSED"), shown
-    assert "ModelOptFp8MoEMethod" in last
+    assert last.startswith("FAIL"), shown
+    assert "ModelOptFp8MoEMethod must implement" in shown
 
 
 def test_a_format_is_converted_as_on_the_card(launch):
@@ -201,3 +202,19 @@ def test_qwen3_next_fuses_its_shared_expert_as_on_the_card(judge):
 def test_a_towers_module_is_not_counted_with_the_language_models():
     keys = ("model.visual.blocks.0.mlp.up_proj.lora_A.weight", "model.layers.0.mlp.up_proj.lora_A.weight")
     assert list(map(module_name, keys)) == ["visual.mlp.up_proj", "mlp.up_proj"]
+
+
+@pytest.mark.parametrize(
+    ("command", "config", "known"),
+    [
+        ("--lora-paths a --enable-memory-saver", DENSE, []),
+        (f"{ON_EXPERTS} --moe-runner-backend triton", MOE, ["update-skips-experts"]),
+        ("--lora-paths a", DENSE | {"quantization_config": BLOCK_FP8}, ["update-keeps-scales"]),
+        ("--lora-paths a --enable-streaming-session", DENSE, ["session-keeps-other-keys"]),
+    ],
+)
+def test_what_a_client_may_do_is_run_and_warned_of(launch, tmp_path, command, config, known):
+    last, shown = launch(f"{command} {EAGER}", config)
+    assert last.startswith("PASS"), shown
+    assert "values after a weight update" in shown
+    assert [one["known"] for one in report_in(tmp_path)["check"]["warnings"]] == known

@@ -44,6 +44,10 @@ PROPERTIES = {
     "histories": "loading/an_output_depends_on_no_history",
     "updates": "updates/any_chunking",
     "engines": "engine/",
+    "key orders": "loading/shared_and_numbered",
+    "crowds": "crowds/",
+    "quantized": "quantized/",
+    "quantized updates": "quantized/an_update",
 }
 
 
@@ -169,8 +173,9 @@ EDGES = {
     "shuffled keys": ("files", lambda c: c.adapters[-1].source == "bin" and c.adapters[-1].key_order > 1),
     **{
         name: ("files", has(name))
-        for name in ("peft-experts", "one-sided-experts", "undeclared-shared-outer", "shared-and-numbered")
+        for name in ("peft-experts", "one-sided-experts", "undeclared-shared-outer")
     },
+    "shared and numbered keys": ("key orders", has("shared-and-numbered")),
     **{name: ("dense files", has(name)) for name in ("rslora", "some-layers", "loaded-late")},
     "a pattern": ("dense files", lambda c: c.adapters[-1].alpha_pattern or c.adapters[-1].rank_pattern),
     "base weights in an adapter": ("vocabulary files", has("base-copies", "target=lm_head")),
@@ -228,6 +233,24 @@ EDGES = {
             and isinstance(c.steps[0], Load)
         ),
     ),
+    "512 requests": ("crowds", lambda c: len(requests(c)) == 512),
+    "32 adapters in a batch": ("crowds", lambda c: len({r.adapter for r in requests(c)} - {None}) == 32),
+    "over 2,048 tokens": ("crowds", lambda c: c.batches[0].tokens > 2048),
+    **{
+        f"a crowd that decodes on {name}": (
+            "crowds",
+            lambda c, n=name: (c.server.backend, c.batches[0].mode) == (n, "decode"),
+        )
+        for name in get_args(Backend)
+    },
+    **{
+        f"{name} weights": ("quantized", has(f"packing={name}"))
+        for name in ("fp8", "fp8-tensor", "fp8-channel", "gptq", "int8")
+    },
+    **{
+        f"an update of {name} weights": ("quantized updates", has(f"packing={name}"))
+        for name in ("fp8", "gptq")
+    },
     "an abort of all requests": ("engines", calls(Abort, back=None)),
     "an unload in the same instant": ("engines", calls(Unload, after=Timing(0))),
 }

@@ -18,7 +18,9 @@ from lora_conformance.cases.types import (
     Adapter,
     Engine,
     EngineCase,
+    EveryRoute,
     Generate,
+    Memory,
     Prompt,
     Server,
     ServingCase,
@@ -107,7 +109,24 @@ FAULTS = {
     11: (BaseProcess, "start", fails_before_the_detokenizer_runs),
 }
 
+def add_routes():
+    import pydantic
+    from sglang.srt.entrypoints import http_server
+    from sglang.srt.managers.io_struct import GenerateReqInput
+
+    async def new(body: pydantic.create_model("New", model=(str, ...), prompt=(str, ...))):
+        request = GenerateReqInput(input_ids=[1, 2], sampling_params={"max_new_tokens": 1})
+        return await anext(http_server._global_state.tokenizer_manager.generate_request(request))
+
+    async def odd(body: pydantic.create_model("Odd", model=(str, ...), riddle=(dict[str, int], ...))):
+        pass
+
+    http_server.app.post("/new")(new)
+    http_server.app.post("/odd")(odd)
+
 def play(case, *rest):
+    if case.seed == 12:
+        add_routes()
     if case.seed == 9:
         __import__("sys").modules["uvicorn"] = None
     if case.seed in FAULTS:
@@ -123,7 +142,7 @@ RUNS["history"] = lambda *given: host.observe(play, *given)
 def faulty(pinned_release, tmp_path_factory):
     prelude = tmp_path_factory.mktemp("faults") / "faults.py"
     # What run_path has run loses its globals.
-    prelude.write_text(f"exec({FAULTS!r}, {{}})")
+    prelude.write_text(f"exec({FAULTS!r}, dict(__name__='faults'))")
     with fork_server(pinned_release.root, "cpu") as home:
         judge = Evaluator(pinned_release, "cpu", home, hello=Hello(prelude=(str(prelude),)))
         judge.home = home
@@ -178,6 +197,13 @@ def test_the_http_server_is_absent_without_its_packages(faulty):
     outcome = faulty.evaluate(replace(PLAIN, seed=9, engine=Engine(http_workers=1)))
     assert outcome.verdict == "absent"
     assert 'pip install ".[http]"' in outcome.reason
+
+
+def test_a_new_route_is_tested_or_named(faulty):
+    case = replace(PLAIN, seed=12, steps=(EveryRoute(0, "suffix"),), engine=Engine(http_workers=1))
+    outcome = faulty.evaluate(case)
+    assert "/new serves another for model:adapter" in {found.signature for found in outcome.failures}
+    assert {"/new", "/odd"} & (outcome.routes - outcome.tested_routes) == {"/odd"}
 
 
 def test_the_history_in_the_manual_kills_the_server(faulty, tmp_path):
@@ -298,6 +324,11 @@ def test_a_saved_history_keeps_its_tokens(tmp_path):
         (ServingCase("history", adapters=(ADAPTER,)), "of the type engine"),
         (replace(PLAIN, check="layers"), "of the type serving"),
         (replace(PLAIN, steps=(TimedLoad(2),)), "not there"),
+        (replace(PLAIN, steps=(EveryRoute(),)), "need the HTTP server"),
+        (replace(PLAIN, steps=(Memory(), Generate(), Memory("resume"))), "while memory is released"),
+        (replace(PLAIN, steps=(Memory(),)), "ends with all memory resumed"),
+        (replace(PLAIN, steps=(Generate(samples=2, in_session=True),)), "one plain prompt"),
+        (replace(PLAIN, engine=Engine(role="embeds")), "asked over HTTP"),
         (replace(PLAIN, steps=(Generate(()),)), "needs a prompt"),
         (replace(PLAIN, engine=Engine(host_slots=1)), "too few slots"),
         (replace(PLAIN, engine=Engine(pp=2)), "needs a layer"),

@@ -66,9 +66,8 @@ def test_a_script_has_the_flags_and_variables_that_its_case_runs_with(judge):
         script, deployed = script_of(judge, case), deployment.of(case)
         flags = constant(script, "FLAGS")
         assert flags["disable_overlap_schedule"] is not case.engine.overlap_scheduler
-        assert {name for name, value in deployed.flags.items() if flags.get(name) != value} <= {
-            "tokenizer_worker_num"
-        }
+        left_out = {name for name, value in deployed.flags.items() if flags.get(name) != value}
+        assert left_out <= {"tokenizer_worker_num", "quantization"}
         assert constant(script, "ENVIRONMENT") == {
             name: value for name, value in deployed.variables.items() if value
         }

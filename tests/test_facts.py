@@ -18,6 +18,7 @@ from lora_conformance.cases.types import (
     SavedTensor,
     ServingCase,
     Stray,
+    Update,
 )
 from lora_conformance.harness import known
 from lora_conformance.models.family import MOE
@@ -81,7 +82,9 @@ def as_architecture(case):
     }
     adapters = tuple(as_saved(case, deployed, index) for index in range(len(case.adapters)))
     flags = deployed.flags | {"disable_shared_experts_fusion": not case.model.fused_shared_expert}
-    return launches.with_flags(ArchitectureCase("architecture", json.dumps(config), (), adapters), **flags)
+    updated = any(isinstance(step, Update) for step in case.steps)
+    launched = ArchitectureCase("architecture", json.dumps(config), (), adapters, updated=updated)
+    return launches.with_flags(launched, **flags)
 
 
 def has_files(case):

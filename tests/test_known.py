@@ -49,7 +49,12 @@ def test_a_fixed_finding_is_gone_from_the_pinned_release(judge, entry):
     statuses = {on_target.status_of(entry, case) for case in BUILT_IN.pinned[entry.id]}
     # The first needs real graphs. The others show other faults on record.
     expected = {"piecewise-capture": {"untested"}}
-    others = ("unplaced-tensors-kill", "wrapper-postprocess", "abort-strands-copy")
+    others = (
+        "unplaced-tensors-kill",
+        "wrapper-postprocess",
+        "abort-strands-copy",
+        "score-route-drops-adapter",
+    )
     expected |= {name: {"fails-otherwise"} for name in others}
     assert statuses <= expected.get(entry.id, {"passes", "refused"})
 
@@ -101,7 +106,7 @@ def test_a_pinned_case_that_fails_in_another_way_is_no_fix():
 
 def test_a_hang_of_overlap_loading_is_not_the_leaked_reference(pinned_case):
     case, hang = (
-        pinned_case("abort-strands-copy"),
+        pinned_case("abort-strands-copy", "score-route-drops-adapter"),
         Failure("hang", Locus(aspect="generate never returns"), ""),
     )
     assert [entry.id for entry in BUILT_IN.explaining(case, hang, Version("0.5.12"))] == [

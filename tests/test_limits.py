@@ -17,7 +17,9 @@ from lora_conformance.cases.types import (
     Adapter,
     AlignmentCase,
     Batch,
+    Engine,
     EngineCase,
+    EveryRoute,
     Layer,
     Layout,
     MappingCase,
@@ -52,6 +54,9 @@ TOO_LARGE = {
     "base weights": replace(DENSE, model=Model(hidden=8192, inner=8192)),
     "layers": replace(
         DENSE, check="sizing", model=Model(layers=(Layer(),) * 512, heads=16), layout=Layout(16), steps=()
+    ),
+    "calls to every route": EngineCase(
+        adapters=DENSE.adapters, engine=Engine(http_workers=1), steps=(EveryRoute(),) * 17
     ),
     "scale": replace(DENSE, adapters=(Adapter(alpha=1e-30, targets=("o_proj",)),)),
 }
