@@ -42,4 +42,6 @@ class Recipe(Frozen, frozen=True):
     # For a start-up: the method that --quantization names, and the text of the checkpoint's quantization_config.
     quantization: str | None = None
     quantization_config: str | None = None
+    # What else each adapter's folder holds: a key of `EDITS` in `harness/search/adapter_folders.py`.
+    folder: str | None = None
     seed: int = 0

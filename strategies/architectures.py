@@ -53,6 +53,16 @@ def twin_recipes(draw: st.DrawFn) -> Recipe:
 
 
 @st.composite
+def plain_recipes(draw: st.DrawFn) -> Recipe:
+    adapter = AdapterRecipe(
+        draw(st.sampled_from(["attention", "usual"])),
+        rank=draw(st.sampled_from([8, 4])),
+        loaded=draw(st.sampled_from(["at-start-up", "late"])),
+    )
+    return Recipe(adapters=(adapter,), all_targets=draw(_one_in(3)), seed=draw(_seeds))
+
+
+@st.composite
 def start_up_recipes(draw: st.DrawFn) -> Recipe:
     """Recipes for a start-up at the model's true widths, with SGLang's own choices for a card."""
     return Recipe(

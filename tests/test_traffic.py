@@ -4,8 +4,10 @@ import ci_cases
 import pytest
 
 from lora_conformance.cases.recipes import AdapterRecipe, Recipe
+from lora_conformance.harness import known
 from lora_conformance.harness.evaluate import Evaluator
-from lora_conformance.harness.search import architectures, quantization
+from lora_conformance.harness.known.on_target import KnownOnTarget
+from lora_conformance.harness.search import adapter_folders, architectures, quantization
 from lora_conformance.harness.workers.launcher import fork_server
 from lora_conformance.harness.workers.messages import Hello
 
@@ -143,3 +145,11 @@ def test_a_method_that_lora_cannot_use_is_found_at_start_up(new_failures):
     launches = [one for one in quantization.launches({}, (), "0") if one[0] == "w8a8_fp8"]
     case = architectures.case_of(*next(quantization.pairs([recipe], launches)))
     assert new_failures(case, "a method lacks what LoRA asks of it") == {"crash"}
+
+
+def test_each_kind_of_folder_meets_its_known_fault(judge):
+    on_target, met = KnownOnTarget(known.load(), judge), []
+    for pair in architectures.with_each_folder([Recipe()] * len(adapter_folders.EDITS)):
+        case = architectures.case_of(*pair)
+        met.append({name for one in on_target.outcome(case).faults for name in on_target.ids(case, one)})
+    assert met == [{"saved-modules-dropped"}, {"empty-tensors-kill"}, {"other-files-loaded"}, met[0]]

@@ -21,6 +21,7 @@ from ...models.derived.anatomy import Anatomy
 from ...models.derived.twins import Derived
 from ...models.published import CannotBuild
 from ...models.registry import FAMILIES, SIMPLEST_DENSE
+from . import adapter_folders
 
 # The class through which SGLang serves a model with transformers' own code.
 FALLBACK = "TransformersForCausalLM"
@@ -88,6 +89,8 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
         raise CannotBuild(f"PEFT's adapter {reason}") from None
     image = recipe.image and images.can_show(twin.config) and configs.takes_images(twin.config)
     checkpoint = () if case.kind.allocates_only else twin.checkpoint if image else twin.without_towers
+    if recipe.folder:
+        adapters = tuple(adapter_folders.EDITS[recipe.folder](one, checkpoint) for one in adapters)
     stored = (
         {"quantization_config": json.loads(recipe.quantization_config)} if recipe.quantization_config else {}
     )
@@ -118,6 +121,11 @@ def case_of(name: str, recipe: Recipe) -> ArchitectureCase:
 def plainest(recipe: Recipe) -> ArchitectureCase:
     """A case of the recipe's check that every release serves."""
     return case_of(_PLAINEST, Recipe(recipe.check))
+
+
+def with_each_folder(recipes: Iterable[Recipe]) -> Iterator[tuple[str, Recipe]]:
+    for recipe, folder in zip(recipes, itertools.cycle(adapter_folders.EDITS), strict=False):
+        yield _PLAINEST, replace(recipe, folder=folder)
 
 
 def pairs(

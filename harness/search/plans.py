@@ -142,6 +142,15 @@ class OnArchitectures(Plan):
         return itertools.starmap(self._built, pairs)
 
 
+class OnAdapterFolders(OnArchitectures):
+    """Gives each recipe the next of the things that trainers leave in a folder. The model is a plain one."""
+
+    def _pairs(self, recipes: Iterator[Recipe]) -> Iterator[tuple[str, Recipe]]:
+        from . import architectures
+
+        return architectures.with_each_folder(recipes)
+
+
 class OnQuantizationMethods(OnArchitectures):
     """Makes each recipe a start-up with the next of the target's quantization methods, until each has had one."""
 

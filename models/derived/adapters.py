@@ -28,7 +28,7 @@ from .twins import Derived
 
 MOST_VIEWS = 6
 # Every dtype holds these exactly, and no other weight comes near them.
-_MARKERS = range(8192, 16384, 64)
+MARKERS = range(8192, 16384, 64)
 _WIDEST_STRAY = 16
 
 
@@ -190,7 +190,7 @@ class Carried:
             return SavedTensor(key, shape)
         names = sorted({module_name(stray) for stray in self.strays})
         return SavedTensor(
-            _moved(key, place), shape, "constant", _MARKERS[names.index(module_name(key)) % len(_MARKERS)]
+            _moved(key, place), shape, "constant", MARKERS[names.index(module_name(key)) % len(MARKERS)]
         )
 
     def _with_true_patterns(self, config: Config, wanted: dict[str, tuple[int, float]]) -> Config:
