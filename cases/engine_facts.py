@@ -89,12 +89,10 @@ def pauses_that_hold_an_unload(case: EngineCase) -> list[int]:
     for step, pause in enumerate(history):
         keeps = isinstance(pause, Control) and pause.action in ("pause-retract", "pause-in_place")
         if keeps and pause.after.iterations is not None:
-            within = itertools.takewhile(
-                lambda n: is_paused_after(history[:n]), range(step + 1, len(history))
-            )
-            calls = list(
-                itertools.dropwhile(lambda e: not isinstance(e, unloading), (history[n] for n in within))
-            )
+            # Whatever has started since the engine was last idle may still be under way.
+            first = max((n for n in range(step) if history[n].after.iterations is None), default=0)
+            end = next((n for n in range(step + 1, len(history)) if not is_paused_after(history[:n])), None)
+            calls = list(itertools.dropwhile(lambda e: not isinstance(e, unloading), history[first:end]))
             if any(call.after.iterations is None for call in calls[1:]):
                 found.append(step)
     return found

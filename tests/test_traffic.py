@@ -2,8 +2,22 @@
 
 import ci_cases
 import pytest
+from msgspec.structs import replace
 
 from lora_conformance.cases.recipes import AdapterRecipe, Recipe
+from lora_conformance.cases.types import (
+    Adapter,
+    Control,
+    Engine,
+    EngineCase,
+    Generate,
+    Layer,
+    Model,
+    Prompt,
+    Server,
+    TimedLoad,
+    Timing,
+)
 from lora_conformance.harness import known
 from lora_conformance.harness.evaluate import Evaluator
 from lora_conformance.harness.known.on_target import KnownOnTarget
@@ -153,3 +167,40 @@ def test_each_kind_of_folder_meets_its_known_fault(judge):
         case = architectures.case_of(*pair)
         met.append({name for one in on_target.outcome(case).faults for name in on_target.ids(case, one)})
     assert met == [{"saved-modules-dropped"}, {"empty-tensors-kill"}, {"other-files-loaded"}, met[0]]
+
+
+QV, ONE_SLOT = Adapter(targets=("q_proj", "v_proj")), Server("float32", "torch_native", slots=1)
+EVICTING_BEFORE_A_PAUSE = EngineCase(
+    server=ONE_SLOT,
+    adapters=(QV, replace(QV, at_startup=False)),
+    engine=Engine(host_slots=1),
+    steps=(TimedLoad(1), Generate(new_tokens=4, after=Timing(0)), Control("pause-in_place", Timing(1))),
+    tier="real",
+)
+SPLIT_TWICE = EngineCase(
+    model=Model(layers=(Layer(),) * 2),
+    server=replace(ONE_SLOT, slots=2),
+    adapters=(QV,) * 3,
+    engine=Engine(
+        host_slots=4, overlap_loading=True, drainer=True, pp=2, drain_after=3, copy_lag=2, clock_gain=100
+    ),
+    steps=(
+        Generate(new_tokens=2),
+        Generate((Prompt(1),), 2, after=Timing(0)),
+        Generate((Prompt(2),), after=Timing(3)),
+        Generate(new_tokens=8, after=Timing(1)),
+    ),
+    tier="real",
+)
+
+
+@pytest.mark.parametrize(
+    ("case", "ids"),
+    [
+        (EVICTING_BEFORE_A_PAUSE, ["unload-waits-for-continue"]),
+        (SPLIT_TWICE, ["overlap-load-splits-ranks", "drainer-splits-ranks"]),
+    ],
+)
+def test_a_known_fault_is_named_in_a_rarer_form(judge, case, ids):
+    on_target = KnownOnTarget(known.load(), judge)
+    assert [on_target.ids(case, found) for found in on_target.outcome(case).faults] == [ids]

@@ -100,15 +100,22 @@ class KnownOnTarget:
             return None
         return not any((other.key, other.adapter) == (found.key, found.adapter) for other in outcome.faults)
 
+    def _needs_several_controls(
+        self, alike: list[Entry], causes: list[Entry], case: Case, found: Failure
+    ) -> bool:
+        """Two causes may spoil the same output, so that neither control mends it alone."""
+        if len(alike) > 1 and self._goes_without(alike, case, found):
+            return True
+        others = [entry for entry in causes if entry not in alike]
+        return bool(self._goes_without(causes, case, found)) and not self._goes_without(others, case, found)
+
     def naming(self, case: Case, found: Failure, causes: list[Entry]) -> list[str]:
         """The ids of those `causes` that the failure belongs to."""
         alike = [entry for entry in causes if entry.resembles(case, found)]
         verdicts = {entry: self._goes_without([entry], case, found) for entry in alike}
         named = [e for e in alike if (e.covers(case, found) if verdicts[e] is None else verdicts[e])]
-        if alike and not named and self._goes_without(causes, case, found):
-            # Two causes spoil the same output, so that neither control mends it alone.
-            others = [entry for entry in causes if entry not in alike]
-            named = [] if self._goes_without(others, case, found) else [e for e in alike if e.has_a_control]
+        if alike and not named and self._needs_several_controls(alike, causes, case, found):
+            named = [entry for entry in alike if entry.has_a_control]
         # Entries that share a control are told apart by their signatures.
         return [entry.id for entry in [e for e in named if e.covers(case, found)] or named]
 
