@@ -12,10 +12,11 @@ import pytest
 from msgspec.structs import fields, replace
 
 from lora_conformance.cases import deployment, launches
-from lora_conformance.cases.types import Aligner, AlignmentCase, Engine, MappingCase
+from lora_conformance.cases.types import Aligner, AlignmentCase, Engine, EveryRoute, MappingCase
 from lora_conformance.harness import known
 from lora_conformance.harness.exports import exporting, source
 from lora_conformance.harness.exports.subject import Subject
+from lora_conformance.models.published import CannotBuild
 
 KNOWN = known.load()
 
@@ -63,6 +64,10 @@ def test_every_kind_of_script_passes_ruff(judge, pinned_case, tmp_path):
 def test_a_script_has_the_flags_and_variables_that_its_case_runs_with(judge):
     drawn = (next(cases) for name, cases in ci_cases.by_property(seed=0) if name.startswith("engine/"))
     for case in drawn:
+        if any(isinstance(step, EveryRoute) for step in case.steps):
+            with pytest.raises(CannotBuild, match="HTTP server"):
+                script_of(judge, case)
+            continue
         script, deployed = script_of(judge, case), deployment.of(case)
         flags = constant(script, "FLAGS")
         assert flags["disable_overlap_schedule"] is not case.engine.overlap_scheduler

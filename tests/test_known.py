@@ -106,7 +106,7 @@ def test_a_pinned_case_that_fails_in_another_way_is_no_fix():
 
 def test_a_hang_of_overlap_loading_is_not_the_leaked_reference(pinned_case):
     case, hang = (
-        pinned_case("abort-strands-copy", "score-route-drops-adapter"),
+        pinned_case("abort-strands-copy"),
         Failure("hang", Locus(aspect="generate never returns"), ""),
     )
     assert [entry.id for entry in BUILT_IN.explaining(case, hang, Version("0.5.12"))] == [
