@@ -12,16 +12,16 @@ from lora_conformance.fixtures.session import property_name
 from lora_conformance.harness.search.profiles import PROFILES
 
 _PROPERTIES = "lora_conformance.conformance"
-_OF_RECIPES = "test_architectures"
+_OF_THE_TARGET = ("test_architectures", "test_server")
 
 
 def by_property(seed: int, scale: float = 1) -> Iterator[tuple[str, Iterator[Case]]]:
     """Each property's name, and its cases, which are drawn only when asked for.
 
-    Properties that draw recipes are left out, since their cases depend on the target.
+    Properties that draw recipes, or for a server, are left out, since their cases depend on the target.
     """
     chapters = pkgutil.iter_modules(importlib.import_module(_PROPERTIES).__path__)
-    for chapter in (chapter for chapter in chapters if chapter.name != _OF_RECIPES):
+    for chapter in (chapter for chapter in chapters if chapter.name not in _OF_THE_TARGET):
         for function in vars(importlib.import_module(f"{_PROPERTIES}.{chapter.name}")).values():
             given = [(mark.name, mark.args[0]) for mark in getattr(function, "pytestmark", ()) if mark.args]
             if "cases" in (marks := dict(given)) and not {("needs", "gpu"), ("needs", "pinned")} & {*given}:

@@ -138,9 +138,10 @@ def _expert_names(adapter: SavedAdapter) -> set[str]:
     return {module.name for module in modules(adapter) if module.scope == "experts"}
 
 
-def _replicates_kv(case: ArchitectureCase) -> bool:
+def _ranks_for_a_kv_head(case: ArchitectureCase) -> float:
     heads = launches.text_config(case).get("num_key_value_heads")
-    return type(heads) is int and heads < flag(case, "tp_size", 1) // flag(case, "attn_dp_size", 1)
+    ranks: int = flag(case, "tp_size", 1) // flag(case, "attn_dp_size", 1)
+    return ranks / heads if type(heads) is int and heads else 0
 
 
 def _schedules_on_several_ranks(case: ArchitectureCase) -> bool:
@@ -153,7 +154,8 @@ OF_CASES: dict[str, Callable[[ArchitectureCase], object]] = {
     "dp": lambda c: flag(c, "attn_dp_size", 1) > 1,
     "copies-end-apart": lambda c: flag(c, "enable_lora_overlap_loading") and _schedules_on_several_ranks(c),
     "drains-by-two-clocks": lambda c: flag(c, "lora_drain_wait_threshold") and _schedules_on_several_ranks(c),
-    "replicated-kv": _replicates_kv,
+    "replicated-kv": lambda c: _ranks_for_a_kv_head(c) > 1,
+    "kv-heads-on-two-ranks": lambda c: _ranks_for_a_kv_head(c) == 2,
     "experts": _has_experts,
     "gated-experts": lambda c: _has_experts(c) and _is_gated(c),
     "adapted-experts": lambda c: any(map(_of_experts, c.adapters)),

@@ -182,9 +182,8 @@ def askers(case: ArchitectureCase) -> list[int | None]:
     return [*range(len(case.adapters)), None]
 
 
-def prompts(case: ArchitectureCase, asker: int | None) -> list[list[int]]:
-    """The asker's prompts, of ordinary tokens. Their length differs from asker to asker."""
-    text = text_config(case)
+def ordinary_tokens(config: Config) -> list[int]:
+    text = text_of(config)
     special = {
         token
         for key, value in text.items()
@@ -192,7 +191,12 @@ def prompts(case: ArchitectureCase, asker: int | None) -> list[list[int]]:
         for token in (value if isinstance(value, list) else [value])
         if isinstance(token, int)
     }
-    ordinary = [token for token in range(4, text["vocab_size"] * 3 // 4) if token not in special]
+    return [token for token in range(4, text["vocab_size"] * 3 // 4) if token not in special]
+
+
+def prompts(case: ArchitectureCase, asker: int | None) -> list[list[int]]:
+    """The asker's prompts, of ordinary tokens. Their length differs from asker to asker."""
+    ordinary = ordinary_tokens(parsed(case.config))
     length = SCORED + 1 + (asker is not None and asker % 2)
     drawn = noise.bits(case.seed, f"prompts/{asker}", (PROMPTS, length)) % len(ordinary)
     image = images.tokens(parsed(case.config)) if case.image else []

@@ -27,6 +27,8 @@ from .types import (
 )
 from .weights import rank_of, scale_of
 
+# In place of a device.
+ON_A_SERVER = "server"
 # The side of the smallest tile that a kernel's program takes.
 _TILE = 16
 _SCALE_EXPONENTS = {"float16": (-20, 12), "bfloat16": (-100, 20), "float32": (-100, 20)}
@@ -146,6 +148,10 @@ def _scale_out_of_range(case: ServingCase) -> str | None:
 
 
 def excess(case: Case, device: str = "cpu") -> str | None:
+    if device == ON_A_SERVER and not case.kind.needs_a_server:
+        return "only a case that `run --server` has saved runs on a server"
+    if device != ON_A_SERVER and case.kind.needs_a_server:
+        return "it needs a running server: `lora-conformance replay CASE.json --server URL`"
     for size in kinds()[case.check].sizes(case, device):
         if size.amount > size.limit:
             return f"it has {size.amount:,} {size.what}, and the limit is {size.limit:,}"

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..models.family import MOE
+from ..models.projections import site_of
 from ..models.registry import FAMILIES, SIMPLEST_DENSE, SIMPLEST_MOE, family_of, sites
 from . import launch_controls
 from .sites import targeted_sites
@@ -29,6 +30,7 @@ from .types import (
     Load,
     Model,
     Server,
+    ServerCase,
     ServingCase,
 )
 from .validity import problem
@@ -212,11 +214,23 @@ def _engine_leaps(case: EngineCase) -> Iterator[tuple[object, EngineCase]]:
     )
 
 
+def _single_sites(case: ServerCase) -> Iterator[tuple[object, ServerCase]]:
+    """Halves first, since a fault may be in any of many sites. A site's projections may show it only together."""
+    every = list(dict.fromkeys(map(site_of, case.modules)))
+    for kept in (every[: len(every) // 2], every[len(every) // 2 :], *([site] for site in every)):
+        yield (
+            tuple(kept),
+            replace(case, modules=tuple(path for path in case.modules if site_of(path) in kept)),
+        )
+
+
 def _candidates(case: Case) -> Iterator[tuple[object, Case]]:
     if isinstance(case, ArchitectureCase):
         yield from launch_controls.simpler(case)
         return
-    if isinstance(case, EngineCase):
+    if isinstance(case, ServerCase):
+        yield from _single_sites(case)
+    elif isinstance(case, EngineCase):
         yield from ((edit, fitted(leap)) for edit, leap in _engine_leaps(case))
     elif isinstance(case, ServingCase):
         for position, leap in enumerate(_leaps(case)):

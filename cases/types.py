@@ -601,4 +601,53 @@ class ImportsCase(AnyCase, frozen=True, tag="imports", tag_field="type"):
     check: ClassVar[str] = "imports"
 
 
-Case = ServingCase | EngineCase | ArchitectureCase | MappingCase | AlignmentCase | ImportsCase
+class Rewriting(Frozen, frozen=True):
+    """Other ways to put one update to a server."""
+
+    reversed_ranks: bool = False
+    # Further ranks, with zeros.
+    padding: Index = 0
+    # lora_alpha is doubled this often, and B halved.
+    doublings: Annotated[int, Meta(ge=0, le=8)] = 0
+    # The other attention and MLP modules of its layers are there too, with zeros.
+    filled: bool = False
+    # 3-D tensors in place of numbered experts. In a shared-outer pool, it is the other way round.
+    repacked: bool = False
+    # The request goes to the DP rank that is this many further on.
+    dp_shift: Index = 0
+
+
+class ServerCase(AnyCase, frozen=True, tag="server", tag_field="type"):
+    """One law, for a server that someone else has started. The shapes are those of that server's model."""
+
+    check: ClassVar[str] = "server"
+
+    law: Literal["zero-product", "effect", "forms", "neighbours", "decode", "reload", "eviction"]
+    # The paths of the projections that have weights. Of a user's adapter, short names such as self_attn.q_proj.
+    modules: tuple[str, ...]
+    # A user's own adapter, in place of a generated one.
+    folder: str | None = None
+    # Other adapters, such as the neighbours', have weights there too.
+    other_modules: tuple[str, ...] = ()
+    # Of the batch. Adapter 0 is the one that the law is about.
+    before: tuple[Request, ...] = ()
+    after: tuple[Request, ...] = ()
+    rank: Count = 1
+    other_rank: Count = 1
+    # Only this head's rows of k_proj and v_proj have weights.
+    kv_head: Index | None = None
+    # Only so many experts have weights, from `first_expert` on. 0 means all.
+    experts: Index = 0
+    first_expert: Index = 0
+    # What makes each product zero. crossed: every rank of every matrix has either its A or its B.
+    zeros: Literal["both", "A", "B", "crossed"] = "both"
+    rewriting: Rewriting = Rewriting()
+    # The request whose logprobs are compared is for the base model.
+    asks_the_base: bool = False
+    tokens: Annotated[int, Meta(ge=1, le=1 << 10)] = 12
+    new_tokens: Annotated[int, Meta(ge=1, le=64)] = 1
+    dp_rank: Index = 0
+    seed: Seed = 0
+
+
+Case = ServingCase | EngineCase | ArchitectureCase | MappingCase | AlignmentCase | ImportsCase | ServerCase

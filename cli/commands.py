@@ -7,7 +7,7 @@ from typing import NoReturn
 from ..cases.inputs import BadInput
 from ..harness import interrupts
 from ..harness.deployments import secrets
-from . import bisect, check, export, matrix, python, replay, run
+from . import bisect, check, export, matrix, python, repair, replay, run
 
 _EXIT_CODES = (
     "Exit codes: 0 conforms, 1 a finding, 2 bad usage or input, 125 could not test, 130 interrupted."
@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lora-conformance", description=about, epilog=_EXIT_CODES)
     parser.add_argument("--version", action="version", version=importlib.metadata.version("lora-conformance"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, replay, bisect, matrix, check, export, python):
+    for module in (run, replay, bisect, matrix, check, repair, export, python):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, epilog=_EXIT_CODES

@@ -20,11 +20,20 @@ _PROPERTIES = Path(__file__).resolve().parents[1] / "conformance"
 PYTEST_ARGUMENTS = (f"--config-file={_PROPERTIES / 'installed.ini'}", f"--rootdir={_PROPERTIES}")
 # Each worker may run eight ranks at once.
 _MOST_WORKERS = 8
-_TAKE_A_VALUE = ("--sglang", "--base", "--report-dir", "-k", "--profile")
+_TAKE_A_VALUE = (
+    "--sglang",
+    "--base",
+    "--report-dir",
+    "-k",
+    "--profile",
+    "--model",
+    "--adapter",
+    "--shared-folder",
+)
 
 
 def _chooses_workers(word: str) -> bool:
-    flags = ("-n", "--numprocesses", "--tx", "--dist", "--pdb", "--co")
+    flags = ("-n", "--numprocesses", "--tx", "--dist", "--pdb", "--co", "--server")
     # Several workers' output would be mixed up.
     return word in ("-s", "--capture=no") or (
         word.startswith(flags) and not word.startswith(("--compile-for", "--color", "--code"))

@@ -8,6 +8,7 @@ from typing import TypeVar
 from hypothesis import strategies as st
 
 from ..cases import shapes
+from ..cases.running import RunningModel
 from ..cases.types import Backend, Dtype, Model
 
 T = TypeVar("T")
@@ -42,6 +43,8 @@ class Space:
     has_a_gpu: bool = False
     # On a GPU. Each build of Marlin's kernels takes nvcc minutes.
     builds_marlin: bool = True
+    # Under --server.
+    server: RunningModel | None = None
 
 
 # On a GPU each new width, rank or dtype costs a compilation of seconds.

@@ -19,6 +19,8 @@ class CheckKind(ABC, Generic[C]):
     name: str
     # SGLang's engine runs, in processes of its own.
     starts_engine = False
+    # It runs in no worker, but on a server that someone else has started.
+    needs_a_server = False
     # Nothing is written, so a model can have its true size.
     allocates_only = False
 
@@ -46,6 +48,8 @@ class CheckKind(ABC, Generic[C]):
 @functools.cache
 def kinds() -> dict[str, CheckKind[Any]]:
     # Imported on first use, since the kinds build on the modules that ask for them.
-    from . import architectures, functions, serving
+    from . import architectures, functions, server, serving
 
-    return {kind.name: kind for kind in (*functions.KINDS, *serving.KINDS, *architectures.KINDS)}
+    return {
+        kind.name: kind for module in (functions, serving, architectures, server) for kind in module.KINDS
+    }

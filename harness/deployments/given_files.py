@@ -85,15 +85,27 @@ def _generated(model: Derived, command: Command) -> list[GivenAdapter]:
     ]
 
 
-def _carried(model: Derived, folder: AdapterFolder, judge: Evaluator) -> GivenAdapter:
+def carried(model: Derived, folder: AdapterFolder) -> Carried:
     vocab = configs.text_of(model.config).get("vocab_size") or 0
     try:
-        carried = Carried(model, folder.config, folder.shapes, any(n >= vocab for n in folder.added_tokens))
+        return Carried(model, folder.config, folder.shapes, any(n >= vocab for n in folder.added_tokens))
     except Unfit as reason:
         raise BadInput(f"the adapter {folder.path} {reason}") from None
-    return GivenAdapter(
-        str(folder.path), carried, folder, other_weights(folder, judge.weight_files(folder.path))
-    )
+
+
+def _given(model: Derived, folder: AdapterFolder, judge: Evaluator) -> GivenAdapter:
+    on_the_model = carried(model, folder)
+    others = other_weights(folder, judge.weight_files(folder.path))
+    return GivenAdapter(str(folder.path), on_the_model, folder, others)
+
+
+def model_of(given: PublishedConfig, overrides: Config) -> Derived:
+    """With no SGLang at hand to say how it merges them, overrides are merged section by section."""
+    try:
+        config, _ = _known_config(given, configs.merged(secrets.hidden(given.outer), overrides))
+        return Derived(configs.completed(config))
+    except CannotBuild as error:
+        raise CannotTest(f"the suite cannot build {given.path}: {error}") from None
 
 
 def read(
@@ -104,7 +116,7 @@ def read(
             given, _overridden(secrets.hidden(given.outer), command.config_overrides, judge)
         )
         model = Derived(configs.completed(config), command.values.get("pp_size", 1))
-        adapters = [_carried(model, folder, judge) for folder in folders] or _generated(model, command)
+        adapters = [_given(model, folder, judge) for folder in folders] or _generated(model, command)
     except CannotBuild as error:
         raise CannotTest(f"the suite cannot build {given.path}: {error}") from None
     unknown = sorted({name[:60] for folder in folders for name in settings.unknown(folder.config)})

@@ -1,5 +1,6 @@
 """Fetches files from Hugging Face."""
 
+import contextlib
 from pathlib import Path
 
 from ...cases.inputs import BadInput
@@ -19,3 +20,13 @@ def fetched(name: str, patterns: list[str], what: str, **options: str | None) ->
         raise BadInput(
             f"the {what} {name} does not exist here, and cannot be fetched from Hugging Face: {reason}"
         ) from None
+
+
+def cached_config(name: str, revision: str | None) -> Path | None:
+    """Looks at this machine's copy alone."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):
+        if isinstance(found := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Path(found)
+    return None

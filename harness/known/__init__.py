@@ -1,6 +1,7 @@
 """Known findings: faults that are on record, and so do not fail a run."""
 
 import difflib
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from ..failures import LOGPROBS, Failure, Kind
 from ..targets import as_release
 
 FORMAT = 1
-_SPOILS_VALUES = {"wrong-value", "dropped-weights"}
+SPOILS_VALUES = {"wrong-value", "dropped-weights"}
 BUILT_IN = Path(__file__).parents[2] / "fixtures" / "known-findings.toml"
 
 
@@ -82,12 +83,14 @@ class Entry(Frozen, frozen=True):
     engine: str | None = None
     # The fault is in how these models' modules are wired. Its control is then to leave those modules out.
     modules: tuple[Modules, ...] = ()
+    # Whatever its effect, it may kill a server or spoil others' adapters where all facts of one of these hold.
+    harms_a_server: tuple[tuple[str, ...], ...] = ()
 
     @property
     def has_a_control(self) -> bool:
         return bool(self.control or self.modules)
 
-    def _miswired(self, case: Case) -> str | None:
+    def miswired(self, case: Case) -> str | None:
         """The entry's names of modules, if the case has any of them."""
         if not isinstance(case, ArchitectureCase):
             return None
@@ -99,7 +102,7 @@ class Entry(Frozen, frozen=True):
         """None if the entry has no control, or none that suits the case."""
         if self.control:
             return without(case, self.control)
-        if isinstance(case, ArchitectureCase) and (names := self._miswired(case)):
+        if isinstance(case, ArchitectureCase) and (names := self.miswired(case)):
             return launch_controls.without_modules(case, names)
         return None
 
@@ -112,7 +115,7 @@ class Entry(Frozen, frozen=True):
 
     def _symptoms_in(self, case: Case, adapter: int | None) -> list[Symptom]:
         """The symptoms whose conditions hold."""
-        if self.modules and not self._miswired(case):
+        if self.modules and not self.miswired(case):
             return []
         if not all(holds(condition, case, adapter) for condition in self.when):
             return []
@@ -133,9 +136,9 @@ class Entry(Frozen, frozen=True):
         """Like `covers`. But where a control can decide, it does not matter in which function a case stopped."""
         if self.has_a_control and found.is_stop:
             return any(found.kind in s.kinds for s in self._symptoms_in(case, found.adapter))
-        if self.has_a_control and found.locus == LOGPROBS and found.kind in _SPOILS_VALUES:
+        if self.has_a_control and found.locus == LOGPROBS and found.kind in SPOILS_VALUES:
             # A wrong value anywhere in a model ends up in its logprobs.
-            return any(_SPOILS_VALUES & set(s.kinds) for s in self._symptoms_in(case, found.adapter))
+            return any(SPOILS_VALUES & set(s.kinds) for s in self._symptoms_in(case, found.adapter))
         return self.covers(case, found)
 
 
@@ -168,7 +171,7 @@ NONE = KnownFindings((), {})
 
 def _problem(entry: Entry) -> str | None:
     conditions = [*entry.when, *(fact for symptom in entry.symptoms for fact in symptom.when)]
-    for fact in conditions:
+    for fact in (*conditions, *itertools.chain(*entry.harms_a_server)):
         if not is_fact(name := fact.removeprefix("!")):
             nearest = difflib.get_close_matches(name, all_facts(), n=1)
             return f"{fact!r} is not a fact about a case" + (f"; {nearest[0]!r} is" if nearest else "")

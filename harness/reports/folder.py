@@ -20,6 +20,7 @@ from ..change import Change
 from ..change.reach import Reach, where
 from ..known import NONE, KnownFindings
 from ..search.results import Finding, PropertyResult
+from ..server.options import Survey
 from ..targets import Target
 from ..targets.base import Base
 from . import changes, ownership, run_summary, timeline
@@ -78,6 +79,7 @@ class Run:
     seeks_all_of_lora: bool = False
     # Changed statements that never ran are all that keeps it from passing.
     fails_on_unreached: bool = False
+    server: Survey | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -103,6 +105,8 @@ class Run:
             return f"Not tested: {missed} of LoRA's own code never ran, so this is no pass."
         if self.exit_code == errors.CONFORMS and self.is_idle:
             return "Passed. Nothing that runs has changed, so no case was run."
+        if self.exit_code == errors.CONFORMS and self.server:
+            return "Passed, as far as it was tested." if self.server.untested else _ENDINGS[self.exit_code]
         if self.exit_code == errors.CONFORMS and self.profile != "replay":
             return f"{_ENDINGS[self.exit_code]} {changes.allowed_line(self.results, self.known)}"
         return _ENDINGS[self.exit_code]
@@ -121,6 +125,9 @@ class Run:
         ran = f"{reach.run} of {changes.counted(reach.counted, 'changed statement')} ran."
         return f"{changes.headline(self.results, self.base.target.name)} {ran}"
 
+    def server_notes(self) -> list[str]:
+        return [f"not tested: {gap}" for gap in self.server.untested] if self.server else []
+
     def cut_short(self, error: BaseException) -> None:
         """The first cause stands. What fails after it is its effect."""
         if self.error is not None:
@@ -135,14 +142,14 @@ def _described(target: Target | None, spec: str | None = None) -> dict[str, str 
     version = str(target.version) if target and target.version else None
     return {
         "version": version,
-        "path": str(target.root) if target else None,
+        "path": str(target.root) if target and target.root != Path() else None,
         "spec": target.spec if target else spec,
     }
 
 
 def _notes(run: Run) -> list[str]:
     """What both pages say below the run's ending."""
-    notes = [run.base_note(), *changes.notes(run.results)]
+    notes = [run.base_note(), *changes.notes(run.results), *run.server_notes()]
     if run.results:
         notes.append(changes.cases_line(run.results))
     return [note for note in notes if note]
@@ -216,6 +223,7 @@ class ReportFolder:
             "trace": found.trace,
             "warnings": found.warnings,
             "summary": entry and entry.summary,
+            "workaround": entry and entry.workaround,
             "timeline": msgspec.to_builtins(timeline.of(finding.case, found.step)),
             "changed_statements": [where(run.change.statements[number]) for number in finding.statements],
             "suspects": finding.suspects,
@@ -265,6 +273,7 @@ class ReportFolder:
             if run.base.target and not run.base_obstacle
             else None,
             "never_entered": reach.never_entered() if run.seeks_all_of_lora else None,
+            "server": msgspec.to_builtins(run.server),
         } | run.extra
         story = self.story = Story(report, _notes(run), self.path)
         page = story.as_html().encode(errors="backslashreplace")

@@ -126,7 +126,10 @@ class Story:
 
     def replay(self, finding: Record) -> str:
         report = self.report
-        return text.replay_command(self.folder / finding["case"], report["target"]["spec"], report["device"])
+        flags = report["server"]["replay_flags"] if report["server"] else ()
+        return text.replay_command(
+            self.folder / finding["case"], report["target"]["spec"], report["device"], flags
+        )
 
     @property
     def properties(self) -> list[tuple[str, str, int]]:

@@ -18,7 +18,8 @@ _MOST_STRETCHES = 30
 def _way_to_replay(case: Case, run: Run, folder: ReportFolder) -> str:
     assert run.target
     try:
-        return text.replay_command(folder.path / folder.save(case), run.target.spec, run.device)
+        flags = run.server.replay_flags if run.server else ()
+        return text.replay_command(folder.path / folder.save(case), run.target.spec, run.device, flags)
     except errors.CannotTest:
         return f"the case cannot be saved, so here is its file: {files.as_one_line(case)}"
 
@@ -29,6 +30,8 @@ def _in_full(fault: list[Finding], run: Run, folder: ReportFolder) -> str:
     ran = [(one.file, one.line) for number in finding.statements if (one := run.change.statements[number])]
     also_in = [result.name for result in run.results if any(other in result.findings for other in others)]
     notes = [*text.against_the_base(finding), *text.blame(ran, finding.suspects, also_in)]
+    if entry := run.known.entry(finding.known):
+        notes += text.about(entry, run.target) if run.server else ()
     if not finding.confirmed:
         notes.append("not yet confirmed in a fresh worker")
     notes.append(f"replay: {_way_to_replay(finding.case, run, folder)}")
@@ -75,7 +78,7 @@ def lines(run: Run, folder: ReportFolder, verbose: bool = False) -> Iterator[str
     faults = sorted(changes.faults(results), key=lambda fault: _gravity(fault[0]))
     inherited = [fault for fault in faults if fault[0].is_allowed and not fault[0].known]
     yield errors.printable(" ".join(filter(None, (run.verdict, run.base_note()))))
-    yield from map(errors.one_line, changes.notes(results))
+    yield from map(errors.one_line, (*changes.notes(results), *run.server_notes()))
     if run.is_idle:
         return
     yield ""
@@ -98,4 +101,9 @@ def lines(run: Run, folder: ReportFolder, verbose: bool = False) -> Iterator[str
     if not any(result.outcomes.keys() & {"pass", "finding"} for result in results):
         yield "nothing was checked"
     kernel_cases, where = sum(r.kernel_cases for r in results), str(folder.path / "report.html")
-    yield f"{changes.cases_line(results)} {kernel_cases} launched Triton kernels. Report: {errors.printable(where)}"
+    work = (
+        f"{run.server.requests} requests were sent"
+        if run.server
+        else f"{kernel_cases} launched Triton kernels"
+    )
+    yield f"{changes.cases_line(results)} {work}. Report: {errors.printable(where)}"

@@ -14,12 +14,10 @@ from ..search.results import Finding, PropertyResult
 from ..targets import Target
 
 
-def replay_command(path: Path | str, spec: str, device: str = "cpu") -> str:
+def replay_command(path: Path | str, spec: str, device: str = "cpu", of_a_server: Sequence[str] = ()) -> str:
     text = str(path)
-    words = ["lora-conformance", "replay", f"./{text}" if text.startswith("-") else text, "--sglang", spec]
-    if device != "cpu":
-        words += ["--device", device]
-    return shlex.join(words)
+    flags = of_a_server or ["--sglang", spec, *(() if device == "cpu" else ("--device", device))]
+    return shlex.join(["lora-conformance", "replay", f"./{text}" if text.startswith("-") else text, *flags])
 
 
 def title(found: Failure) -> str:

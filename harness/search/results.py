@@ -94,7 +94,7 @@ class Finding(Struct):
 
     @property
     def is_allowed(self) -> bool:
-        return self.is_excused or self.known is not None
+        return self.is_excused or (self.known is not None and not self.case.kind.needs_a_server)
 
 
 @dataclass

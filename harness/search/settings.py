@@ -9,6 +9,7 @@ from ...cases import shapes
 from ...cases.types import Case
 from ...strategies import space
 from .. import known
+from ..server.options import ServerOptions
 from . import profiles
 
 
@@ -33,6 +34,7 @@ class Settings(Struct, frozen=True):
     # By property, the cases of the last run's findings.
     failed_last: dict[str, list[Case]] = {}
     only_last_failed: bool = False
+    server: ServerOptions | None = None
 
     @property
     def is_for_a_change(self) -> bool:
@@ -40,7 +42,7 @@ class Settings(Struct, frozen=True):
 
     @property
     def seeks_all_of_lora(self) -> bool:
-        return bool(self.minutes) and not self.is_for_a_change
+        return bool(self.minutes) and not (self.is_for_a_change or self.server)
 
     def known(self) -> known.KnownFindings:
         return known.load(Path(self.known_file)) if self.known_file else known.load()

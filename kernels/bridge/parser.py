@@ -1,7 +1,8 @@
 """Reads a launch command with SGLang's own parser, since spellings and defaults change between releases."""
 
 import argparse
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from ...cases.observations import ParsedFlags
@@ -25,14 +26,45 @@ def plain(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
-def parse(words: Sequence[str]) -> ParsedFlags:
+def _parser() -> argparse.ArgumentParser:
     parser = _RaisingParser(add_help=False)
     need("ServerArgs", "sglang.srt.server_args").add_cli_args(parser)
-    defaults, spellings = dict[str, Any](), dict[str, list[str]]()
     for action in parser._actions:
         # Older releases store --tp-size under its long name, and rename it later.
         names = [action.dest, *(option.lstrip("-").replace("-", "_") for option in action.option_strings)]
         action.dest = next((name for name in names if name in server_fields()), action.dest)
+    return parser
+
+
+def _words_for(name: str, value: Any, actions: list[argparse.Action]) -> Iterator[str]:
+    own = f"--{name.replace('_', '-')}"
+    named = [action for action in actions if own in action.option_strings]
+    if not (action := next(iter(named or [one for one in actions if one.dest == name]), None)):
+        # The parser then names it.
+        yield own
+        return
+    flag = own if named else action.option_strings[0]
+    if name == "lora_paths" and isinstance(value, dict):
+        value = [f"{adapter}={path}" for adapter, path in value.items()]
+    if action.nargs == 0:
+        negations = [option for option in action.option_strings if option == f"--no-{flag[2:]}"]
+        yield from [flag] if bool(value) == (action.const is not False) else negations
+    elif value != []:
+        items = value if isinstance(value, list) and action.nargs in ("*", "+") else [value]
+        yield from (flag, *(item if isinstance(item, str) else json.dumps(item) for item in items))
+
+
+def as_words(arguments: dict[str, Any]) -> list[str]:
+    """The flags that say the same as these keyword arguments of an Engine."""
+    actions = _parser()._actions
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return [word for name, value in given.items() for word in _words_for(name, value, actions)]
+
+
+def parse(words: Sequence[str]) -> ParsedFlags:
+    parser = _parser()
+    defaults, spellings = dict[str, Any](), dict[str, list[str]]()
+    for action in parser._actions:
         if action.default is not argparse.SUPPRESS:
             defaults.setdefault(action.dest, action.default)
         spellings.setdefault(action.dest, []).extend(action.option_strings)

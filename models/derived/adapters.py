@@ -37,7 +37,7 @@ class Unfit(Exception):
 
 
 @dataclass(frozen=True)
-class _Pair:
+class Pair:
     """A module's A and B."""
 
     keys: tuple[str, str]
@@ -73,17 +73,17 @@ class Carried:
         # Trainers save these for a matrix that the model lacks, and ZeRO-3 for one that it has not gathered.
         self.empty = {key: shape for key, shape in shapes.items() if 0 in shape}
         shapes = {key: shape for key, shape in shapes.items() if key not in self.empty}
-        self._model, self.config, self._shapes, self._adds_a_token = model, config, shapes, adds_a_token
-        self._pairs: dict[str, _Pair] = {}
+        self._model, self.config, self._shapes, self.adds_a_token = model, config, shapes, adds_a_token
+        self.pairs: dict[str, Pair] = {}
         self.base_copies = [key for key in shapes if is_base_copy(key)]
         self._read_pairs()
-        placed = {key for pair in self._pairs.values() for key in pair.keys}
+        placed = {key for pair in self.pairs.values() for key in pair.keys}
         # Not LoRA matrices of the language model. All that can be asked is whether the server keeps them.
         self.strays = [key for key in shapes if key not in placed and not is_base_copy(key)]
         self.beyond_the_twin: list[str] = []
         self.views = self._share_out()
 
-    def _pair(self, matcher: Matcher, module: str, a: str, b: str) -> _Pair | None:
+    def _pair(self, matcher: Matcher, module: str, a: str, b: str) -> Pair | None:
         placement = matcher.place(module, self._shapes[a], self._shapes[b])
         if placement is None:
             return None
@@ -93,15 +93,15 @@ class Carried:
             found = placement.rank_in(side, shape)
             needed = placement.shape(side, found, is_shared=shape[0] == 1)
             shape = shape[1:] if placement.form == "numbered" and shape[:-2] == (1,) else shape
-            has_grown = self._adds_a_token and _layer(key) is None and math.prod(shape) > math.prod(needed)
+            has_grown = self.adds_a_token and _layer(key) is None and math.prod(shape) > math.prod(needed)
             if shape != needed and not has_grown and placement.form != "folded":
                 raise Foreign(f"has shape {list(shape)}, and this model needs {list(needed)}")
             if found != rank:
                 raise Unfit(f"does not fit its own config: {key[:160]} has rank {found}, not {rank}")
-        return _Pair((a, b), placement, rank, alpha)
+        return Pair((a, b), placement, rank, alpha)
 
     def _read_pairs(self) -> None:
-        matcher, alike = Matcher(self._model.whole, self.config), dict[object, _Pair | None]()
+        matcher, alike = Matcher(self._model.whole, self.config), dict[object, Pair | None]()
         emptied = pairs_among(self.empty)
         for module, (a, b) in pairs_among(self._shapes).items():
             key = a or b or ""
@@ -118,7 +118,7 @@ class Carried:
             except Foreign as reason:
                 raise Unfit(f"is for another model: {key[:160]} {reason}") from None
             if first:
-                self._pairs[module] = _Pair((a, b), first.placement, first.rank, first.alpha)
+                self.pairs[module] = Pair((a, b), first.placement, first.rank, first.alpha)
 
     def _twin_config(self) -> Config:
         config, depth = dict(self.config), self._model.depth
@@ -133,7 +133,7 @@ class Carried:
         kinds = self._model.whole.layer_kinds
         own = [kinds[source] for source in source_layers(self.config, len(kinds))]
         places = [kinds[source] for source in source_layers(self._twin_config(), self._model.depth)]
-        values = {key: (pair.rank, pair.alpha) for pair in self._pairs.values() for key in pair.keys}
+        values = {key: (pair.rank, pair.alpha) for pair in self.pairs.values() for key in pair.keys}
         by_layer: dict[int | None, list[str]] = defaultdict(list)
         for key in (*values, *self.strays, *self.empty):
             by_layer[_layer(key)].append(key)
@@ -218,7 +218,7 @@ class Carried:
             return is_first if _layer(key) is None else _layer(key) in places
 
         tensors, wanted = dict[str, SavedTensor](), dict[str, tuple[int, float]]()
-        for module, pair in self._pairs.items():
+        for module, pair in self.pairs.items():
             if not is_here(module):
                 continue
             place = places.get(_layer(module))
@@ -248,4 +248,4 @@ class Carried:
         for key in filter(is_here, self.empty):
             tensors[key] = SavedTensor(_moved(key, places.get(_layer(key))), self.empty[key])
         text = json.dumps(self._with_true_patterns(config, wanted))
-        return SavedAdapter(text, tuple(with_copies(tensors.values())), adds_a_token=self._adds_a_token)
+        return SavedAdapter(text, tuple(with_copies(tensors.values())), adds_a_token=self.adds_a_token)

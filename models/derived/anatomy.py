@@ -96,14 +96,19 @@ class Anatomy:
         settings = dict(enumerate(shrinking.per_layer_settings(self.config)))
         return [(tuple(shapes[number]), settings.get(number)) for number in sorted(shapes)]
 
+    @functools.cached_property
+    def top_k(self) -> int:
+        """The experts that each token goes to."""
+        text = configs.text_of(self.config)
+        return next((value for key, value in text.items() if _TOP_K.fullmatch(key) and type(value) is int), 0)
+
     def _saved(self, key: str, value: torch.Tensor) -> SavedTensor:
         shape = tuple(value.shape)
         text = configs.text_of(self.config)
-        picks = next((v for k, v in text.items() if _TOP_K.fullmatch(k) and type(v) is int), 0)
         if not value.is_floating_point() or _LEFT_AT_ZERO.search(key):
             return SavedTensor(key, shape, "constant", 0)
-        if picks and len(shape) == 2 and _ROUTER.fullmatch(key):
-            return SavedTensor(key, shape, "router", picks)
+        if self.top_k and len(shape) == 2 and _ROUTER.fullmatch(key):
+            return SavedTensor(key, shape, "router", self.top_k)
         if bound := re.search(r"_(min|max)$", key):
             return SavedTensor(key, shape, "constant", 0 if bound[1] == "min" else 64)
         if key.endswith("sinks"):

@@ -89,14 +89,14 @@ def as_object(config: Config) -> Any:
         return kind(**copy.deepcopy(unquantized(config)))
 
 
-def _merged(lower: Config, upper: Config) -> Config:
+def merged(lower: Config, upper: Config) -> Config:
     both = {key for key in upper if isinstance(upper[key], dict) and isinstance(lower.get(key), dict)}
-    return lower | upper | {key: _merged(lower[key], upper[key]) for key in both}
+    return lower | upper | {key: merged(lower[key], upper[key]) for key in both}
 
 
 def corrections(table: str, kind: object) -> Config:
     rows = [row for row in _CORRECTIONS[table] if kind in row["for"]]
-    return functools.reduce(_merged, (copy.deepcopy(row["set"]) for row in rows), {})
+    return functools.reduce(merged, (copy.deepcopy(row["set"]) for row in rows), {})
 
 
 def without_code(config: Config) -> Config:
@@ -110,13 +110,11 @@ def without_code(config: Config) -> Config:
 def completed(given: Config) -> Config:
     """Writes out every default, since SGLang has config classes and defaults of its own."""
     given = without_code(given) | {"architectures": [architecture_of(given)]}
-    given = _merged(
+    given = merged(
         corrections("sections", model_class(architecture_of(given)).config_class.model_type), given
     )
     written = without_code(json.loads(json.dumps(as_object(given).to_dict(), default=str)))
-    config = _merged(
-        _merged(written, given), {"model_type": given.get("model_type") or written["model_type"]}
-    )
+    config = merged(merged(written, given), {"model_type": given.get("model_type") or written["model_type"]})
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         for name, value in corrections("missing", section.get("model_type")).items():
             if section.get(name) is None:

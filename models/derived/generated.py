@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterator
 
 from ..family import Config
 from ..keys import is_elsewhere, layer_of
+from ..projections import JOINED, OF_A_MIXER, PREFIX, Projection
 from . import settings
 from .anatomy import Anatomy, Matrix
-from .matching import FUSED, Shape
+from .matching import FUSED, Matcher, Shape
 
 ATTENTION = re.compile(
     r"([qkvo]|qkv|out|q_[ab]|kv_b)_proj|kv_a_proj_with_mqa|query_key_value|dense|c_attn|in_proj(_qkvz?|_z)?"
@@ -41,6 +42,31 @@ def names_in(anatomy: Anatomy) -> list[str]:
     return sorted({name for m in matrices for name, _ in (_parts(m) if m.experts else [(_name(m), 0)])})
 
 
+def _as_sglang_names(matrix: Matrix) -> list[str]:
+    name = _name(matrix)
+    if matrix.path.endswith(".mixer.in_proj"):
+        return list(OF_A_MIXER)
+    if matrix.experts:
+        # It takes an ungated expert's first matrix only under the gate's name.
+        return ["gate_proj"] if name == "up_proj" else [part for part, _ in _parts(matrix)]
+    if matrix.is_table and name in ("embeddings", "word_embeddings"):
+        return ["embed_tokens"]
+    return list(JOINED["in_proj_qkvz"][:3]) if name == "in_proj_qkv" else [name]
+
+
+def projections(anatomy: Anatomy) -> list[Projection]:
+    matcher, found = Matcher(anatomy, {}), []
+    for matrix in _adaptable(anatomy):
+        parent = matrix.path.rpartition(".")[0]
+        for path in (f"{parent}.{name}".lstrip(".") for name in _as_sglang_names(matrix)):
+            if (placed := matcher.place(path, (), ())) and placed.matrix == matrix:
+                rows = tuple(rows for _, rows in placed.pieces)
+                found.append(
+                    Projection(path, matrix.inputs, matrix.path, rows, matrix.experts, matrix.is_table)
+                )
+    return found
+
+
 def named_by(targets: Collection[str], names: Collection[str]) -> list[str]:
     """The model's names that SGLang's target modules cover. A fused layer and its parts go together."""
     covered = set(targets)
@@ -59,7 +85,7 @@ def _numbered(anatomy: Anatomy, names: Collection[str], rank: int) -> Iterator[t
     for bank in (matrix for matrix in _adaptable(anatomy) if matrix.experts):
         for name, outputs in (part for part in _parts(bank) if part[0] in names):
             for expert in range(bank.experts):
-                module = f"{settings.PREFIX}{bank.path.rpartition('.')[0]}.{expert}.{name}"
+                module = f"{PREFIX}{bank.path.rpartition('.')[0]}.{expert}.{name}"
                 yield f"{module}.lora_A.weight", (rank, bank.inputs)
                 yield f"{module}.lora_B.weight", (outputs, rank)
 
@@ -68,7 +94,7 @@ def _shared_outer(anatomy: Anatomy, names: Collection[str], rank: int) -> Iterat
     """All experts have one matrix on the side that faces the model's hidden states."""
     for bank in (matrix for matrix in _adaptable(anatomy) if matrix.experts):
         for name, outputs in (part for part in _parts(bank) if part[0] in names):
-            module = f"{settings.PREFIX}{bank.path.rpartition('.')[0]}.{name}"
+            module = f"{PREFIX}{bank.path.rpartition('.')[0]}.{name}"
             yield f"{module}.lora_A.weight", (bank.experts if name == "down_proj" else 1, rank, bank.inputs)
             yield f"{module}.lora_B.weight", (1 if name == "down_proj" else bank.experts, outputs, rank)
 

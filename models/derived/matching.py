@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..family import Config
 from ..keys import expert_of, is_elsewhere, layer_of
+from ..projections import JOINED
 from .anatomy import Anatomy, Matrix
 
 Shape = tuple[int, ...]
@@ -17,12 +18,8 @@ _SAME = (
     {"lm_head", "unembed_tokens"},
     {"embed_tokens", "embeddings", "word_embeddings"},
 )
-FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-}
+# By transformers' names.
+FUSED = JOINED | {"in_proj_qkvz": ("in_proj_qkv", "in_proj_z")}
 # A decoder that lacks one of these where the adapter has it is another model's.
 _TELLING = re.compile(r"([qkvo]|gate|up|down|qkv|gate_up|q_[ab]|kv_b)_proj|kv_a_proj_with_mqa")
 

@@ -1,7 +1,9 @@
 """What PEFT makes of an adapter's config."""
 
 import dataclasses
+import json
 import math
+import re
 from typing import Any
 from unittest import mock
 
@@ -9,12 +11,31 @@ import peft
 from peft.utils.other import get_pattern_key
 
 from ..family import Config
+from ..projections import PREFIX
 from . import configs
 from .anatomy import Anatomy
 from .matching import Placement, Shape
 
-PREFIX = "base_model.model."
 _FIELDS = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+
+# They choose what is adapted or how it is trained, or their effect can be written into the matrices.
+_WITHIN_PLAIN_LORA = re.compile(
+    r"r|lora_(alpha|dropout)|(rank|alpha|layers)_pattern|use_rslora|target_\w+|exclude_modules|layers_to_transform"
+    r"|peft_\w+|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|fan_in_fan_out"
+    r"|megatron_\w+|eva_config|runtime_config|qalora_group_size|ensure_weight_tying"
+)
+# Other ways to initialise an adapter change the base weights too.
+_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+
+
+def beyond_plain_lora(config: Config) -> list[str]:
+    """The settings with which an adapter does more than add `scale * B @ A` to the base weights."""
+    return [
+        f"{name}={json.dumps(value)[:60]}"
+        for name, value in config.items()
+        if value and name in _FIELDS and not _WITHIN_PLAIN_LORA.fullmatch(name)
+        if value not in _PLAIN_VALUES.get(name, ())
+    ]
 
 
 def unknown(config: Config) -> list[str]:

@@ -1,6 +1,7 @@
 """Runs a user's script in a process that has imported SGLang, and lets its engines start on this machine."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -15,7 +16,7 @@ from transformers import PretrainedConfig
 
 from ....cases import launches
 from ... import runner
-from ...bridge import models, runtime, startup
+from ...bridge import models, parser, runtime, startup
 from ...bridge.features import around, need
 from ...place import Place
 from ...stand_ins import any_model, cpu, engine, gpu_engine
@@ -45,22 +46,34 @@ def _small(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _adapt_engines(root: Path, device: str, home: Path) -> None:
-    @around(runtime.engine_class(), "__init__")
-    def init(stock: Any, self: Any, **given: Any) -> None:
-        if "model_path" not in given:
-            raise TypeError(
-                "under `lora-conformance python`, give Engine its arguments by name, with model_path"
-            )
+    def fitted(given: dict[str, Any]) -> dict[str, Any]:
         config = PretrainedConfig.get_config_dict(given["model_path"])[0]
         models.register(config, given.get("model_impl"), root)
         defaults, ranks = _small(config), given.get("tp_size", 1) * given.get("pp_size", 1)
         if device == "cpu":
             any_model.install(config, _CARD)
             defaults |= _ON_A_CPU
-            given["attention_backend"] = any_model.attention_backend(config)
+            given = given | {"attention_backend": any_model.attention_backend(config)}
         elif ranks > torch.cuda.device_count():
             gpu_engine.run_on([0] * ranks)
-        stock(self, **start.on_this_machine(given, defaults, Path(tempfile.mkdtemp(prefix="e", dir=home))))
+        return start.on_this_machine(given, defaults, Path(tempfile.mkdtemp(prefix="e", dir=home)))
+
+    @around(runtime.engine_class(), "__init__")
+    def init(stock: Any, self: Any, **given: Any) -> None:
+        if "model_path" not in given:
+            raise TypeError(
+                "under `lora-conformance python`, give Engine its arguments by name, with model_path"
+            )
+        stock(self, **fitted(given))
+
+    @around(importlib.import_module("sglang.srt.server_args"), "prepare_server_args")
+    def read_a_launch_command(stock: Any, words: list[str]) -> Any:
+        parsed = parser.parse(words)
+        given = {name: parsed.values[name] for name in parsed.given}
+        # Without a model, SGLang's parser has its say.
+        flags = fitted(given) if "model_path" in given else {}
+        added = {name: value for name, value in flags.items() if value != given.get(name)}
+        return stock([*words, *parser.as_words(added)])
 
 
 def _keep_the_scripts_tensors_on_the_cpu() -> None:
