@@ -8,11 +8,18 @@ from lora_conformance.strategies import server
 pytestmark = pytest.mark.needs("server")
 
 
-@pytest.mark.cases(1000)
+@pytest.mark.cases(10_000)
 @pytest.mark.needs("adapter")
 def test_your_adapter_acts_like_its_repaired_form(conforms):
     """And each of its modules has an effect."""
     for case in server.own_adapters():
+        conforms(case)
+
+
+@pytest.mark.cases(32)
+@given(cases=server.single_modules())
+def test_each_module_expert_and_kv_head_has_an_effect(conforms, cases):
+    for case in cases:
         conforms(case)
 
 
@@ -44,10 +51,3 @@ def test_decode_agrees_with_prefill(conforms, case):
 @given(case=server.reloads())
 def test_a_reload_or_an_eviction_changes_nothing(conforms, case):
     conforms(case)
-
-
-@pytest.mark.cases(24)
-@given(cases=server.single_modules())
-def test_each_module_expert_and_kv_head_has_an_effect(conforms, cases):
-    for case in cases:
-        conforms(case)

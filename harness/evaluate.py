@@ -80,6 +80,10 @@ class Evaluator:
         job = Job("parse flags", (tuple(words),))
         return cast(ParsedFlags, self._ask(self._pool, job, "ask SGLang to parse the flags"))
 
+    def as_flags(self, arguments: dict[str, Any]) -> list[str]:
+        """For keyword arguments of an Engine."""
+        return list(self._ask(self._pool, Job("spell flags", (arguments,)), "ask SGLang for its flags"))
+
     def weight_files(self, folder: Path) -> list[Path]:
         job = Job("weight files", (str(folder.absolute()),))
         return [folder / Path(name).name for name in self._ask(self._pool, job, f"have SGLang read {folder}")]

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import real_servers
+import server_faults
 
 from lora_conformance.cases import files
 from lora_conformance.cli import check as check_command
@@ -43,6 +45,14 @@ def copy_sglang(pinned_release):
         return root
 
     return copy
+
+
+@pytest.fixture(scope="session")
+def real_server(copy_sglang, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    tree = copy_sglang(folder / "tree", server_faults.SWITCHED_FAULTS)
+    with real_servers.started(tree, real_servers.tiny_model(folder / "model")) as server:
+        yield server
 
 
 @pytest.fixture

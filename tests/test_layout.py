@@ -136,7 +136,7 @@ def test_each_file_that_the_source_names_is_there():
 
 def test_each_kind_of_check_is_run_and_judged():
     runs = re.findall(r'^    "([\w-]+)":', (ROOT / "kernels/checks/__init__.py").read_text(), re.MULTILINE)
-    assert set(runs) == CHECKS.keys() == kinds().keys()
+    assert set(runs) == CHECKS.keys() == {name for name, kind in kinds().items() if not kind.needs_a_server}
 
 
 def test_no_code_branches_on_a_checks_name():

@@ -97,7 +97,7 @@ class AdapterUpdate:
                 tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
                 holders |= dict.fromkeys(tensors, tensors)
             else:
-                file = safetensors.safe_open(path, "pt", backend="pread")
+                file: Any = safetensors.safe_open(path, "pt", backend="pread")
                 holders |= dict.fromkeys(file.keys(), file)
         return holders
 
@@ -142,6 +142,7 @@ class AdapterUpdate:
 
     def _folded(self, term: Term, side: str) -> torch.Tensor:
         is_turned = self._a_takes_the_outputs
+        own: torch.Tensor
         if (side == "A") != is_turned:
             own = self.tensor(term.pair.keys[0]).unflatten(0, (-1, term.pair.rank))[term.expert]
         else:

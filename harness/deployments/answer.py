@@ -12,7 +12,7 @@ from .command import Command
 from .examination import Examination, OnTrial
 from .given_files import GivenFiles
 from .substitutes import Substitute
-from .trials import Planner, Trial
+from .trials import Loading, Planner, Trial
 
 # One refusal can stand before another.
 _MOST_WORKAROUNDS = 4
@@ -65,12 +65,13 @@ class Examiner:
     verdicts: Verdicts
     gpu: str
     seed: int
+    loading: Loading
     progress: OnTrial
     # Is told of each examination of the launch as it begins.
     on_begin: Callable[[Examination], None]
 
     def _examined(self, asked: Command, pins: bool, is_a_workaround: bool) -> Examination:
-        planner = Planner(self.files, asked, self.gpu, self.seed, pins)
+        planner = Planner(self.files, asked, self.gpu, self.seed, self.loading._replace(pins=pins))
         examination = Examination(planner, self.verdicts, self.progress)
         if not is_a_workaround:
             self.on_begin(examination)
@@ -78,10 +79,14 @@ class Examiner:
         return examination
 
     def answer(self, asked: Command, is_a_workaround: bool = False) -> Answer:
-        examination = self._examined(asked, False, is_a_workaround)
+        examination = self._examined(asked, self.loading.pins, is_a_workaround)
         # A user's adapter is loaded as a client would by default. How one of the suite's making is loaded is open.
         is_open = examination.planner.completes_the_command or not self.files.adapters[0].folder
-        if is_open and workarounds.needs_pinning(examination, self.verdicts.target):
+        if (
+            is_open
+            and not (self.loading.way or self.loading.pins)
+            and workarounds.needs_pinning(examination, self.verdicts.target)
+        ):
             examination = self._examined(asked, True, is_a_workaround)
         return Answer(examination, list(substitutes.for_the_command(examination, self.verdicts.target)))
 

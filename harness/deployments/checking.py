@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,9 @@ from .adapter_folder import AdapterFolder
 from .answer import Answer, Examiner
 from .command import Command
 from .examination import Examination, Fault
+from .repairs import Repair, repairs_of
 from .substitutes import Substitute
+from .trials import Loading
 
 
 @dataclass
@@ -34,6 +36,7 @@ class CheckRun:
     folder: ReportFolder
     gpu: str
     strict: bool
+    loading: Loading
 
     @contextlib.contextmanager
     def _progress(self, name: str) -> Iterator[Callable[[PropertyResult], None]]:
@@ -57,7 +60,7 @@ class CheckRun:
         self.run.results, planner = examination.results, examination.planner
         model = planner.files.model
         layers = len(model.whole.layer_kinds)
-        if planner.pins:
+        if planner.pins and not self.loading.pins:
             say("SGLang declines the adapters unpinned, so they are pinned")
             return
         say(f"{self.judge.target.name}: {configs.architecture_of(model.config)}, {layers} layers")
@@ -129,26 +132,58 @@ class CheckRun:
             say(f"warning: {path} would go wrong", *lines)
         return [{"path": path, "known": name, "text": lines} for path, name, lines in warnings]
 
-    def _advise(self, examiner: Examiner, answer: Answer) -> bool:
+    def _tell_what_passed(self, passing: Command, repairs: Sequence[Repair] = ()) -> None:
+        hides = f", with your secrets in place of {secrets.HIDDEN}" if secrets.HIDDEN in passing.text else ""
+        say()
+        if repairs:
+            say("the repaired form has passed. This writes it:", *(one.command for one in repairs))
+        if passing.text:
+            say(f"this has passed{' with it' if repairs else ''}{hides}:", passing.text)
+
+    def _advise(self, examiner: Examiner, answer: Answer, model: str) -> dict[str, Any]:
+        """Looks for other flags, and for another form of the adapters. Returns the report's fields."""
+
         def announce(changes: str) -> None:
             say()
             say(f"trying a workaround: {changes}")
 
-        if passing := examiner.way_out(answer, announce):
-            say()
-            hides = (
-                f", with your secrets in place of {secrets.HIDDEN}" if secrets.HIDDEN in passing.text else ""
-            )
-            say(f"this has passed{hides}:", passing.text)
-        return bool(passing)
+        asked, repairs = answer.examination.planner.command, list[Repair]()
+        passing = None if answer.verdict[1] == errors.CONFORMS else examiner.way_out(answer, announce)
+        if passing:
+            self._tell_what_passed(passing)
+        if answer.verdict[0].startswith(("FAIL", "REFUSED")) and (
+            tried := repairs_of(examiner, asked, model)
+        ):
+            announce("the adapters as `repair` writes them")
+            again = tried.examiner.answer(tried.command, is_a_workaround=True)
+            if again.verdict[1] == errors.CONFORMS:
+                mended: Command | None = tried.command
+            else:
+                mended = None if passing else tried.examiner.way_out(again, announce)
+            if mended:
+                passing, repairs = mended, tried.repairs
+                self._tell_what_passed(passing, repairs)
+        return {
+            "has_workaround": bool(passing),
+            "passing_command": passing.text if passing else None,
+            "passing_changes": passing.changes_from(asked) if passing else None,
+            "repairs": [one._asdict() for one in repairs],
+        }
 
     def carry_out(
-        self, config: PublishedConfig, folders: list[AdapterFolder], asked: Command, overridden: set[str]
+        self,
+        config: PublishedConfig,
+        folders: list[AdapterFolder],
+        asked: Command,
+        overridden: set[str],
+        model: str,
     ) -> str:
-        """Returns the last line."""
+        """Returns the last line. `model` is as the user named it."""
         target = KnownOnTarget(self.run.known, self.judge)
         given = given_files.read(config, folders, asked, self.judge)
-        examiner = Examiner(given, Verdicts(target), self.gpu, self.run.seed, self._progress, self._begin)
+        examiner = Examiner(
+            given, Verdicts(target), self.gpu, self.run.seed, self.loading, self._progress, self._begin
+        )
         try:
             answer = examiner.answer(asked)
         except CannotBuild as error:
@@ -165,7 +200,7 @@ class CheckRun:
         )
         tensors = self._account_for_tensors(examination)
         self._show_faults(answer)
-        has_way_out = code != errors.CONFORMS and self._advise(examiner, answer)
+        advice = self._advise(examiner, answer, model)
         interrupts.hold()
         untested = [*coverage.gaps(examination), *flags["untested"]]
         if untested and self.strict and code == errors.CONFORMS:
@@ -177,12 +212,13 @@ class CheckRun:
         self.run.exit_code = code
         self.run.extra["check"] = {
             "verdict": verdict,
+            "verdict_word": verdict.partition(":")[0],
             "flags": flags,
             "tensors": tensors,
             "resolved": resolved,
             "differences": differences,
             "untested": untested,
             "warnings": warnings,
-            "has_workaround": has_way_out,
+            **advice,
         }
         return verdict

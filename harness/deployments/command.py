@@ -134,6 +134,15 @@ class Command:
                 words += [f"--{name.replace('_', '-')}", *map(str, values)]
         return words
 
+    def changes_from(self, earlier: "Command") -> dict[str, Any]:
+        """As keyword arguments of the target's Engine. None takes one away."""
+        names = sorted(
+            name
+            for name in (*self.values, *earlier.values)
+            if self.values.get(name) != earlier.values.get(name)
+        )
+        return server_flags.spelled({name: self.values.get(name) for name in names}, self.fields)
+
     def with_flags(self, **changes: Any) -> Pasted:
         """The command with other values. None takes a flag away."""
         gone, words, skipping = {self.typed.get(name) for name in changes}, [], False

@@ -132,6 +132,11 @@ def _variables(words: list[str]) -> dict[str, str]:
     return handed_on | {found[1]: found[2] for found in assigned}
 
 
+def of_flags(words: Sequence[str]) -> Pasted:
+    """For words that no shell has seen."""
+    return Pasted(flags=tuple(secrets.hidden_in_words(words)))
+
+
 def read(given: Sequence[str]) -> Pasted:
     words = list(_split(given))
     if trainers := [word.partition("=")[0] for word in words if word.startswith("--sglang-")]:

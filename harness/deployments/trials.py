@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ from .given_files import GivenAdapter, GivenFiles
 
 _RUNNERS_ON_A_CPU = ("triton", "lora_triton")
 _NEARBY_RANKS = (8, 2, 1)
+_WAYS = {"at-start-up": "at start-up", "late": "when loaded late", "as-tensors": "when loaded as tensors"}
 _WORDS = {"attn_dp_size": "dp", "dp_size": "replicas"}
 
 
@@ -54,10 +55,21 @@ def layout_text(case: ArchitectureCase) -> str:
     return " ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")
 
 
+class Loading(NamedTuple):
+    """How the adapters that the launch does not name reach the server."""
+
+    # None leaves it to the flags.
+    way: Literal["at-start-up", "late", "as-tensors"] | None = None
+    pins: bool = False
+
+    @property
+    def is_into_a_running_server(self) -> bool:
+        return self.way in ("late", "as-tensors")
+
+
 class Planner:
-    def __init__(self, files: GivenFiles, command: Command, gpu: str, seed: int, pins: bool = False) -> None:
-        """`pins` is for the adapters that the launch does not name."""
-        self.pins = pins
+    def __init__(self, files: GivenFiles, command: Command, gpu: str, seed: int, loading: Loading) -> None:
+        self.pins = pins = loading.pins
         if pins and not files.adapters[0].folder:
             # One slot must stay free of pinned adapters.
             room = max(command.values.get("max_device_loras", 3) - 1, 1)
@@ -65,7 +77,11 @@ class Planner:
         self.files, self.command, self._gpu, self._seed = files, command, gpu, seed
         # Flags that leave LoRA off are taken to be about the model alone, and the adapters are added to them.
         self.completes_the_command = not command.adapters and not command.values.get("enable_lora")
-        self.is_late = not command.adapters and not self.completes_the_command
+        is_empty = not command.adapters and not self.completes_the_command
+        self._way = loading.way or ("late" if is_empty else "at-start-up")
+        self.is_late = self._way != "at-start-up"
+        if self.is_late and self.completes_the_command:
+            raise BadInput("a server that loads adapters while it runs needs --enable-lora")
         heads = configs.text_of(files.model.config).get("num_attention_heads")
         ranks = command.values.get("tp_size", 1) // command.values.get("attn_dp_size", 1)
         if type(heads) is int and ranks and heads % ranks:
@@ -87,6 +103,12 @@ class Planner:
         ]
         if named and all(found) and len(set(map(id, found))) == len(adapters):
             return list(zip(filter(None, found), named, strict=True))
+        if self.is_late and named:
+            later = [given for given in adapters if not any(given is one for one in found)]
+            return [
+                *zip(filter(None, found), named, strict=True),
+                *((one, NamedAdapter(None, "", self.pins)) for one in later),
+            ]
         # --adapter stands in the place of the command's own.
         further = NamedAdapter(None, "", named[-1].pinned if named else self.pins)
         return list(zip(adapters, itertools.chain(named, itertools.repeat(further)), strict=False))
@@ -98,7 +120,7 @@ class Planner:
         if others := given.others:
             tensors = given.carried.beside(twin, others.shapes)
             saved = replace(saved, other_file=OtherFile(others.file, tensors, others.is_indexed))
-        return replace(saved, loaded="late" if self.is_late else "at-start-up", pinned=named.pinned)
+        return replace(saved, loaded="at-start-up" if named.path else self._way, pinned=named.pinned)
 
     def _case(self, check: str, twin: Anatomy, adapters: Iterable[SavedAdapter]) -> ArchitectureCase:
         variables = tuple(self.command.variables.items())
@@ -170,7 +192,7 @@ class Planner:
         checkpoint = twin.checkpoint if image else twin.without_towers
         case = replace(self._case("architecture", twin, alike), checkpoint=checkpoint, image=image)
         case = with_flags(case, **flags)
-        name = f"values {'when loaded late' if self.is_late else 'at start-up'}, {layout_text(case)}"
+        name = f"values {_WAYS[self._way]}, {layout_text(case)}"
         name += f", further layers ({view})" if view else ""
         return Trial(
             name + (", with an image" if image else ""), case, tuple(map(tuple, alike.values())), view

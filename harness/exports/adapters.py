@@ -10,9 +10,9 @@ from ...cases.types import SavedAdapter, SavedTensor
 from ...models.derived import anatomy, settings
 from ...models.derived.anatomy import Anatomy, Matrix
 from ...models.derived.matching import Matcher, Placement
-from ...models.derived.settings import PREFIX
 from ...models.family import Config
 from ...models.keys import as_lora, expert_of, for_any_expert, is_base_copy, keys_of, pairs_among, with_copies
+from ...models.projections import PREFIX
 from . import source
 from .source import literal
 

@@ -19,6 +19,7 @@ from ...cases.types import (
     EngineCase,
     ImportsCase,
     MappingCase,
+    ServerCase,
     ServingCase,
 )
 from ...models.derived.adapters import Unfit
@@ -95,6 +96,7 @@ def script(subject: Subject, variant: Variant, is_control: bool = False) -> str 
     case, heading = variant.case, source.heading(subject.title, is_control)
     controlled = _without_the_cause(subject.entry, case) if is_control and subject.entry else None
     case, without_lora = controlled or case, is_control and not controlled
+    assert not isinstance(case, ServerCase)
     if isinstance(case, ImportsCase):
         raise CannotBuild("it runs no code, and its message says all there is")
     if isinstance(case, MappingCase | AlignmentCase):

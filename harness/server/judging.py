@@ -1,8 +1,8 @@
 """Tells a broken law from the server's noise. Every figure is a mean difference of logprobs."""
 
-import functools
 import math
 import statistics
+import time
 from collections.abc import Iterable
 
 from ...cases.observations import Locus
@@ -20,6 +20,8 @@ _NEAR, _SHARE_OF_THE_EFFECT = 2, 1 / 32
 # A change of one unit in bfloat16's last place, and what rounding a logit to it can do.
 _NUDGE, _LEAST_NOISE = 2.0**-7, 2.0**-8
 _FURTHER_PROMPTS = 4
+# There one module has a large effect as it is. A noisier model needs a stronger adapter.
+_NOISE_OF_A_TINY_MODEL = 2.0**-7
 # An effect is made larger until it is this, which is about all that a change of one layer can do.
 _LARGE_EFFECT = 1.0
 # So often must tokens have met the weights before no effect is a finding.
@@ -39,14 +41,16 @@ class LawJudge:
         self.server = server
         # A stronger adapter could overflow float16.
         self._most_gain = 16 if server.is_in_float16 else 64
+        started = time.monotonic()
+        self.noise = self._measured_noise()
+        self.seconds_for_the_noise = time.monotonic() - started
 
     def _prompts(self, seed: int, numbers: Iterable[int], length: int) -> Prompts:
         return [
             self.server.prompt(seed, str(n), min(length, self.server.traits.most_tokens)) for n in numbers
         ]
 
-    @functools.cached_property
-    def noise(self) -> float:
+    def _measured_noise(self) -> float:
         """What the model makes of a change in its first layer that is as small as a rounding error."""
         server, answers = self.server, []
         dense = [one for one in server.projections if not one.experts] or server.projections
@@ -69,7 +73,7 @@ class LawJudge:
 
     def _strengthened(self, law: Law, prompts: Prompts, enough: float) -> tuple[float, float]:
         """The gain at which the adapter has enough of an effect, or else the largest, and that effect."""
-        gain = 1.0
+        gain = min(law.first_gain(self.noise / _NOISE_OF_A_TINY_MODEL), self._most_gain / 4)
         while True:
             (effect,) = distances(law.alone(None, gain, prompts), law.alone(law.adapter, gain, prompts))
             if effect >= enough or gain >= self._most_gain:
@@ -80,12 +84,7 @@ class LawJudge:
     def _not_a_number(self, law: Law, gain: float, prompts: Prompts) -> Outcome:
         law.forget()
         base, adapted = (law.alone(adapter, gain, prompts)[0].logprobs for adapter in (None, law.adapter))
-        if (
-            gain == 1
-            and not self.server.is_in_float16
-            and math.isfinite(sum(base))
-            and not math.isfinite(sum(adapted))
-        ):
+        if not self.server.is_in_float16 and math.isfinite(sum(base)) and not math.isfinite(sum(adapted)):
             return _finding("wrong-value", law, "the adapter gives NaN, twice, and the base model does not")
         return _absent("a logprob is NaN")
 
@@ -130,7 +129,7 @@ class LawJudge:
             return Outcome(effective=True)
         return _absent("a difference cannot be told from the noise")
 
-    def _judged(self, case: ServerCase) -> Outcome:
+    def _judged(self, case: ServerCase, at_a_glance: bool) -> Outcome:
         law, prompts, far = (
             law_of(self.server, case),
             self._prompts(case.seed, [0], case.tokens),
@@ -144,16 +143,21 @@ class LawJudge:
             return self._not_a_number(law, gain, prompts)
         if case.law == "effect":
             return Outcome(effective=True) if effect >= far else self._has_no_effect(law, gain)
-        if distances(*law.pair(gain, prompts))[0] > max(_NEAR * self.noise, _SHARE_OF_THE_EFFECT * effect):
+        (gap,) = distances(*law.pair(gain, prompts))
+        if at_a_glance:
+            is_clear = gap > 1.25 * max(far, _SHARE_OF_THE_EFFECT * effect)
+            return _finding("wrong-value", law, "") if is_clear else _absent("it takes a closer look")
+        if gap > max(_NEAR * self.noise, _SHARE_OF_THE_EFFECT * effect):
             return self._looked_at_closely(law, gain, effect)
         return (
             Outcome(effective=True) if effect >= far else _absent("an effect cannot be told from the noise")
         )
 
-    def evaluate(self, case: ServerCase) -> Outcome:
+    def evaluate(self, case: ServerCase, at_a_glance: bool = False) -> Outcome:
+        """A finding `at_a_glance` rests on one prompt, and is good only for shrinking."""
         with self.server.folder.scratch():
             try:
-                return self._judged(case)
+                return self._judged(case, at_a_glance)
             except OutOfRequests:
                 raise
             except Unsendable as reason:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -128,6 +129,10 @@ class Law:
         """How far the two answers lie apart for the base model too."""
         return [0.0]
 
+    def first_gain(self, for_one_module: float) -> float:
+        """A power of two. The effects of several modules add up."""
+        return float(2 ** max(math.floor(math.log2(for_one_module / math.sqrt(len(self.case.modules)))), 0))
+
     def uses_a_token(self) -> float:
         """How often a token is sure to meet the adapter's weights, if the routers spread the tokens evenly."""
         traits, own = self.server.traits, [p for p in self.server.projections if p.path in self.case.modules]
@@ -207,6 +212,9 @@ class Eviction(Law):
     aspect, sides = "eviction", ("at first", "after other adapters have taken every slot")
 
     def pair(self, gain: float, prompts: Prompts) -> tuple[Answers, Answers]:
+        if self.server.has_broken_a_law:
+            # A kernel that reads past its slot reads past the whole buffer in the last one.
+            raise Declined("a server that has broken a law may not survive an adapter in every slot")
         if not self.server.traits.may_fill_the_slots or self._client.others():
             raise Declined(
                 "an eviction would put others' adapters out of their slots, or takes too many of ours"
@@ -257,6 +265,9 @@ class OwnEffect(Law):
 
     def pair(self, gain: float, prompts: Prompts) -> tuple[Answers, Answers]:
         return self.alone(self.adapter, gain, prompts), self.alone(self._second, gain, prompts)
+
+    def first_gain(self, for_one_module: float) -> float:
+        return 1
 
     def uses_a_token(self) -> float:
         """An untrained or a faint matrix does not count, nor do the rows of a table that were never trained."""

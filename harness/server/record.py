@@ -29,6 +29,12 @@ def _all_hold(conditions: Iterable[str], facts: set[str]) -> bool:
     return all((one.removeprefix("!") in facts) != one.startswith("!") for one in conditions)
 
 
+def _does_harm(entry: Entry) -> bool:
+    """A load that is merely refused does none."""
+    is_refused = all(symptom.kinds == ("refusal",) for symptom in entry.symptoms)
+    return entry.effect == "kills-server" or (entry.effect == "fails-request" and not is_refused)
+
+
 @dataclass(frozen=True)
 class OnRecord:
     known: KnownFindings
@@ -76,7 +82,7 @@ class OnRecord:
     ) -> str | None:
         """Why the adapter must not be sent."""
         facts = self._facts(adapter, projections, is_a_batch)
-        harmful = [e for e in self._causes(adapter, facts) if e.effect in ("kills-server", "fails-request")]
+        harmful = [e for e in self._causes(adapter, facts) if _does_harm(e)]
         harmful += [
             entry
             for entry in self.known.entries

@@ -109,6 +109,7 @@ class RunningServer:
         client.on_request = functools.partial(setattr, self.survey, "requests")
         if obstacle := _obstacle(info, self.flags):
             raise CannotTest(f"the server at {client.url} {obstacle}")
+        self.has_broken_a_law, self.model_name = False, options.model or info["model_path"]
         self.model = _model(options.model, info, client.get("model_info"))
         self.survey.architecture = configs.architecture_of(self.model.config)
         self.record = OnRecord(known, version, self.model.config, self.flags)

@@ -134,6 +134,7 @@ class ForkServer:
             "observe": lambda case, *world: runner.observe(case, place(*world)),
             "compile": compiler.compile_one,
             "parse flags": functools.partial(_answer, parser.parse),
+            "spell flags": functools.partial(_answer, parser.as_words),
             "weight files": functools.partial(_answer, reading.weight_files),
             "quantization methods": functools.partial(_answer, reading.quantization_methods),
             "override": functools.partial(_answer, reading.overridden),
