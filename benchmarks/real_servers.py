@@ -79,9 +79,12 @@ def started(sglang, model, flags=FLAGS, device="cpu"):
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
     try:
         while "ready to roll" not in log.read_text():
-            assert process.poll() is None, log.read_text()[-4000:]
+            assert process.poll() is None
             time.sleep(0.2)
         yield RealServer(f"http://127.0.0.1:{port}", Path(model), Path(sglang))
+    except Exception as error:
+        error.add_note(f"the server's log ends with:\n{log.read_text()[-6000:]}")
+        raise
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGINT)

@@ -25,7 +25,8 @@ WIDE |= {"num_hidden_layers": 12, "num_experts": 32, "num_experts_per_tok": 4, "
 KV_REPLICATION = """
 def _before_the_fix(self, B):
     base = self.base_layer
-    rank, (q, kv), (whole_q, whole_k, _) = base.tp_rank, (base.q_proj_shard_size, base.kv_proj_shard_size), base.output_sizes
+    rank, (whole_q, whole_k, _) = get_group_rank_size(base.tp_group)[0], base.output_sizes
+    q, kv = base.q_proj_shard_size, base.kv_proj_shard_size
     starts = (q * rank, *(whole_q + k + kv * (rank // base.num_kv_head_replicas) for k in (0, whole_k)))
     return torch.cat([B[start : start + size] for start, size in zip(starts, (q, kv, kv))])
 
@@ -41,8 +42,8 @@ class Launch(NamedTuple):
     release: str
     flags: str
     # Settings of the tiny model, or a Hugging Face id.
-    model: dict | str = {}
-    additions: dict = {}
+    model: dict | str | None = None
+    additions: dict | None = None
 
 
 LAUNCHES = {
@@ -81,7 +82,9 @@ def model_of(launch, folder, device):
             snapshot_download(launch.model, allow_patterns=["*.json", "*.safetensors"])
         )
         return folder / "model"
-    return real_servers.tiny_model(folder / "model", **(WIDE if device == "cuda" else {}) | launch.model)
+    return real_servers.tiny_model(
+        folder / "model", **(WIDE if device == "cuda" else {}) | (launch.model or {})
+    )
 
 
 def run_once(server, seed, folder):
