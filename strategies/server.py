@@ -77,7 +77,7 @@ def _with_other_adapters(draw: Draw, case: ServerCase) -> ServerCase:
 
 def _with_neighbours(draw: Draw, case: ServerCase, first: int | None) -> ServerCase:
     server = _server()
-    adapters = [None, *range(min(server.room, 3))]
+    adapters = [None, *range(min(server.room, 3))] if server.room > 1 else [None, first]
     others = [
         Request(adapter, min(pick(draw, (5, 1, 3, 12, 17)), case.tokens), pick(draw, range(server.dp)))
         for adapter in (first, *(pick(draw, adapters) for _ in range(pick(draw, (0, 1, 2, 4)))))

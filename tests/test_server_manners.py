@@ -160,6 +160,13 @@ def test_modules_that_the_record_warns_of_are_left_out_and_named(mock, flags, se
     assert warning in " ".join(judge.server.survey.untested)
 
 
+def test_an_adapter_of_ours_that_others_have_evicted_is_no_error(mock):
+    mock.answers["unload_lora_adapter"] = (400, {"error_message": "LoRA with name ours does not exist"})
+    with search.connected(ServerOptions(mock.url), known.load(), 100) as judge:
+        assert judge.server.client.loaded == set()
+    assert mock.routes.count("load_lora_adapter") == mock.routes.count("unload_lora_adapter")
+
+
 def test_the_cap_on_requests_holds_with_the_unloads(mock):
     with search.connected(ServerOptions(mock.url), known.load(), 40) as judge, pytest.raises(OutOfRequests):
         for _ in range(40):

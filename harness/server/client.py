@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...cases.inputs import BadInput
-from ..errors import CannotTest, one_line
+from ..errors import CannotTest, complain, one_line
 from . import keeper
 from .keeper import ADMIN_KEY, KEY, LOAD, UNLOAD, Exchange
 
 MOST_REQUESTS = 3000
 _TIMEOUT, _SECONDS = "LORA_CONFORMANCE_TIMEOUT", 120
+_SECONDS_TO_UNLOAD = 30
 # The server is busy, or has turned this one request down.
 _PASSING_TROUBLE = (400, 408, 409, 429, 503)
 
@@ -122,7 +123,12 @@ class ServerClient:
 
     def close(self) -> None:
         self._connection.close()
-        self._keeper.wait()
+        try:
+            self._keeper.wait(_SECONDS_TO_UNLOAD)
+        except subprocess.TimeoutExpired:
+            complain(
+                f"the server is slow to answer; process {self._keeper.pid} stays to unload {self.prefix}*"
+            )
 
     def _document(self, route: str, status: int, text: str) -> Any:
         if not status:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ...cases.observations import Locus
 from ...cases.types import ServerCase
-from ..failures import Failure, Outcome
+from ..failures import Failure, Kind, Outcome
 from .client import Declined, OutOfRequests
 from .folders import Generated
 from .laws import Law, Prompts, Unsendable, distances, law_of
@@ -32,8 +32,8 @@ def _absent(reason: str) -> Outcome:
     return Outcome("absent", reason=reason)
 
 
-def _finding(kind: str, law: Law, message: str) -> Outcome:
-    return Outcome("finding", [Failure(kind, Locus(aspect=law.aspect), message)], effective=True)  # type: ignore[arg-type]
+def _finding(kind: Kind, aspect: str, message: str) -> Outcome:
+    return Outcome("finding", [Failure(kind, Locus(aspect=aspect), message)], effective=True)
 
 
 class LawJudge:
@@ -85,7 +85,7 @@ class LawJudge:
         law.forget()
         base, adapted = (law.alone(adapter, gain, prompts)[0].logprobs for adapter in (None, law.adapter))
         if not self.server.is_in_float16 and math.isfinite(sum(base)) and not math.isfinite(sum(adapted)):
-            return _finding("wrong-value", law, "the adapter gives NaN, twice, and the base model does not")
+            return _finding("wrong-value", "NaN", "the adapter gives NaN, twice, and the base model does not")
         return _absent("a logprob is NaN")
 
     def _has_no_effect(self, law: Law, gain: float) -> Outcome:
@@ -94,17 +94,23 @@ class LawJudge:
         needed = math.ceil(_USES / max(law.uses_a_token() * length, 1))
         for prompt in self._prompts(law.case.seed, range(1, 1 + min(needed, _MOST_LONG_PROMPTS)), length):
             adapted, silent = law.pair(gain, [prompt])
+            if distances(adapted, silent)[0] >= _FAR * self.noise:
+                return Outcome(effective=True)
             if adapted != silent:
-                is_far = distances(adapted, silent)[0] >= _FAR * self.noise
+                # The two take the same path. If each is the same again, bit for bit, there is no noise between them.
+                law.forget()
+                is_steady = law.pair(gain, [prompt]) == (adapted, silent)
                 return (
-                    Outcome(effective=True) if is_far else _absent("an effect cannot be told from the noise")
+                    Outcome(effective=True)
+                    if is_steady
+                    else _absent("an effect cannot be told from the noise")
                 )
         if needed > _MOST_LONG_PROMPTS:
             return _absent("an adapter has no effect, but it is too faint or too few tokens meet it")
         told = (
             f"at {gain:g} times its scale, the logprobs of {needed * length} tokens are the same, bit for bit"
         )
-        return _finding("dropped-weights", law, f"{told}, {law.sides[0]} and {law.sides[1]}")
+        return _finding("dropped-weights", law.aspect, f"{told}, {law.sides[0]} and {law.sides[1]}")
 
     def _looked_at_closely(self, law: Law, gain: float, effect: float) -> Outcome:
         """Further prompts, each twice. The second time the scale is nudged, which changes how everything rounds."""
@@ -120,7 +126,7 @@ class LawJudge:
         if gap > max(_FAR * noise, _SHARE_OF_THE_EFFECT * effect):
             return _finding(
                 "wrong-value",
-                law,
+                law.aspect,
                 f"the logprobs {law.sides[0]} and {law.sides[1]} differ by {gap:.3g}\n"
                 f"the noise is {noise:.2g}, and the adapter's effect {effect:.2g}, at {gain:g} times its scale",
             )
@@ -146,7 +152,7 @@ class LawJudge:
         (gap,) = distances(*law.pair(gain, prompts))
         if at_a_glance:
             is_clear = gap > 1.25 * max(far, _SHARE_OF_THE_EFFECT * effect)
-            return _finding("wrong-value", law, "") if is_clear else _absent("it takes a closer look")
+            return _finding("wrong-value", law.aspect, "") if is_clear else _absent("it takes a closer look")
         if gap > max(_NEAR * self.noise, _SHARE_OF_THE_EFFECT * effect):
             return self._looked_at_closely(law, gain, effect)
         return (

@@ -7,6 +7,7 @@ whose client has hung up.
 import contextlib
 import os
 import shutil
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,10 +66,13 @@ class _Keeper:
                 allow_redirects=False,
                 verify=os.environ.get("REQUESTS_CA_BUNDLE") or True,
             )
-        is_gone = 400 <= response.status_code < 500 if route == LOAD else response.status_code == 200
-        if name and is_gone:
+        status = response.status_code
+        if route == UNLOAD and "does not exist" in response.text:
+            # Someone else's load has evicted it.
+            status = 200
+        if name and (400 <= status < 500 if route == LOAD else status == 200):
             self._loaded.discard(name)
-        return response.status_code, response.text
+        return status, response.text
 
     def _told(self, response: Response) -> Response:
         status, text = response
@@ -99,6 +103,8 @@ class _Keeper:
 
 
 def _serve(descriptor: str, url: str, seconds: str, folder: str) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     keeper = _Keeper(url, float(seconds))
     with contextlib.suppress(EOFError, OSError), Connection(int(descriptor)) as parent:
         while True:

@@ -167,6 +167,8 @@ class Neighbours(Law):
     aspect, sides = "neighbours", ("beside adapters whose B is zero", "beside the same with their B")
 
     def pair(self, gain: float, prompts: Prompts) -> tuple[Answers, Answers]:
+        if self.server.traits.slots < 2:
+            raise Declined("the server has one slot, so no two adapters share a batch")
         return self._in_the_batch(gain, prompts, zeros="B"), self._in_the_batch(gain, prompts)
 
 

@@ -88,7 +88,10 @@ class OnRecord:
             for entry in self.known.entries
             if entry.applies_to(self.version) and any(_all_hold(one, facts) for one in entry.harms_a_server)
         ]
-        return f"on record as {harmful[0].id}: {harmful[0].summary}" if harmful else None
+        if not harmful:
+            return None
+        workaround = f". Workaround: {harmful[0].workaround}" if harmful[0].workaround else ""
+        return f"on record as {harmful[0].id}: {harmful[0].summary}{workaround}"
 
     def fitting(self, adapter: SavedAdapter, projections: Iterable[Projection]) -> list[str]:
         """The known findings that could spoil this adapter's logprobs."""
