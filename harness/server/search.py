@@ -137,10 +137,10 @@ class ServerSearch:
         return time.monotonic() + half_a_case > end + (0 if result.effective else _SECONDS_OF_GRACE)
 
     def _end_for_a_property(self, later: int) -> float:
-        """Each later property must have a case, which takes a little longer than measuring the noise did."""
+        """Each later property must have a case, which takes a little less than measuring the noise did."""
         now = time.monotonic()
         share = min(_LEEWAY / (later + 1), 1) * (self._end - now)
-        return min(now + share, self._end - 1.25 * later * self._judge.seconds_for_the_noise)
+        return min(now + share, self._end - 0.8 * later * self._judge.seconds_for_the_noise)
 
     def run(self, result: PropertyResult, drawn: Iterable[Case], later: int) -> None:
         """`later` properties are still to come. The user's own adapter takes the time that it needs."""
