@@ -33,7 +33,7 @@ class Mock(BaseHTTPRequestHandler):
                 {"meta_info": {"input_token_logprobs": own, "output_token_logprobs": own[:1]}}
                 for own in entries
             ]
-        return {"architectures": MODEL["architectures"]}
+        return {"architectures": MODEL["architectures"], "model_type": "llama"}
 
     def do_POST(self):
         route, length = self.path[1:], int(self.headers.get("Content-Length") or 0)
@@ -139,6 +139,8 @@ def test_another_models_config_is_refused_before_any_load(mock, last_words, tmp_
     (tmp_path / "wider.json").write_text(json.dumps(MODEL | {"hidden_size": 64}))
     assert "has other sizes than the server's own" in last_words("--model", "wider.json")[1]
     mock.flags["model_path"] = "someone/a-model"
+    (tmp_path / "other.json").write_text(json.dumps(MODEL | {"architectures": ["Qwen3ForCausalLM"]}))
+    assert "the server runs LlamaForCausalLM" in last_words("--model", "other.json")[1]
     assert "give it with --model" in last_words()[1]
     assert "load_lora_adapter" not in mock.routes
 

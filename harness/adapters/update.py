@@ -26,6 +26,8 @@ from .writing import DTYPES, PlainAdapter
 
 # From this release on, the A of PEFT's fused experts always takes the inputs.
 _PEFT_TURNS_EXPERTS = Version("0.19.0.dev0")
+# What has been read of a mapped file stays in the process's memory, until the file is opened anew.
+_MOST_MAPPED = 256 << 20
 
 
 class Term(NamedTuple):
@@ -75,6 +77,7 @@ class AdapterUpdate:
         self.terms: dict[str, dict[int, list[Term]]] = defaultdict(lambda: defaultdict(list))
         for module, pair in self.carried.pairs.items():
             self._enter(module, pair)
+        self._bytes_read = 0
         # A 3-D tensor is asked for once for each expert.
         self.tensor = functools.lru_cache(maxsize=4)(self._read)
 
@@ -97,13 +100,17 @@ class AdapterUpdate:
                 tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
                 holders |= dict.fromkeys(tensors, tensors)
             else:
-                file: Any = safetensors.safe_open(path, "pt", backend="pread")
+                file: Any = safetensors.safe_open(path, "pt")
                 holders |= dict.fromkeys(file.keys(), file)
         return holders
 
     def _read(self, key: str) -> torch.Tensor:
+        if self._bytes_read > _MOST_MAPPED:
+            del self._holders
+            self._bytes_read = 0
         holder = self._holders[key]
         tensor: torch.Tensor = holder[key].detach() if self.folder.is_pickled else holder.get_tensor(key)
+        self._bytes_read += tensor.nbytes
         return tensor
 
     def _dtype_of(self, key: str) -> str:

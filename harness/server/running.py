@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -72,19 +73,23 @@ def _widths(model: Derived) -> object:
 def _model(given: str | None, info: dict[str, Any], about: dict[str, Any]) -> Derived:
     """An adapter for another model would load, and kill the server at its first request."""
     path, overrides = str(info.get("model_path")), json.loads(info.get("json_model_override_args") or "{}")
-    own = (
-        Path(path, "config.json")
-        if Path(path).is_absolute()
-        else hub.cached_config(path, info.get("revision"))
-    )
-    readable = PublishedConfig(own) if own and own.is_file() else None
+    local = Path(path, "config.json")
+    # Unlike Path.is_file, this does not raise for another user's folder.
+    own = local if os.access(local, os.R_OK) else hub.cached_config(path, info.get("revision"))
+    readable = PublishedConfig(own) if own else None
     if not (config := model_config.published(given) if given else readable):
         raise BadInput(
             f"the server's model {secrets.hidden(path)} cannot be read from here; give it with --model"
         )
     model, served = given_files.model_of(config, overrides), about.get("architectures")
     named = (config.outer | overrides).get("architectures")
-    if served and named and served[0] != named[0]:
+    # SGLang serves a few models through a class of another name.
+    if (
+        served
+        and named
+        and served[0] != named[0]
+        and about.get("model_type") != config.outer.get("model_type")
+    ):
         raise BadInput(
             f"{config.path} is for {named[0]}, and the server runs {served[0]}; give its config with --model"
         )
@@ -158,11 +163,11 @@ class RunningServer:
         return self.record.warning(on_paper(plain.config, plain.shapes), self.projections, is_a_batch)
 
     def _small(self, projections: Sequence[Projection], rank: int = 1) -> PlainAdapter:
-        """The shared-outer form, with weights for one expert, does no harm in either kind of pool."""
-        is_shared = self.flags["experts_shared_outer_loras"] is True
-        return Generated(tuple(one.path for one in projections), rank, experts=range(1)).plain(
-            projections, is_shared
+        paths, is_shared = (
+            tuple(one.path for one in projections),
+            bool(self.flags["experts_shared_outer_loras"]),
         )
+        return Generated(paths, rank, zeros="both", experts=range(1)).plain(projections, is_shared)
 
     def _takes(self, projections: Sequence[Projection], rank: int = 1) -> bool:
         """A load alone runs nothing."""
