@@ -14,6 +14,8 @@ import requests
 
 KEY = "hunter2Xyz"
 FLAGS = "--enable-lora --max-lora-rank 16 --lora-target-modules all --max-device-loras 3 --dtype float32"
+# Otherwise an idle scheduler takes a whole core from the other tests.
+FLAGS += " --sleep-on-idle"
 
 
 def tiny_model(folder, **settings):

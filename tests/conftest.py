@@ -47,7 +47,7 @@ def copy_sglang(pinned_release):
     return copy
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def real_server(copy_sglang, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     tree = copy_sglang(folder / "tree", server_faults.SWITCHED_FAULTS)

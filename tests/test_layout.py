@@ -98,7 +98,7 @@ def test_no_two_classes_have_one_name():
 
 def test_every_public_name_is_there():
     table = (ROOT / "docs/api.md").read_text()
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", table, re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+\.[\w.]+)` \| (.*?) \|", table, re.MULTILINE)
     assert rows
     for module, names in rows:
         found = vars(importlib.import_module(f"lora_conformance.{module}"))

@@ -18,14 +18,14 @@ DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F
 Factor = Callable[[Projection, str, int], torch.Tensor | None]
 
 
-class Stored(NamedTuple):
+class TensorInPieces(NamedTuple):
     key: str
     shape: tuple[int, ...]
     # Gives the tensor's equal pieces along its first axis. None stands for zeros.
     pieces: Callable[[], Iterable[torch.Tensor | None]]
 
 
-def write_tensors(path: Path, tensors: Sequence[Stored], dtype: str) -> None:
+def write_tensors(path: Path, tensors: Sequence[TensorInPieces], dtype: str) -> None:
     """The safetensors library wants all tensors in memory at once. This holds one piece at a time."""
     header, offsets = dict[str, object](), [0]
     for key, shape, _ in tensors:
@@ -67,7 +67,7 @@ class PlainAdapter:
             "target_modules": sorted({projection.target for projection in self.projections}),
         }
 
-    def _stored(self, projection: Projection, side: str) -> Iterator[Stored]:
+    def _stored(self, projection: Projection, side: str) -> Iterator[TensorInPieces]:
         shape, experts = projection.shape(side, self.rank), self.experts(projection)
 
         def pieces(numbers: Iterable[int]) -> Callable[[], Iterable[torch.Tensor | None]]:
@@ -75,17 +75,17 @@ class PlainAdapter:
 
         is_shared = self.shared_outer and side == projection.outer_side
         if not projection.experts:
-            yield Stored(projection.key(side), shape, lambda: [self.factor(projection, side, 0)])
+            yield TensorInPieces(projection.key(side), shape, lambda: [self.factor(projection, side, 0)])
         elif self.expert_format == "packed":
             numbers = [min(experts)] if is_shared else range(projection.experts)
-            yield Stored(projection.key(side), (len(numbers), *shape), pieces(numbers))
+            yield TensorInPieces(projection.key(side), (len(numbers), *shape), pieces(numbers))
         elif is_shared:
-            yield Stored(projection.key(side, 0), shape, pieces([min(experts)]))
+            yield TensorInPieces(projection.key(side, 0), shape, pieces([min(experts)]))
         else:
-            yield from (Stored(projection.key(side, n), shape, pieces([n])) for n in experts)
+            yield from (TensorInPieces(projection.key(side, n), shape, pieces([n])) for n in experts)
 
     @property
-    def tensors(self) -> list[Stored]:
+    def tensors(self) -> list[TensorInPieces]:
         return [
             one for projection in self.projections for side in "AB" for one in self._stored(projection, side)
         ]

@@ -17,7 +17,7 @@ from ...models.derived.anatomy import magnitude
 from ...models.keys import module_name
 from ...models.projections import Projection, whole_sites
 from ..adapters.update import AdapterUpdate
-from ..adapters.writing import CONFIG, WEIGHTS, PlainAdapter, Stored, write_tensors
+from ..adapters.writing import CONFIG, WEIGHTS, PlainAdapter, TensorInPieces, write_tensors
 
 # The entries of a trained embedding table are far below 1.
 _OF_A_TABLE = 1 / 8
@@ -138,8 +138,8 @@ class SharedFolder:
                 shutil.copyfile(path, folder / path.name)
         else:
 
-            def stored(key: str) -> Stored:
-                return Stored(
+            def stored(key: str) -> TensorInPieces:
+                return TensorInPieces(
                     key,
                     given.shapes[key],
                     lambda: [update.tensor(key)] if module_name(key) in modules else [],

@@ -41,7 +41,7 @@ def _innermost(error: BaseException) -> str:
     return getattr(error, "strerror", None) or one_line(error)
 
 
-class _Keeper:
+class _Caller:
     def __init__(self, url: str, seconds: float) -> None:
         self._url, self._seconds = url, seconds
         self._keys = [os.environ.get(name, "").strip() for name in (KEY, ADMIN_KEY)]
@@ -105,7 +105,7 @@ class _Keeper:
 def _serve(descriptor: str, url: str, seconds: str, folder: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    keeper = _Keeper(url, float(seconds))
+    keeper = _Caller(url, float(seconds))
     with contextlib.suppress(EOFError, OSError), Connection(int(descriptor)) as parent:
         while True:
             parent.send(keeper.exchange(parent.recv()))
