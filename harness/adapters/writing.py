@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ...cases.folders import ADAPTER_CONFIG
 from ...models.family import Config
 from ...models.projections import Projection
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
 DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 # Gives the A or the B of a projection, for one expert if it has experts. None stands for zeros.
 Factor = Callable[[Projection, str, int], torch.Tensor | None]

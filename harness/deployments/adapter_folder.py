@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...cases.folders import ADAPTER_CONFIG
 from ...cases.inputs import BadInput, read_json
 from . import hub, secrets, tensor_headers
-
-_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ def _located(given: Path) -> Path:
     if not given.exists():
         raise BadInput(f"the adapter {given} does not exist")
     folder = given if given.is_dir() else given.parent
-    if (folder / _CONFIG).exists():
+    if (folder / ADAPTER_CONFIG).exists():
         return folder
-    below = sorted(path.parent for path in folder.glob(f"*/{_CONFIG}"))
+    below = sorted(path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}"))
     if len(below) > 1:
         names = ", ".join(path.name for path in below[:6])
         raise BadInput(f"{folder} holds {len(below)} adapters ({names}); give one of those folders")
     if not below:
-        raise BadInput(f"{folder} holds no {_CONFIG}")
+        raise BadInput(f"{folder} holds no {ADAPTER_CONFIG}")
     return below[0]
 
 
@@ -98,13 +97,13 @@ def _config_problem(config: dict[str, Any]) -> str | None:
 
 def read(given: Path) -> AdapterFolder:
     folder = _located(given)
-    config = read_json(folder / _CONFIG, "adapter config")
+    config = read_json(folder / ADAPTER_CONFIG, "adapter config")
     if reason := _config_problem(config):
-        raise BadInput(f"{folder / _CONFIG}: {reason}")
+        raise BadInput(f"{folder / ADAPTER_CONFIG}: {reason}")
     notes = [] if folder == given else [f"give SGLang the folder {folder}; it does not look for it"]
-    encoding = json.detect_encoding((folder / _CONFIG).read_bytes())
+    encoding = json.detect_encoding((folder / ADAPTER_CONFIG).read_bytes())
     if encoding != "utf-8":
-        notes.append(f"{_CONFIG} starts with a byte-order mark; save it as plain UTF-8")
+        notes.append(f"{ADAPTER_CONFIG} starts with a byte-order mark; save it as plain UTF-8")
     added = folder / "added_tokens.json"
     tokens = read_json(added, "list of added tokens") if added.exists() else {}
     numbers = tuple(number for number in tokens.values() if isinstance(number, int))

@@ -48,6 +48,13 @@ class NamedAdapter(NamedTuple):
     path: str
     pinned: bool
 
+    @property
+    def as_value(self) -> str:
+        """As a value of --lora-paths, under the name that it has now."""
+        name = self.name or self.path
+        fields = {"lora_name": name, "lora_path": self.path, "pinned": True}
+        return json.dumps(fields) if self.pinned else f"{name}={self.path}"
+
 
 def _named_adapter(item: Any) -> NamedAdapter:
     if not isinstance(item, dict):

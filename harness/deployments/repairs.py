@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import os
 import shlex
 from pathlib import Path
@@ -32,13 +31,9 @@ class RepairedLaunch(NamedTuple):
 
 
 def _free_name(folder: AdapterFolder, taken: set[Path]) -> Path:
-    stem = (
-        Path(folder.hub_id).name
-        if folder.hub_id
-        else folder.path
-        if folder.path.name
-        else folder.path.resolve()
-    )
+    # The folder "." has no name to add to.
+    beside = folder.path if folder.path.name else folder.path.resolve()
+    stem = Path(folder.hub_id).name if folder.hub_id else beside
     names = (Path(f"{stem}-repaired{f'-{n}' if n > 1 else ''}") for n in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name) and name not in taken)
 
@@ -71,12 +66,7 @@ def _entry(named: NamedAdapter, asked: Command, by_folder: list[tuple[AdapterFol
         # Under a container's mount, it lies beside the original there too.
         beside = str(Path(path).with_name(out.name)) if Path(path).name else str(out)
         path = beside if Path(local(beside)).resolve() == out.resolve() else str(out)
-    name = named.name or named.path
-    return (
-        json.dumps({"lora_name": name, "lora_path": path, "pinned": True})
-        if named.pinned
-        else f"{name}={path}"
-    )
+    return NamedAdapter(named.name or named.path, path, named.pinned).as_value
 
 
 def repairs_of(examiner: Examiner, asked: Command, model: str) -> RepairedLaunch | None:

@@ -1,6 +1,5 @@
 """Other values of flags that might get a launch to pass."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...cases.types import ArchitectureCase
 from ..failures import Outcome
 from ..known import Entry
 from ..known.on_target import KnownOnTarget
+from .command import NamedAdapter
 from .examination import Examination
 from .substitutes import Substitute
 
@@ -60,13 +60,10 @@ def _named_at_start_up(examination: Examination, pinned: bool) -> list[str]:
     """The values of --lora-paths. Each adapter keeps its name and its path, if the command gave them."""
     planner = examination.planner
     folders = [given.folder.path for given in planner.files.adapters if given.folder]
-    named = [(one.name or one.path, one.path) for one in planner.command.adapters] or [
-        (f"adapter{number}", str(folder)) for number, folder in enumerate(folders, 1)
+    named = planner.command.adapters or [
+        NamedAdapter(f"adapter{number}", str(folder), pinned) for number, folder in enumerate(folders, 1)
     ]
-    return [
-        json.dumps({"lora_name": name, "lora_path": path, "pinned": True}) if pinned else f"{name}={path}"
-        for name, path in named
-    ]
+    return [one._replace(pinned=pinned).as_value for one in named]
 
 
 def _guesses(case: ArchitectureCase, examination: Examination) -> Iterator[tuple[Changes, ArchitectureCase]]:

@@ -100,7 +100,7 @@ def _model(given: str | None, info: dict[str, Any], about: dict[str, Any]) -> De
 
 class RunningServer:
     def __init__(self, client: ServerClient, options: ServerOptions, known: KnownFindings) -> None:
-        self.client, self.options, self.folder = client, options, SharedFolder(client.folder)
+        self.client, self.folder = client, SharedFolder(client.folder)
         info = client.get("server_info")
         if not isinstance(info.get("model_path"), str) or "enable_lora" not in info:
             raise CannotTest(f"{client.url} does not tell its flags; name SGLang's own server, not a router")
